@@ -1,0 +1,47 @@
+"""The user's say in how a call runs."""
+
+import dataclasses
+
+KERNEL_FAMILIES = ("sm90", "sm80")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Overrides for the plan of a call. `None` fields are chosen for you.
+
+    An explicit value is honoured or refused with the reason. The XLA path ignores the tuning
+    fields.
+
+    Attributes:
+      kernel: The kernel family, "sm90" or "sm80".
+      block_q: Query rows in a tile of the forward pass.
+      block_kv: Keys in a block of the forward pass.
+      pack_gqa: Whether the query heads of one key head share a tile.
+      num_splits: Into how many parts the forward pass cuts each sequence's keys.
+      deterministic: Whether gradients are bit-identical from run to run.
+    """
+
+    kernel: str | None = None
+    block_q: int | None = None
+    block_kv: int | None = None
+    pack_gqa: bool | None = None
+    num_splits: int | None = None
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kernel is not None and self.kernel not in KERNEL_FAMILIES:
+            raise ValueError(
+                f"Config.kernel must be one of {KERNEL_FAMILIES} or None, got {self.kernel!r}"
+            )
+        for name in ("block_q", "block_kv", "num_splits"):
+            count = getattr(self, name)
+            if count is None:
+                continue
+            if isinstance(count, bool) or not isinstance(count, int):
+                raise TypeError(f"Config.{name} must be an int or None, got {count!r}")
+            if count < 1:
+                raise ValueError(f"Config.{name} must be at least 1, got {count}")
+        if self.pack_gqa is not None and not isinstance(self.pack_gqa, bool):
+            raise TypeError(f"Config.pack_gqa must be a bool or None, got {self.pack_gqa!r}")
+        if not isinstance(self.deterministic, bool):
+            raise TypeError(f"Config.deterministic must be a bool, got {self.deterministic!r}")

@@ -1,0 +1,90 @@
+"""What one FFI call does: its buffers and its kernel launches, as plain data."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The facts about a card that plans depend on."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One compiled variant of a source file.
+
+    The source is compiled after a prelude that includes ptx/types.h, defines `KERNEL_NAME` and
+    declares the constants in the global namespace: a bool or an int as `constexpr`, a str as a
+    `using` alias of the type it names.
+    """
+
+    name: str  # a C identifier; profiles show it
+    source: str  # relative to csrc/kernels
+    constants: tuple[tuple[str, bool | int | str], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An operand, result or scratch array, and how a kernel sees it.
+
+    A kernel sees every array as a `Tensor` (common/tensor.h) with batch, row, head and column
+    axes. `axes` has a letter for each axis of `shape`, which is in memory order:
+
+      0 to 3   that batch axis
+      r, h, c  the row, head or column axis
+
+    Neighbouring axes with the same letter merge. An axis that is absent or has size 1 gets
+    stride 0, so it broadcasts.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    axes: str
+    start: tuple[int, ...] | None = None  # where the kernel's index 0 lies, for each axis
+    is_input: bool = False
+    is_output: bool = False  # an input that is also an output is updated in place
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor of a buffer, indexed by (column, head, row, flat batch index).
+
+    The flat index runs over the buffer's own batch axes, which lead in memory. Boxes are 128 bytes
+    wide, land with 128-byte swizzle, and read zeros outside the buffer.
+    """
+
+    buffer: str
+    box_rows: int
+    box_heads: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Its one argument is maps, then tensors, then scalars, end to end.
+
+    The grid is one-dimensional and does not depend on shapes, which sharding may change after
+    lowering: kernels find their work from the tensors' sizes and loop over it.
+    """
+
+    kernel: Kernel
+    threads: int
+    shared_bytes: int
+    blocks_per_multiprocessor: int
+    maps: tuple[TensorMap | None, ...]  # None leaves a record of zeros
+    tensors: tuple[str | None, ...]
+    scalars: bytes
+    max_blocks: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Launches that run in order on one stream. Outputs start uninitialised."""
+
+    buffers: Mapping[str, Buffer]
+    launches: tuple[Launch, ...]
