@@ -1,0 +1,99 @@
+"""Chooses the back end of each pass, once the platform is known."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_sdpa import xla
+from jax_sdpa.cuda import ffi  # noqa: F401  (registers the target that exported programs call)
+from jax_sdpa.problem import Operands, Problem, Sizes
+
+# The platforms that run the CUDA back end. Read at each lowering.
+KERNEL_PLATFORMS = {"cuda"}
+
+
+def register(primitive: Primitive, pass_name: str) -> None:
+    """Lowers `primitive` to the back ends' function of that name, on every platform."""
+    for platform in ("cuda", "cpu", None):
+        rule = functools.partial(_lower, pass_name, platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def choose(
+    problem: Problem,
+    operands: Operands,
+    platform: str | None,
+    on_kernels: Callable[[Any], Any],
+    on_xla: Callable[[str, bool], Any],
+) -> Any:
+    """Gives `on_kernels(cuda_back_end)` or, where they cannot run, `on_xla(reason, unexpected)`.
+
+    Raises:
+      ValueError: The call insists on kernels that cannot run, or its Config is refused.
+    """
+    if problem.implementation == "xla":
+        return on_xla('implementation="xla" was asked for', False)
+    if platform in KERNEL_PLATFORMS:
+        if _is_empty(Sizes.of(operands)):
+            return on_xla("an axis is empty", False)
+        # Only programs for NVIDIA GPUs pay for importing the CUDA back end.
+        from jax_sdpa.cuda import backend, plan
+
+        try:
+            return on_kernels(backend)
+        except plan.Unsupported as unsupported:
+            reason = str(unsupported)
+    else:
+        where = platform or "another kind of device"
+        reason = f"the kernels need an NVIDIA GPU, and this call runs on {where}"
+    if problem.implementation == "cuda":
+        raise ValueError(f'jax_sdpa cannot honour implementation="cuda": {reason}')
+    return on_xla(reason, platform in KERNEL_PLATFORMS)
+
+
+def _is_empty(sizes: Sizes) -> bool:
+    lengths = (sizes.queries, sizes.keys, sizes.heads, sizes.head_dim, sizes.value_dim)
+    return math.prod((*sizes.batch, *lengths)) == 0
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jax_sdpa is using its slower XLA path on this GPU: {reason}. "
+        'Pass implementation="xla" to accept that silently.',
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _lower(
+    pass_name: str,
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    problem: Problem,
+    tree: Any,
+) -> Any:
+    def traced(*arrays: jax.Array) -> list[jax.Array]:
+        operands, *others = tree.unflatten(arrays)
+
+        def run(backend: Any) -> Any:
+            return getattr(backend, pass_name)(problem, operands, *others)
+
+        def fall_back(reason: str, unexpected: bool) -> Any:
+            if unexpected:
+                warn_once(reason)
+            return run(xla)
+
+        return jax.tree.leaves(choose(problem, operands, platform, run, fall_back))
+
+    # Back ends work on local data, and need not track along which mesh axes it varies.
+    avals: Any = ctx.avals_in
+    local = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
+    return mlir.lower_fun(traced, multiple_results=True)(ctx.replace(avals_in=local), *values)

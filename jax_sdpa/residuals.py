@@ -1,0 +1,27 @@
+"""Moves one number a row between [*b, T, N] and the caller's residual layout, in plain JAX."""
+
+import jax
+import numpy as np
+
+from jax_sdpa.problem import Problem
+
+
+def store(problem: Problem, rows: jax.Array, buffer: jax.Array | None) -> jax.Array:
+    """`rows` in the problem's layout, written into `buffer` if there is one."""
+    residual = rows.transpose(problem.residual_axes(rows.ndim - 2))
+    if buffer is None:
+        return residual
+    return jax.lax.dynamic_update_slice(buffer, residual, _corner(problem, rows.ndim))
+
+
+def load(problem: Problem, residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The inverse of `store`: the rows, whose shape [*b, T, N] is given."""
+    axes = problem.residual_axes(len(shape) - 2)
+    corner = _corner(problem, len(shape))
+    limits = [start + shape[axis] for start, axis in zip(corner, axes, strict=True)]
+    return jax.lax.slice(residual, corner, limits).transpose(np.argsort(axes).tolist())
+
+
+def _corner(problem: Problem, rank: int) -> tuple[int, ...]:
+    start = problem.residual_start or ()
+    return (0,) * (rank - len(start)) + start

@@ -1,0 +1,96 @@
+"""Cuts the query and key axes into blocks, and loops over them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sdpa.problem import Operands, Sizes
+
+Carry = TypeVar("Carry")
+
+# Small blocks stay in a CPU's cache and follow a causal edge closely. Long axes get larger ones,
+# since each step of a loop has a fixed cost on an accelerator.
+SMALLEST_BLOCK = 64
+LARGEST_BLOCK = 512
+_BLOCKS_PER_AXIS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A run of positions along one axis.
+
+    A ragged last block is moved back to end with the axis, which spares a padded copy of the
+    arrays. Its positions before `first_new` belong to the block before it.
+    """
+
+    start: Any
+    size: int
+    first_new: Any = None  # None where blocks never overlap
+
+    @property
+    def positions(self) -> jax.Array:
+        return self.start + lax.iota(jnp.int32, self.size)
+
+    def take(self, x: jax.Array, axis: int) -> jax.Array:
+        """This block of `x`. An axis that broadcasts stays as it is."""
+        if x.shape[axis] in (1, self.size):
+            return x
+        return lax.dynamic_slice_in_dim(
+            x, self.start, self.size, axis % x.ndim, allow_negative_indices=False
+        )
+
+    def put(self, x: jax.Array, part: jax.Array, axis: int) -> jax.Array:
+        """`x` with `part` in place of `take(x, axis)`."""
+        if x.shape[axis] == part.shape[axis]:
+            return part
+        return lax.dynamic_update_slice_in_dim(
+            x, part, self.start, axis % x.ndim, allow_negative_indices=False
+        )
+
+    def add(self, x: jax.Array, part: jax.Array, axis: int) -> jax.Array:
+        return self.put(x, self.take(x, axis) + part, axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """An axis in blocks of one size."""
+
+    length: int
+    block_size: int
+
+    @classmethod
+    def cut(cls, length: int) -> "Axis":
+        limit = min(max(length // _BLOCKS_PER_AXIS, SMALLEST_BLOCK), LARGEST_BLOCK)
+        even = _ceil_div(length, max(_ceil_div(length, limit), 1))
+        return cls(length, min(_ceil_div(even, 16) * 16, length))
+
+    def loop(
+        self, begin: Any, end: Any, step: Callable[[Block, Carry], Carry], carry: Carry
+    ) -> Carry:
+        """Runs `step` on the blocks that cover positions `begin` to `end`, and maybe on more."""
+        size = self.block_size
+        if size == self.length:
+            return step(Block(0, size), carry)
+
+        def body(index: jax.Array, carry: Carry) -> Carry:
+            start = index * size
+            if self.length % size == 0:
+                return step(Block(start, size), carry)
+            return step(Block(jnp.minimum(start, self.length - size), size, start), carry)
+
+        first, last = (jnp.asarray(x, jnp.int32) for x in (begin // size, _ceil_div(end, size)))
+        return lax.fori_loop(first, last, body, carry)
+
+
+def describe(operands: Operands) -> dict[str, object]:
+    sizes = Sizes.of(operands)
+    rows, keys = (Axis.cut(length).block_size for length in (sizes.queries, sizes.keys))
+    return {"kernel": "blockwise attention in plain JAX", "tile": f"{rows} x {keys}"}
+
+
+def _ceil_div(x: Any, divisor: int) -> Any:
+    return (x + divisor - 1) // divisor

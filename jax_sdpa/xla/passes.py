@@ -1,0 +1,188 @@
+"""The two passes. Each loops over blocks of queries, and within that over the keys they may see."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sdpa import residuals
+from jax_sdpa.problem import Gradients, Operands, Problem, Results, Sizes
+from jax_sdpa.xla.blocks import Axis, Block
+from jax_sdpa.xla.scores import Scorer
+
+
+def forward(problem: Problem, operands: Operands) -> Results:
+    scorer = Scorer(problem, operands)
+    sizes = scorer.sizes
+    row_shape = (*sizes.batch, sizes.queries, sizes.heads)
+
+    def query_step(rows: Block, results: Results) -> Results:
+        out, logsumexp, error = _attend_rows(scorer, operands, rows)
+        return Results(
+            rows.put(results.out, out.swapaxes(-2, -3).astype(results.out.dtype), -3),
+            rows.put(results.residual, logsumexp.mT, -2),
+            rows.put(results.residual_error, error.mT, -2),
+        )
+
+    results = Results(
+        jnp.zeros((*row_shape, sizes.value_dim), operands.query.dtype),
+        jnp.full(row_shape, -jnp.inf, jnp.float32),
+        jnp.zeros(row_shape, jnp.float32),
+    )
+    if math.prod(row_shape):
+        end = scorer.visibility.query_end()
+        results = Axis.cut(sizes.queries).loop(0, end, query_step, results)
+    return Results(
+        results.out,
+        residuals.store(problem, results.residual, operands.residual_out),
+        None if operands.bias is None else results.residual_error,
+    )
+
+
+def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> tuple[jax.Array, ...]:
+    """The online softmax: a block's head-major output, logsumexp and its rounding error."""
+    sizes = scorer.sizes
+    query = scorer.queries(rows) * scorer.scale
+
+    def key_step(keys: Block, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        old_largest, total, out = state
+        key, value = scorer.keys_and_values(keys)
+        scores, _ = scorer.scores(query, key, rows, keys)
+        largest = jnp.maximum(old_largest, scores.max(-1))
+        shift = _finite(largest)
+        weights = jnp.exp(scores - shift[..., None])
+        decay = jnp.exp(old_largest - shift)
+        out = out * decay[..., None] + scorer.times(scorer.drop(weights, rows, keys), value)
+        return largest, total * decay + weights.sum(-1), out
+
+    shape = query.shape[:-1]
+    largest = jnp.full(shape, -jnp.inf, scorer.dtype)
+    if operands.sinks is not None:
+        largest = jnp.broadcast_to(operands.sinks[..., None].astype(scorer.dtype), shape)
+        if (real := scorer.visibility.real_queries(rows)) is not None:
+            largest = jnp.where(real[..., None, :], largest, -jnp.inf)
+    total = (largest != -jnp.inf).astype(scorer.dtype)
+    out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
+    if sizes.keys:
+        begin, end = scorer.visibility.key_range(rows)
+        largest, total, out = Axis.cut(sizes.keys).loop(begin, end, key_step, (largest, total, out))
+
+    empty = total == 0
+    total = jnp.where(empty, 1, total)
+    logsumexp = (largest + jnp.log(total)).astype(jnp.float32)
+    error = jnp.where(empty, 0, (largest - logsumexp.astype(scorer.dtype)) + jnp.log(total))
+    out = jnp.where(empty[..., None], 0, out / total[..., None])
+    return out, logsumexp, error.astype(jnp.float32)
+
+
+def backward(
+    problem: Problem,
+    operands: Operands,
+    results: Results,
+    d_out: jax.Array,
+    d_residual: jax.Array | None,
+) -> Gradients:
+    scorer = Scorer(problem, operands)
+    sizes = scorer.sizes
+    row_shape = (*sizes.batch, sizes.queries, sizes.heads)
+    logsumexp = residuals.load(problem, results.residual, row_shape)
+    d_logsumexp = None if d_residual is None else residuals.load(problem, d_residual, row_shape)
+
+    def query_step(rows: Block, sums: Gradients) -> Gradients:
+        def per_row(x: jax.Array) -> jax.Array:
+            return rows.take(x, -2).mT[..., None].astype(scorer.dtype)
+
+        def per_channel(x: jax.Array) -> jax.Array:
+            return rows.take(x, -3).swapaxes(-2, -3).astype(scorer.dtype)
+
+        # Empty rows have no gradient, whatever their cotangents hold, and rows that the block
+        # before this one covered must not count twice.
+        live = per_row(logsumexp) != -jnp.inf
+        if rows.first_new is not None:
+            live &= lax.broadcast_to_rank(rows.positions[:, None] >= rows.first_new, live.ndim)
+        d_rows = jnp.where(live, per_channel(d_out), 0)
+        # The softmax's Jacobian takes this from the gradient of each of a row's probabilities.
+        delta = (d_rows * per_channel(results.out)).sum(-1, keepdims=True)
+        if d_logsumexp is not None:
+            delta -= jnp.where(live, per_row(d_logsumexp), 0)
+        shift = jnp.where(live, per_row(logsumexp), jnp.inf)
+
+        def probabilities(scores: jax.Array) -> jax.Array:
+            if results.residual_error is None:
+                return jnp.exp(scores - shift)
+            return jnp.exp((scores - shift) - per_row(results.residual_error))
+
+        query = scorer.queries(rows)
+        scaled_query = query * scorer.scale
+
+        def key_step(keys: Block, sums: Gradients) -> Gradients:
+            key, value = scorer.keys_and_values(keys)
+            scores, cap_slope = scorer.scores(scaled_query, key, rows, keys)
+            weights = probabilities(scores)
+            d_weights = scorer.drop(scorer.times_transposed(d_rows, value), rows, keys)
+            d_scores = weights * (d_weights - delta)
+            d_products = d_scores if cap_slope is None else d_scores * cap_slope
+            d_value = scorer.transposed_times(scorer.drop(weights, rows, keys), d_rows)
+            return sums._replace(
+                query=sums.query + scorer.times(d_products, key),
+                key=keys.add(sums.key, scorer.transposed_times(d_products, scaled_query), -3),
+                value=keys.add(sums.value, d_value, -3),
+                bias=None if sums.bias is None else _add_to_bias(sums.bias, d_scores, rows, keys),
+            )
+
+        # Inside the loop, `query` is the gradient of this block's scaled queries.
+        inner = sums._replace(query=jnp.zeros_like(query))
+        if sizes.keys:
+            inner = Axis.cut(sizes.keys).loop(*scorer.visibility.key_range(rows), key_step, inner)
+        d_query = (inner.query * scorer.scale).swapaxes(-2, -3).astype(sums.query.dtype)
+        sums = inner._replace(query=rows.add(sums.query, d_query, -3))
+        if operands.scale is not None:
+            sums = sums._replace(scale=sums.scale + (inner.query * query).sum((-3, -2, -1)))
+        if operands.sinks is not None:
+            share = probabilities(operands.sinks[..., None, None].astype(scorer.dtype))
+            sums = sums._replace(sinks=sums.sinks - (share * delta).sum((-2, -1)))
+        return sums
+
+    sums = _zero_gradients(problem, operands, scorer.dtype)
+    if math.prod(row_shape):
+        sums = Axis.cut(sizes.queries).loop(0, scorer.visibility.query_end(), query_step, sums)
+    return Gradients(
+        *(
+            None if total is None else total.astype(getattr(operands, name).dtype)
+            for name, total in sums._asdict().items()
+        )
+    )
+
+
+def _zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Gradients:
+    batch = Sizes.of(operands).batch
+
+    def zeros(x: jax.Array | None, full_axes: int = len(batch)) -> jax.Array | None:
+        return None if x is None else jnp.zeros((*batch[:full_axes], *x.shape[full_axes:]), dtype)
+
+    return Gradients(
+        # Each row is finished in one step, so this one needs no wide copy.
+        query=jnp.zeros((*batch, *operands.query.shape[-3:]), operands.query.dtype),
+        key=zeros(operands.key),
+        value=zeros(operands.value),
+        bias=zeros(operands.bias, problem.mapped_axes) if problem.bias_gradient else None,
+        scale=zeros(operands.scale),
+        sinks=zeros(operands.sinks),
+    )
+
+
+def _add_to_bias(d_bias: jax.Array, d_scores: jax.Array, rows: Block, keys: Block) -> jax.Array:
+    shared = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
+    part = d_scores.sum(shared, keepdims=True)
+    # Both axes are sliced at once, or every step would copy a whole strip of rows.
+    corner = [0] * (d_bias.ndim - 2) + [rows.start, keys.start]
+    corner = [jnp.asarray(0 if axis in shared else x, jnp.int32) for axis, x in enumerate(corner)]
+    part += lax.dynamic_slice(d_bias, corner, part.shape)
+    return lax.dynamic_update_slice(d_bias, part, corner)
+
+
+def _finite(largest: jax.Array) -> jax.Array:
+    """A shift that keeps `exp(-inf - shift)` at 0 in rows that have seen nothing yet."""
+    return jnp.where(largest == -jnp.inf, 0, largest)

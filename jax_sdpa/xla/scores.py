@@ -1,0 +1,101 @@
+"""Loads blocks of the operands and computes their scores.
+
+Blocks are head-major and wide: [*b, N, rows, H] for queries, [*b, K, keys, H] for keys and
+[*b, N, rows, keys] for scores, in float32 unless the inputs are wider.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sdpa import dropout
+from jax_sdpa.problem import Operands, Problem, Sizes
+from jax_sdpa.xla.blocks import Block
+from jax_sdpa.xla.visibility import Visibility
+
+
+class Scorer:
+    """What the forward and backward passes both compute."""
+
+    def __init__(self, problem: Problem, operands: Operands) -> None:
+        self._problem = problem
+        self._operands = operands
+        self._precision = lax.Precision.HIGHEST if problem.full_precision else None
+        self.sizes = Sizes.of(operands)
+        self.visibility = Visibility(problem, operands)
+        # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
+        self.dtype = jnp.promote_types(operands.query.dtype, jnp.float32)
+        self.scale: Any = problem.scale
+        if operands.scale is not None:
+            self.scale = operands.scale[..., None, None, None].astype(self.dtype)
+
+    def queries(self, rows: Block) -> jax.Array:
+        real = self.visibility.real_queries(rows)
+        return self._head_major(rows.take(self._operands.query, -3), real)
+
+    def keys_and_values(self, keys: Block) -> tuple[jax.Array, jax.Array]:
+        real = self.visibility.real_keys(keys)
+        key, value = (self._take_keys(x, keys) for x in (self._operands.key, self._operands.value))
+        return self._head_major(key, real), self._head_major(value, real)
+
+    def _take_keys(self, x: jax.Array, keys: Block) -> jax.Array:
+        table = self._operands.page_table
+        if table is None:
+            return keys.take(x, -3)
+        *batch, pages, page_size, heads, width = x.shape
+        positions = lax.broadcast_to_rank(keys.positions, table.ndim)
+        page = jnp.clip(table[..., keys.positions // page_size], 0, pages - 1)
+        slots = (page * page_size + positions % page_size)[..., None, None]
+        pool = x.reshape(*batch, pages * page_size, heads, width)
+        return jnp.take_along_axis(pool, slots, axis=-3, mode="clip")
+
+    def _head_major(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
+        """Padding becomes 0, since a NaN there would survive a weight of 0."""
+        x = x.astype(self.dtype)
+        if real is not None:
+            x = jnp.where(real[..., None, None], x, 0)
+        return jnp.broadcast_to(x, (*self.sizes.batch, *x.shape[-3:])).swapaxes(-2, -3)
+
+    def scores(
+        self, scaled_query: jax.Array, key: jax.Array, rows: Block, keys: Block
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The final scores, -inf where hidden, and the soft cap's derivative if there is a cap."""
+        scores = self.times_transposed(scaled_query, key)
+        cap_slope = None
+        if (cap := self._problem.soft_cap) is not None:
+            squashed = jnp.tanh(scores / cap)
+            scores, cap_slope = cap * squashed, 1 - squashed * squashed
+        if (bias := self._operands.bias) is not None:
+            scores += keys.take(rows.take(bias, -2), -1).astype(self.dtype)
+        if (visible := self.visibility.visible(rows, keys)) is not None:
+            scores = jnp.where(visible, scores, -jnp.inf)
+        return scores, cap_slope
+
+    def drop(self, x: jax.Array, rows: Block, keys: Block) -> jax.Array:
+        rate = self._problem.dropout_rate
+        if not rate:
+            return x
+        keep = dropout.keep(self._operands.dropout_seeds, rows.positions, keys.positions, rate)
+        return jnp.where(keep, x / (1 - rate), 0)
+
+    def times(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+        """[*b, N, rows, keys] and [*b, K, keys, D] give [*b, N, rows, D]."""
+        return self._grouped_product("...gts,...sd->...gtd", per_query, per_key)
+
+    def times_transposed(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+        """[*b, N, rows, D] and [*b, K, keys, D] give [*b, N, rows, keys]."""
+        return self._grouped_product("...gtd,...sd->...gts", per_query, per_key)
+
+    def transposed_times(self, weights: jax.Array, per_query: jax.Array) -> jax.Array:
+        """[*b, N, rows, keys] and [*b, N, rows, D] give [*b, keys, K, D], summed over groups."""
+        left, right = self._by_group(weights), self._by_group(per_query)
+        return jnp.einsum("...kgts,...kgtd->...skd", left, right, precision=self._precision)
+
+    def _grouped_product(self, spec: str, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+        product = jnp.einsum(spec, self._by_group(per_query), per_key, precision=self._precision)
+        return product.reshape(*per_query.shape[:-1], product.shape[-1])
+
+    def _by_group(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*self.sizes.batch, self.sizes.key_heads, self.sizes.group, *x.shape[-2:])

@@ -1,0 +1,89 @@
+"""Which keys each query sees."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sdpa.checks import INT32
+from jax_sdpa.problem import Operands, Problem, Sizes
+from jax_sdpa.xla.blocks import Block
+
+
+class Visibility:
+    """The window, lengths, segments and mask of a call, one block at a time."""
+
+    def __init__(self, problem: Problem, operands: Operands) -> None:
+        self._operands = operands
+        self._sizes = sizes = Sizes.of(operands)
+        self._rank = len(sizes.batch) + 3
+        # Row i sees key j when lowest <= j - i <= highest. Each is [*b], or None for no bound.
+        left, right = problem.window_left, problem.window_right
+        self._lowest = None if left is None else self._diagonal(problem.query_offset - left)
+        self._highest = None if right is None else self._diagonal(problem.query_offset + right)
+
+    def _diagonal(self, static: int) -> jax.Array:
+        """`static` plus the offset operand, clamped to the score matrix without overflowing."""
+        low, high = -self._sizes.queries, self._sizes.keys
+        offset = self._operands.query_offset
+        if offset is None:
+            return jnp.full((1,) * len(self._sizes.batch), min(max(static, low), high), jnp.int32)
+        first, last = (min(max(x - static, INT32.min), INT32.max) for x in (low, high))
+        return jnp.clip(offset, first, last) - first + min(max(first + static, low), high)
+
+    def query_end(self) -> Any:
+        """No query from here on is real, in any batch entry."""
+        return _longest(self._operands.query_lengths, self._sizes.queries)
+
+    def key_range(self, rows: Block) -> tuple[Any, Any]:
+        """A range that holds every key that any of `rows` sees."""
+        begin: Any = 0
+        end = _longest(self._operands.key_lengths, self._sizes.keys)
+        if self._lowest is not None:
+            begin = jnp.maximum(rows.start + self._lowest.min(), 0)
+        if self._highest is not None:
+            end = jnp.minimum(rows.start + rows.size + self._highest.max(), end)
+        return begin, end
+
+    def real_queries(self, rows: Block) -> jax.Array | None:
+        """Bool [*b, rows], false on padding. None where there is none."""
+        return _within(rows, self._operands.query_lengths)
+
+    def real_keys(self, keys: Block) -> jax.Array | None:
+        return _within(keys, self._operands.key_lengths)
+
+    def visible(self, rows: Block, keys: Block) -> jax.Array | None:
+        """Bool, broadcasting to [*b, N, rows, keys]. None where everything is visible."""
+        operands = self._operands
+        row = lax.broadcast_to_rank(rows.positions[:, None], self._rank)
+        key = lax.broadcast_to_rank(keys.positions, self._rank)
+        terms = []
+        if self._lowest is not None:
+            terms.append(key - row >= self._lowest[..., None, None, None])
+        if self._highest is not None:
+            terms.append(key - row <= self._highest[..., None, None, None])
+        if keys.first_new is not None:
+            terms.append(key >= keys.first_new)
+        if (real := self.real_queries(rows)) is not None:
+            terms.append(real[..., None, :, None])
+        if (real := self.real_keys(keys)) is not None:
+            terms.append(real[..., None, None, :])
+        if operands.query_segments is not None:
+            query_ids = rows.take(operands.query_segments, -1)[..., None, :, None]
+            terms.append(query_ids == keys.take(operands.key_segments, -1)[..., None, None, :])
+        if operands.mask is not None:
+            terms.append(keys.take(rows.take(operands.mask, -2), -1))
+        return functools.reduce(operator.and_, terms) if terms else None
+
+
+def _longest(lengths: jax.Array | None, size: int) -> Any:
+    return size if lengths is None else jnp.clip(lengths.max(), 0, size)
+
+
+def _within(block: Block, lengths: jax.Array | None) -> jax.Array | None:
+    if lengths is None:
+        return None
+    return lax.broadcast_to_rank(block.positions, lengths.ndim + 1) < lengths[..., None]
