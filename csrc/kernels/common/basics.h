@@ -1,0 +1,63 @@
+// Small arithmetic and warp helpers.
+#pragma once
+
+#include "ptx/math.h"
+
+namespace sdpa {
+
+constexpr u32 kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+DEVICE int clamp(int x, int low, int high) { return max(min(x, high), low); }
+
+template <bool kFirst, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+
+// A half-open range.
+struct Span {
+  int begin, end;
+
+  DEVICE int size() const { return max(end - begin, 0); }
+  DEVICE bool empty() const { return end <= begin; }
+  DEVICE Span within(int length) const { return {max(begin, 0), min(end, length)}; }
+};
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that all lanes agree, which wgmma and uniform registers need.
+DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+
+// A quad is the four lanes that share a row of an accumulator.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// The two 16-bit values of a word, the low half first.
+template <class T>
+DEVICE float2 unpack(u32 pair) {
+  if constexpr (kSame<T, bf16>) {
+    return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+  } else {
+    return make_float2(ptx::to_float(T{u16(pair)}), ptx::to_float(T{u16(pair >> 16)}));
+  }
+}
+
+}  // namespace sdpa

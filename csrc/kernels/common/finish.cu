@@ -1,0 +1,79 @@
+// The last kernel of a backward pass: it scales the float32 sums and rounds them into gradients.
+#include "common/gradients.h"
+#include "common/scores.h"
+
+namespace sdpa {
+
+struct Params {
+  Gradients gradients;
+  Call call;
+  int query_block, key_block;
+};
+
+enum class Operand { kQuery, kKey, kValue };
+
+// The scale's gradient is the sum over rows of a query times its unscaled gradient.
+template <int kCount>
+DEVICE float dot_with_query(const Element* query, const float (&values)[kCount], int r) {
+  float dot = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (query && row_of(i) == r) {
+      dot = fmaf(values[i], ptx::to_float(query[strip_column(slot_of(i))]), dot);
+    }
+  }
+  return quad_sum(dot);
+}
+
+template <Operand kOperand>
+DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
+  constexpr bool kIsQuery = kOperand == Operand::kQuery;
+  constexpr int kColumns = kOperand == Operand::kValue ? kValueDim : kHeadDim;
+  if (!sum.data) return;
+  const Call& call = params.call;
+  i64 items = i64(call.batch_size()) * sum.rows * sum.heads;
+  for (i64 index = blockIdx.x * (kThreads / 32) + warp_index(); index < items;
+       index += gridDim.x * (kThreads / 32)) {
+    StripItem item(index, sum.rows, sum.heads);
+    Batch batch(call, item.batch);
+    const float* source = sum_of(sum, batch, item.head, item.strip);
+    float values[kColumns / 2];
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 4) {
+      float4 four = __ldg(reinterpret_cast<const float4*>(source + i / 4 * kSumStep));
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+
+    Visibility visibility = Visibility::of(call, batch);
+    int live = kIsQuery ? visibility.queries : visibility.keys;
+    int origin = kIsQuery ? origin_of(call.query_lengths, live, params.query_block)
+                          : origin_of(call.key_lengths, live, params.key_block);
+    float factor = kOperand != Operand::kValue ? Scores::of(call, batch).scale : call.dropout_gain;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int position = 16 * item.strip + strip_row(r);
+      int token = token_at(position, origin, 16 * sum.rows);
+      if (token >= live) clear_row(values, r);
+      store_row(token < target.rows ? batch.at<Element>(target, item.head, token) : nullptr, values,
+                r, factor, kColumns);
+      if (kIsQuery && kScaleFirst && params.gradients.d_scale.data) {
+        float dot = dot_with_query(
+            token < live ? batch.at<Element>(call.query, item.head, token) : nullptr, values, r);
+        if (lane_index() % 4 == 0) {
+          *batch.at<float>(params.gradients.d_scale, item.head, position) = dot;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace sdpa
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
+  using namespace sdpa;
+  const Gradients& gradients = params.gradients;
+  finish<Operand::kQuery>(params, gradients.query_sum, gradients.d_query);
+  finish<Operand::kKey>(params, gradients.key_sum, gradients.d_key);
+  finish<Operand::kValue>(params, gradients.value_sum, gradients.d_value);
+}

@@ -1,0 +1,73 @@
+// What the kernels of a backward pass share: prepare.cu, a family's main kernel, and finish.cu.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace sdpa {
+
+// The rows of Gradients::row_stats.
+enum Stat { kLse, kDelta, kLseError };
+constexpr int kStats = kBias ? 3 : 2;
+
+// Scratch is indexed by position: a token's index minus an origin. With lengths the origin is
+// negative, so that a block ends exactly at the live length and nothing past it is ever loaded.
+struct Gradients {
+  Tensor d_out, d_lse;
+  Tensor d_query, d_key, d_value;
+  // [head, Stat, position]. A position outside the live queries has no weight.
+  Tensor row_stats;
+  // float32 sums, not yet scaled, as [head, strip of 16 positions, 8 columns, lane, 4 values]: the
+  // order of registers. Keys and values have them only when several blocks add to them.
+  Tensor query_sum, key_sum, value_sum;
+  // [head, position]: each row's part of these gradients.
+  Tensor d_sinks, d_scale;
+};
+
+// The origin for blocks of `block` tokens.
+DEVICE int origin_of(const Tensor& lengths, int live, int block) {
+  return lengths.data ? live - round_up(live, block) : 0;
+}
+
+// The token whose gradient a position holds. Those before the start hold zeros, as tokens past the
+// live length need, so they stand for the last ones.
+DEVICE int token_at(int position, int origin, int positions) {
+  return position + origin + (position + origin < 0 ? positions : 0);
+}
+
+// A thread's first four values of a sum; the next four lie kSumStep further.
+constexpr int kSumStep = 128;
+DEVICE float* sum_of(const Tensor& sum, const Batch& batch, int head, int strip) {
+  return batch.at<float>(sum, head, strip) + 4 * lane_index();
+}
+
+// The probability of a value from Scores::transform, given its query's stats.
+DEVICE float probability(float value, float unit, float lse, float lse_error) {
+  // With a bias a logit may be too large to multiply by log2(e) before subtracting.
+  if constexpr (kBias) return ptx::exp2(fmaf(value - lse, kLog2E, lse_error));
+  return ptx::exp2(fmaf(value, unit * kLog2E, lse));
+}
+
+// Sixteen bytes of elements, as floats.
+constexpr int kChunk = 16 / sizeof(Element);
+DEVICE void unpack_chunk(float (&values)[kChunk], uint4 chunk) {
+  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if constexpr (kSame<Element, float>) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      float2 pair = unpack<typename Choice<kSame<Element, f16>, f16, bf16>::Type>(words[i / 2]);
+      values[i] = i % 2 ? pair.y : pair.x;
+    }
+  }
+}
+
+// One warp's item in a pass over strips. Heads come last, as in memory.
+struct StripItem {
+  int batch, strip, head;
+
+  DEVICE StripItem(i64 item, int strips, int heads)
+      : batch(item / heads / strips), strip(item / heads % strips), head(item % heads) {}
+};
+
+}  // namespace sdpa

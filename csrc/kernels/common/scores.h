@@ -1,0 +1,120 @@
+// What happens to a score besides being hidden: scale, soft cap, bias and dropout.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace sdpa {
+
+// Turns dot products into values whose logit is `unit` times the value. The softmax multiplies by
+// `unit` for free, so a plain positive scale costs nothing here.
+struct Scores {
+  float scale;
+  float unit;
+  float cap, over_cap;
+
+  static DEVICE Scores of(const Call& call, const Batch& batch) {
+    float scale = kScaleFirst ? batch.value_or(call.scale, call.fixed_scale) : call.fixed_scale;
+    float unit = kBias ? 1 : kSoftCap ? call.soft_cap : kScaleFirst ? 1 : scale;
+    return {scale, unit, call.soft_cap, kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
+  }
+
+  // `bias(i)` gives the bias of value i. With a soft cap, `slope` gets the cap's derivative.
+  template <int kCount, class Bias>
+  DEVICE void transform(float (&values)[kCount], Bias&& bias, float (&slope)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kSoftCap) {
+        values[i] = tanh(values[i] * over_cap);
+        slope[i] = fmaf(-values[i], values[i], 1);
+      }
+      if constexpr (kBias) {
+        values[i] = fmaf(values[i], kSoftCap ? cap : scale, bias(i));
+      } else if constexpr (kScaleFirst && !kSoftCap) {
+        values[i] *= scale;
+      }
+    }
+  }
+
+  template <int kCount, class Bias>
+  DEVICE void transform(float (&values)[kCount], Bias&& bias) const {
+    float unused[kCount];
+    transform(values, bias, unused);
+  }
+
+ private:
+  // The hardware's tanh is good to 11 bits, which is enough only beside bf16's 8.
+  static DEVICE float tanh(float x) {
+    if constexpr (kSame<Element, bf16>) return ptx::tanh(x);
+    float square = x * x;
+    float series = fmaf(fmaf(fmaf(-17.f / 315, square, 2.f / 15), square, -1.f / 3), square, 1);
+    float quotient = fmaf(-2, ptx::reciprocal(ptx::exp2(2 * kLog2E * x) + 1), 1);
+    return square < 0.04f ? x * series : quotient;
+  }
+};
+
+// Reads a thread's biases from global memory, never from past the live lengths.
+template <bool kTransposed>
+class BiasReader {
+ public:
+  DEVICE BiasReader(const Call& call, const Batch& batch, const Visibility& visibility,
+                    const Fragment<kTransposed>& fragment)
+      : fragment_(fragment) {
+    if constexpr (kBias) {
+      int last_row = (kTransposed ? visibility.keys : visibility.queries) - 1;
+      last_column_ = (kTransposed ? visibility.queries : visibility.keys) - 1;
+      stride_ = kTransposed ? call.bias.row_stride : call.bias.column_stride;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        int row = clamp(fragment.row[r], 0, last_row);
+        rows_[r] = batch.at<const BiasElement>(call.bias, fragment.head[r], kTransposed ? 0 : row,
+                                               kTransposed ? row : 0);
+      }
+    }
+  }
+
+  DEVICE float operator()(int i) const {
+    int column = clamp(fragment_.column(slot_of(i)), 0, last_column_);
+    return ptx::to_float(rows_[row_of(i)][i64(column) * stride_]);
+  }
+
+ private:
+  Fragment<kTransposed> fragment_;
+  const BiasElement* rows_[2];
+  int last_column_;
+  int stride_;
+};
+
+// The hash of jax_sdpa/dropout.py: the two must agree bit for bit.
+DEVICE u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7feb352d;
+  x = (x ^ x >> 15) * 0x846ca68b;
+  return x ^ x >> 16;
+}
+
+// Which of a thread's probabilities dropout keeps. Kernels apply Call::dropout_gain themselves.
+template <int kCount, bool kTransposed>
+DEVICE Bits<kCount> kept_by_dropout(const Call& call, const Batch& batch,
+                                    const Fragment<kTransposed>& fragment) {
+  using Word = typename Bits<kCount>::Word;
+  constexpr u32 kStep[2] = {0x9e3779b9, 0x85ebca6b};  // for queries, for keys
+  constexpr int kRow = kTransposed, kColumn = !kTransposed;
+  Bits<kCount> bits = {};
+  u32 row_hash[2], column_seed[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const u32* seeds = batch.at<const u32>(call.dropout_seeds, fragment.head[r]);
+    row_hash[r] = mix(__ldg(seeds + kRow) + u32(fragment.row[r]) * kStep[kRow]);
+    column_seed[r] = __ldg(seeds + kColumn);
+  }
+#pragma unroll 4
+  for (int slot = 0; slot < kCount / 2; ++slot) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      u32 column_hash = mix(column_seed[r] + u32(fragment.column(slot)) * kStep[kColumn]);
+      bits.row[r] |= Word(mix(row_hash[r] + column_hash) >= call.dropout_threshold) << slot;
+    }
+  }
+  return bits;
+}
+
+}  // namespace sdpa

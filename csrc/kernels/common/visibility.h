@@ -1,0 +1,204 @@
+// Which keys a query sees: the band (causal, window), lengths, segment ids and the mask.
+#pragma once
+
+#include "common/call.h"
+#include "common/fragment.h"
+#include "common/summary.h"
+
+namespace sdpa {
+
+// How much of a block is visible. Masking needs loads only for kLookup.
+enum class Cover : int { kEmpty, kFull, kEdge, kLookup };
+
+constexpr bool kHasLookups = kSegments || kMask;
+
+// The view of one batch entry. Positions stay below 2^29, so sums of them fit an int.
+struct alignas(16) Visibility {
+  int queries, keys;  // the live lengths
+  int low, high;      // query i sees key j when low <= j - i <= high
+
+  static DEVICE Visibility of(const Call& call, const Batch& batch) {
+    constexpr i64 kFar = 1 << 29;
+    i64 offset = batch.value_or(call.query_offset, 0);
+    auto bound = [&](i64 x) { return int(x < -kFar ? -kFar : x > kFar ? kFar : x); };
+    return {clamp(batch.value_or(call.query_lengths, call.queries()), 0, call.queries()),
+            clamp(batch.value_or(call.key_lengths, call.keys()), 0, call.keys()),
+            bound(call.band_low + offset), bound(call.band_high + offset)};
+  }
+
+  // No key outside the result is visible to these queries.
+  DEVICE Span keys_seen_by(Span rows) const {
+    rows = rows.within(queries);
+    if (rows.empty() || low > high) return {0, 0};
+    return Span{rows.begin + low, rows.end + high}.within(keys);
+  }
+
+  DEVICE Span queries_seeing(Span columns) const {
+    columns = columns.within(keys);
+    if (columns.empty() || low > high) return {0, 0};
+    return Span{columns.begin - high, columns.end - low}.within(queries);
+  }
+
+  // Judges a block of queries and keys for some query heads. Keys outside the live length make it
+  // partial. Queries outside it do not: kernels discard those rows or give them no weight.
+  DEVICE Cover cover(const Call& call, const Batch& batch, Span heads, Span rows,
+                     Span columns) const {
+    bool inside = columns.begin >= 0 && columns.end <= keys;
+    rows = rows.within(queries);
+    columns = columns.within(keys);
+    int least = columns.begin - (rows.end - 1), greatest = columns.end - 1 - rows.begin;
+    if (rows.empty() || columns.empty() || greatest < low || least > high) return Cover::kEmpty;
+    bool mixed = false;
+    if constexpr (kSegments) {
+      IdSet ours = ids_in(call.query_summary, batch, rows);
+      IdSet theirs = ids_in(call.key_summary, batch, columns);
+      if (!ours.may_meet(theirs)) return Cover::kEmpty;
+      mixed = !ours.is_single() || !theirs.is_single();
+    }
+    if constexpr (kMask) {
+      u8 found = mask_in(call.mask_summary, batch, heads, rows, columns);
+      if (!(found & kSomeVisible)) return Cover::kEmpty;
+      mixed |= (found & kSomeHidden) != 0;
+    }
+    if (mixed) return Cover::kLookup;
+    return inside && least >= low && greatest <= high ? Cover::kFull : Cover::kEdge;
+  }
+
+  // Which of a thread's scores in a partial block are visible. Hide the others with
+  // `fill_unset(scores, -infinity())`.
+  template <int kCount, bool kTransposed>
+  DEVICE Bits<kCount> visible(const Call& call, const Batch& batch,
+                              const Fragment<kTransposed>& fragment, Cover cover) const {
+    Bits<kCount> bits;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int row = fragment.row[r];
+      Span seen = kTransposed ? Span{row - high, row - low + 1}
+                              : Span{row + low, row + high + 1}.within(keys);
+      bits.row[r] = Bits<kCount>::before(seen.end - fragment.first_column) &
+                    ~Bits<kCount>::before(seen.begin - fragment.first_column);
+      if (kTransposed && (row < 0 || row >= keys)) bits.row[r] = 0;
+    }
+    if (kHasLookups && cover == Cover::kLookup) {
+      if constexpr (kSegments) keep_same_segment(bits, call, batch, fragment);
+      if constexpr (kMask) keep_unmasked(bits, call, batch, fragment);
+    }
+    return bits;
+  }
+
+ private:
+  static DEVICE IdSet ids_in(const Tensor& summary, const Batch& batch, Span tokens) {
+    const IdSet* cells = reinterpret_cast<const IdSet*>(batch.at<int>(summary));
+    int last = (tokens.end - 1) / kSegmentCell;
+    IdSet ids = cells[last];
+    for (int cell = tokens.begin / kSegmentCell; cell < last; ++cell) ids.add(cells[cell]);
+    return ids;
+  }
+
+  static DEVICE u8 mask_in(const Tensor& summary, const Batch& batch, Span heads, Span rows,
+                           Span columns) {
+    u8 found = 0;
+    if (summary.heads == 1) heads = {0, 1};
+    for (int head = heads.begin; head < heads.end; ++head) {
+      for (int i = rows.begin / kMaskCell; i * kMaskCell < rows.end; ++i) {
+        for (int j = columns.begin / kMaskCell; j * kMaskCell < columns.end; ++j) {
+          found |= *batch.at<const u8>(summary, head, i, j);
+        }
+      }
+    }
+    return found;
+  }
+
+  template <int kCount, bool kTransposed>
+  static DEVICE void keep_same_segment(Bits<kCount>& bits, const Call& call, const Batch& batch,
+                                       const Fragment<kTransposed>& fragment) {
+    using Word = typename Bits<kCount>::Word;
+    const Tensor& rows = kTransposed ? call.key_segments : call.query_segments;
+    const Tensor& columns = kTransposed ? call.query_segments : call.key_segments;
+    const int* row_ids = batch.at<const int>(rows);
+    const int* column_ids = batch.at<const int>(columns);
+    int own[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) own[r] = __ldg(row_ids + clamp(fragment.row[r], 0, rows.rows - 1));
+    // The lanes fetch 32 ids at a time and pass them round, which costs fewer registers and loads.
+    int fetched[ceil_div(kCount, 16)];
+#pragma unroll
+    for (int j = 0; j < ceil_div(kCount, 16); ++j) {
+      int column = fragment.first_column + 32 * j + lane_index();
+      fetched[j] = __ldg(column_ids + clamp(column, 0, columns.rows - 1));
+    }
+#pragma unroll
+    for (int slot = 0; slot < kCount / 2; ++slot) {
+      int id = __shfl_sync(kAllLanes, fetched[slot / 8], strip_column(slot % 8));
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        if (id != own[r]) bits.row[r] &= ~(Word(1) << slot);
+      }
+    }
+  }
+
+  // mask_bits has a bit for each column, in the orientation of the fragment.
+  template <int kCount, bool kTransposed>
+  static DEVICE void keep_unmasked(Bits<kCount>& bits, const Call& call, const Batch& batch,
+                                   const Fragment<kTransposed>& fragment) {
+    using Word = typename Bits<kCount>::Word;
+    const Tensor& mask = call.mask_bits;
+    int first = fragment.column(0);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const u32* words =
+          batch.at<const u32>(mask, fragment.head[r], clamp(fragment.row[r], 0, mask.rows - 1));
+      auto word = [&](int j) {
+        return __ldg(words + clamp((first >> 5) + j, 0, mask.columns - 1));
+      };
+      Word kept = 0;
+      u32 current = word(0);
+#pragma unroll
+      for (int j = 0; j < ceil_div(kCount, 16); ++j) {
+        u32 following = word(j + 1);
+        u32 ours = u32((u64(following) << 32 | current) >> (first & 31)) & 0x03030303;
+        // The product gathers the low two bits of each byte in its top byte.
+        kept |= Word(ours * 0x01041040 >> 24) << 8 * j;
+        current = following;
+      }
+      bits.row[r] &= kept;
+    }
+  }
+};
+
+struct Block {
+  int index;
+  Cover cover;
+
+  DEVICE bool exists() const { return cover != Cover::kEmpty; }
+};
+
+// Walks the blocks 0 to count - 1 that are not empty, where `judge(index)` gives a Cover. A whole
+// warp calls `next`: its lanes judge 32 blocks at a time.
+template <class Judge>
+class BlockWalk {
+ public:
+  DEVICE BlockWalk(int count, Judge judge) : count_(count), judge_(judge) {}
+
+  DEVICE Block next() {
+    while (!waiting_) {
+      first_ += 32;
+      if (first_ >= count_) return {count_, Cover::kEmpty};
+      int index = first_ + lane_index();
+      cover_ = index < count_ ? judge_(index) : Cover::kEmpty;
+      waiting_ = __ballot_sync(kAllLanes, cover_ != Cover::kEmpty);
+    }
+    int lane = __ffs(waiting_) - 1;
+    waiting_ &= waiting_ - 1;
+    return {first_ + lane, Cover(__shfl_sync(kAllLanes, int(cover_), lane))};
+  }
+
+ private:
+  int count_;
+  Judge judge_;
+  int first_ = -32;
+  u32 waiting_ = 0;
+  Cover cover_ = Cover::kEmpty;
+};
+
+}  // namespace sdpa

@@ -1,0 +1,137 @@
+"""Chooses how a call runs. Everything here is a pure function of shapes, options and the card."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jax_sdpa.config import Config
+from jax_sdpa.cuda import params, sm90
+from jax_sdpa.cuda.program import Target
+from jax_sdpa.cuda.tiling import BadConfig, Job, Plan, Tiling, Unsupported, round_up
+from jax_sdpa.problem import Operands, Problem
+
+__all__ = ["BadConfig", "Plan", "Unsupported", "candidates", "choose"]
+
+MAX_HEAD_DIM = 256
+MAX_LENGTH = 1 << 28  # sums of positions and bounds fit an int32
+
+
+class Family(Protocol):
+    """A module of kernels. Its lists of tilings all fit the card, and start with the default."""
+
+    def forward_tilings(self, job: Job) -> list[Tiling]: ...
+    def backward_tilings(self, job: Job) -> list[Tiling]: ...
+    def add_forward(self, builder: params.Builder, tiling: Tiling) -> None: ...
+    def add_backward(self, builder: params.Builder, tiling: Tiling) -> None: ...
+
+
+FAMILIES: dict[str, Family] = {"sm90": sm90}
+
+
+def choose(problem: Problem, operands: Operands, target: Target) -> Plan:
+    """The default plan.
+
+    Raises:
+      Unsupported: the kernels cannot run the call.
+      BadConfig: they can, but not as `problem.config` asks.
+    """
+    return candidates(problem, operands, target)[0]
+
+
+def candidates(problem: Problem, operands: Operands, target: Target) -> list[Plan]:
+    """The plans that fit the card and the Config, the default first.
+
+    Each of the others differs from the default in one pass.
+    """
+    job = job_for(problem, operands, target)
+    _check_supported(job)
+    name, reason = _family(job)
+    family = FAMILIES[name]
+    forward = _allowed(family.forward_tilings(job), job)
+    if operands.page_table is not None:
+        return [Plan(tiling, None, reason) for tiling in forward]
+    backward = family.backward_tilings(job)
+    return [Plan(tiling, backward[0], reason) for tiling in forward] + [
+        Plan(forward[0], tiling, reason) for tiling in backward[1:]
+    ]
+
+
+def job_for(problem: Problem, operands: Operands, target: Target) -> Job:
+    """The call's shapes as the kernels get them."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    padded = {
+        name: jax.ShapeDtypeStruct((*x.shape[:-1], round_up(x.shape[-1], 8)), x.dtype)
+        for name, x in zip(("query", "key", "value"), shapes, strict=False)
+    }
+    if shapes.bias is not None and shapes.bias.dtype.name not in params.ELEMENT_TYPES:
+        padded["bias"] = jax.ShapeDtypeStruct(shapes.bias.shape, jnp.float32)
+    return Job(problem, shapes._replace(**padded), target)
+
+
+def _check_supported(job: Job) -> None:
+    sizes, target = job.sizes, job.target
+    if target.capability < (8, 0):
+        major, minor = target.capability
+        raise Unsupported(
+            f"{target.name} has compute capability {major}.{minor}, and the kernels need 8.0"
+        )
+    if job.dtype.name not in params.ELEMENT_TYPES:
+        raise Unsupported(f"the kernels take bfloat16, float16 and float32, not {job.dtype.name}")
+    if job.dtype == jnp.float32 and job.problem.full_precision:
+        raise Unsupported(
+            "jax_default_matmul_precision asks for more than the TF32 that the kernels use"
+        )
+    if (dim := max(sizes.head_dim, sizes.value_dim)) > MAX_HEAD_DIM:
+        raise Unsupported(f"the kernels take head dims up to {MAX_HEAD_DIM}, not {dim}")
+    if (length := max(sizes.queries, sizes.keys)) > MAX_LENGTH:
+        raise Unsupported(f"the kernels take up to {MAX_LENGTH} tokens, not {length}")
+    if any(0 in x.shape for x in job.operands if x is not None):
+        raise Unsupported("an axis is empty")
+    params.residual_letters(job)
+
+
+def _family(job: Job) -> tuple[str, str]:
+    """The kernel family, and why."""
+    asked = job.problem.config.kernel
+    major, minor = job.target.capability
+    if job.target.capability != (9, 0):
+        obstacle = f"{job.target.name} has compute capability {major}.{minor}, not 9.0"
+    elif job.dtype == jnp.float32:
+        obstacle = "float32 runs through TF32 on the sm80 kernels"
+    else:
+        obstacle = None
+    if asked == "sm90" and obstacle:
+        raise BadConfig(f'Config(kernel="sm90") cannot be honoured: {obstacle}')
+    name = asked or ("sm80" if obstacle else "sm90")
+    if name not in FAMILIES:
+        raise Unsupported(f"there are no {name} kernels")
+    if asked:
+        return name, "Config.kernel asks for it"
+    return name, obstacle or f"{job.dtype.name} on a Hopper card"
+
+
+def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
+    """The forward tilings that agree with the Config."""
+    left = list(tilings)
+    if not left:
+        raise Unsupported("no tile fits the card's shared memory")
+    config = job.problem.config
+    for field in ("num_splits", "pack_gqa", "block_q", "block_kv"):
+        asked = getattr(config, field)
+        if asked is None or (field == "pack_gqa" and job.sizes.group == 1):
+            continue
+        offered = [getattr(config_of(tiling), field) for tiling in left]
+        if asked not in offered:
+            raise BadConfig(
+                f"Config.{field}={asked} cannot be honoured: the kernels that fit this call, the "
+                f"card and the Config's other fields have {field} in {sorted(set(offered))}"
+            )
+        left = [tiling for tiling, value in zip(left, offered, strict=True) if value == asked]
+    return left
+
+
+def config_of(forward: Tiling) -> Config:
+    """The Config fields that describe a forward tiling."""
+    return Config(None, forward.block_q, forward.block_kv, forward.pack > 1, forward.splits)
