@@ -142,7 +142,7 @@ void make_parameters(const Program& program, const Launch& launch, std::span<con
     next += sizeof record;
   };
   for (const Box& box : launch.maps) {
-    TensorMap map = {};
+    alignas(128) TensorMap map = {};  // as CUDA 13 declares it
     if (box.buffer != kNone && !is_empty(tensors[box.buffer])) {
       encode(make_layout(tensors[box.buffer], program.buffers[box.buffer].element_bytes, box), map);
     }
