@@ -1,0 +1,127 @@
+"""Compiles the emulator and kernel variants with g++, into a cache that processes share."""
+
+import concurrent.futures
+import fcntl
+import functools
+import hashlib
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+
+from jax_sdpa.cuda import compiler
+
+HERE = Path(__file__).resolve().parent
+INCLUDE = HERE / "include"
+REPOSITORY = HERE.parent.parent
+
+_INCLUDE_LINE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_COMMON = ("-std=c++20", "-fPIC", "-pipe", "-fno-strict-aliasing")
+# runtime/memory.cc answers the calls that these sanitizers insert.
+_CHECKS = (
+    "-fsanitize=thread,bounds,integer-divide-by-zero,signed-integer-overflow,shift",
+    "--param=tsan-instrument-func-entry-exit=0",
+)
+_KERNEL = (
+    *_CHECKS,
+    "-O0",
+    "-g1",  # for the lines in messages
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-plt",
+    "-fno-stack-protector",
+    "-Werror=return-type",
+)
+
+
+class CompileError(RuntimeError):
+    """g++ refused a source."""
+
+
+def cache_directory():
+    """Apart from JAX_SDPA_CACHE_DIR, which tests point at empty folders."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Path(os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR") or caches / "jax_sdpa_emulator")
+
+
+@functools.cache
+def runtime():
+    """The paths of the emulated machine's library and of the FFI handler's."""
+    machine = "".join(
+        f'#include "runtime/{path.name}"\n' for path in sorted(HERE.glob("runtime/*.cc"))
+    )
+    speed = ("-O2", "-ftree-vectorize", "-march=native", "-fvisibility=hidden", "-Wno-psabi")
+    launcher = (REPOSITORY / "csrc/ffi", compiler.SOURCE_ROOT, Path(jax.ffi.include_dir()))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first = pool.submit(_library, "machine", machine, (HERE, INCLUDE), speed)
+        handler = _library(
+            "handler", '#include "handler.cc"\n', (HERE, INCLUDE, *launcher), ("-w",)
+        )
+        return first.result(), handler
+
+
+@functools.cache
+def kernel_library(kernel, capability):
+    """The path of a variant's library. Its source may also be an absolute path."""
+    source = (
+        '#include "cuda_builtins.h"\n'
+        + compiler.prelude(kernel)
+        + f'#include "{kernel.source}"\n#include "entry.h"\n'
+    )
+    flags = (*_KERNEL, f"-D__CUDA_ARCH__={capability[0]}{capability[1]}0")
+    return _library(kernel.name[:100], source, (INCLUDE, compiler.SOURCE_ROOT), flags)
+
+
+def _library(name, source, folders, flags):
+    # The key holds no folder, so checkouts share whatever they have in common.
+    key = repr((_toolchain(), _COMMON, flags, source, _included(source, folders)))
+    path = cache_directory() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock, code, draft = (path.with_suffix(suffix) for suffix in (".lock", ".o", ".draft"))
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        if not path.exists():
+            paths = (*(f"-I{folder}" for folder in folders), f"-ffile-prefix-map={REPOSITORY}=.")
+            _gxx(*_COMMON, *flags, *paths, "-xc++", "-c", "-", "-o", code, source=source)
+            # Apart from compiling, or g++ would link the real sanitizers.
+            _gxx("-shared", code, "-o", draft)
+            code.unlink()
+            draft.replace(path)
+        lock.unlink(missing_ok=True)
+    return path
+
+
+def _included(source, folders):
+    """The text of every file that the source includes in quotes, directly or not."""
+    texts = {}
+    pending = [(source, ())]
+    while pending:
+        text, beside = pending.pop()
+        for name in _INCLUDE_LINE.findall(text):
+            found = (folder / name for folder in (*beside, *folders))
+            path = next(filter(Path.is_file, found), None)
+            if path and path not in texts:
+                texts[path] = path.read_text(encoding="utf-8")
+                pending.append((texts[path], (path.parent,)))
+    return list(texts.values())
+
+
+@functools.cache
+def _toolchain():
+    """The compiler's version and what -march=native means here."""
+    return sorted(_gxx("-march=native", "-dM", "-E", "-xc++", "-").splitlines())
+
+
+def _gxx(*arguments, source=""):
+    command = ["g++", *map(str, arguments)]
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, text=True, cwd=REPOSITORY)
+    except FileNotFoundError as error:
+        raise CompileError("the emulator needs g++ 12 or later") from error
+    if done.returncode:
+        raise CompileError(f"{' '.join(command)}\n{source}\n{done.stderr[:8000]}")
+    return done.stdout

@@ -1,0 +1,23 @@
+// Conversions and the special function unit, which is exact here but for flushing subnormals.
+
+#include "numbers.h"
+
+namespace emulator {
+namespace {
+
+float flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+
+}  // namespace
+
+// The comparison keeps masked scores out of libm's slow path for underflow.
+float exp2_flushed(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+float log2_flushed(float x) { return __builtin_log2f(flushed(x)); }
+float reciprocal_flushed(float x) { return flushed(1 / flushed(x)); }
+
+u32 pack(Element element, float low, float high) {
+  return narrow(element, low) | u32(narrow(element, high)) << 16;
+}
+
+float f16_to_float(u16 bits) { return widen(Element::kF16, bits); }
+
+}  // namespace emulator
