@@ -1,7 +1,10 @@
 """NVRTC, through cuda-python."""
 
+import ctypes
 import functools
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jax_sdpa.cuda.device import Unavailable
@@ -21,11 +24,24 @@ def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # the first call loads the shared library
+        _, major, minor = nvrtc.nvrtcVersion()  # the first call loads the shared library
+        _load_builtins(major, minor)
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise Unavailable(f"NVRTC cannot be loaded ({cause}): {INSTALL_HINT}") from error
     return nvrtc
+
+
+def _load_builtins(major: int, minor: int) -> None:
+    """Loads the library that lies beside NVRTC, which NVRTC itself opens by its bare name.
+
+    cuda-python does this only if it is the first to load NVRTC, but JAX's CUDA plugin is.
+    """
+    mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    for folder in set(re.findall(r"(/.*)/libnvrtc\.so", mapped)):
+        builtins = Path(folder, f"libnvrtc-builtins.so.{major}.{minor}")
+        if builtins.exists():
+            ctypes.CDLL(str(builtins))
 
 
 def _call(name: str, *arguments: Any) -> Any:

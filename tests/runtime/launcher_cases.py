@@ -1,4 +1,4 @@
-"""The real FFI handler against a mock driver. test_launcher.py runs this in a process of its own."""
+"""The real FFI handler against a mock driver. test_launcher.py gives this its own process."""
 
 import concurrent.futures
 import ctypes

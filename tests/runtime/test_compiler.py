@@ -3,10 +3,12 @@
 import concurrent.futures
 import dataclasses
 import logging
+import re
 import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -137,6 +139,19 @@ def test_kernels_compile_side_by_side(monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_source", compile_source)
     compiled = compiler.compile_kernels([probe.kernel("left"), probe.kernel("right")], device.H100)
     assert [f"'{kernel.name}'" in code.log for kernel, code in compiled.items()] == [True, True]
+
+
+def test_compiles_after_jax_has_loaded_nvrtc():
+    """JAX's CUDA plugin loads NVRTC by its path, which leaves its builtins off the search path."""
+    nvrtc.version()
+    library = re.search(r"/.*/libnvrtc\.so.*", Path("/proc/self/maps").read_text()).group()
+    script = f"""
+import ctypes
+ctypes.CDLL({library!r})
+from jax_sdpa.cuda import nvrtc
+nvrtc.compile_source("", "empty.cu", ["--gpu-architecture=sm_80"])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_compile_error_holds_the_log(tmp_path):
