@@ -22,6 +22,8 @@ TARGETS = {
 }
 
 _TARGET_NAME = "jax_sdpa_emulator"
+# A part of the keys of JAX's caches, so that no emulated program serves another back end.
+_setting = jax.make_user_context()
 
 
 class KernelError(RuntimeError):
@@ -82,13 +84,9 @@ def activate(family, seed=None):
         mock.patch.object(ffi, "run", functools.partial(call, seed=seed)),
         mock.patch.object(device, "current_target", lambda: target),
         jax.default_device(jax.devices("cpu")[0]),
+        _setting((target, seed)),
     ):
-        # What JAX has lowered so far took the other path.
-        jax.clear_caches()
-        try:
-            yield target
-        finally:
-            jax.clear_caches()
+        yield target
 
 
 @functools.cache

@@ -1,0 +1,41 @@
+// Loads one box, and gives its bytes as they lie in shared memory. Then adds `terms` to
+// themselves by a bulk copy, a bulk reduction and add_floats.
+#include "ptx/tma.h"
+
+using namespace sdpa;
+
+struct Params {
+  TensorMap map;
+  Tensor terms, image, sums;
+  int column, head, row, batch;
+};
+
+struct Shared {
+  alignas(1024) u8 box[kBoxBytes];
+  alignas(16) float terms[4];
+  ptx::Barrier full;
+};
+
+extern "C" __global__ void __launch_bounds__(32)
+    KERNEL_NAME(const __grid_constant__ Params params) {
+  if (!ptx::elect_one()) return;
+  Shared& shared = ptx::shared_memory<Shared>();
+  u32 box = ptx::shared_address(shared.box), terms = ptx::shared_address(shared.terms);
+  float* sums = static_cast<float*>(params.sums.data);
+  shared.full.init(1);
+  ptx::fence_async_shared();
+  shared.full.arrive_expecting(kBoxBytes + 16);
+  ptx::load_box(box, params.map, params.column, params.head, params.row, params.batch, shared.full);
+  ptx::load_bytes(terms, params.terms.data, 16, shared.full);
+  shared.full.wait(0);
+
+  ptx::store_bytes(params.image.data, box, kBoxBytes);
+  ptx::store_bytes(sums, terms, 16);
+  ptx::commit_stores();
+  ptx::wait_stores<0>();
+  ptx::add_bytes(sums, terms, 16);
+  ptx::commit_stores();
+  ptx::wait_stores<0>();
+  ptx::fence_async_global();
+  ptx::add_floats(sums, shared.terms);
+}
