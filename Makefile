@@ -1,0 +1,61 @@
+# Every target installs what it needs into its own virtual environment.
+#
+#   make demo        train a small language model; TEXT=file names the text to train on
+#   make test        run the tests, those for the GPU too where there is one
+#   make benchmark   time jax_sdpa beside each installed peer
+#   make lint        check style and types
+#
+# ARGS passes options on, as in: make test ARGS="-k dropout"
+
+PYTHON ?= python3
+VENV ?= .venv
+
+# The driver's CUDA version decides the extra. With no GPU there is none.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+EXTRA ?= $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+PACKAGE := $(VENV)/.package$(EXTRA)
+CPP_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
+
+.PHONY: demo test benchmark lint install install-test
+
+demo: $(PACKAGE)
+	$(BIN)/python -m examples.train $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: install-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not install" $(ARGS)
+
+benchmark: $(PACKAGE)
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+lint: $(PACKAGE) $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+install: $(PACKAGE)
+
+install-test: $(PACKAGE) $(VENV)/.test
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "jax_sdpa needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	@touch $@
+
+$(PACKAGE): $(VENV)/.created pyproject.toml build/CMakeLists.txt $(wildcard csrc/ffi/*) csrc/kernels/common/tensor.h
+	@echo "Installing JAX and jax_sdpa. The first time, this takes a minute or more."
+	$(INSTALL) --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	@touch $@
+
+$(VENV)/.test: $(PACKAGE)
+	$(INSTALL) --group test --group integrations $(if $(EXTRA),,--group nvrtc)
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.created pyproject.toml
+	$(INSTALL) --group lint
+	@touch $@
