@@ -1,0 +1,96 @@
+"""The `backend` fixture, and what becomes of GPU tests on a machine with no GPU."""
+
+import contextlib
+import os
+
+# Several test processes share one card and a few cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jax_sdpa.cuda import device
+from tests.harness import Backend
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+NO_GPU = "needs an NVIDIA GPU"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--examples",
+        type=int,
+        metavar="N",
+        help="run each property test on N fresh random examples, not on its few seeded ones",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "backends(*names): only these back ends, by id or as xla, gpu or emulated"
+    )
+
+
+@pytest.fixture(
+    params=[
+        "xla",
+        pytest.param("sm90", marks=pytest.mark.gpu),
+        pytest.param("sm80", marks=pytest.mark.gpu),
+        pytest.param("emulated-sm90", marks=pytest.mark.emulator),
+        pytest.param("emulated-sm80", marks=pytest.mark.emulator),
+    ]
+)
+def backend(request):
+    chosen = Backend(request.param)
+    with contextlib.ExitStack() as stack:
+        if chosen.kind != "gpu":
+            stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        elif chosen.family == "sm90" and device.current_target().capability != (9, 0):
+            pytest.skip(f"{NO_GPU} of the Hopper generation")
+        if chosen.kind == "emulated":
+            from tests import emulator
+
+            stack.enter_context(emulator.activate(chosen.family))
+        yield chosen
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests whose subject is not a back end: the same arithmetic on every machine."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def _is_wanted(item):
+    name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if not isinstance(name, str):
+        return True
+    return all({name, Backend(name).kind} & set(x.args) for x in item.iter_markers("backends"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_is_wanted, items)
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            continue
+        # `quick` is about JAX's versions and `memcheck` about the card: neither is emulated.
+        unwanted = ("memcheck", "quick") if item.get_closest_marker("emulator") else ("memcheck",)
+        item.own_markers[:] = [x for x in item.own_markers if x.name not in unwanted]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not device.has_gpu():
+        pytest.skip(NO_GPU)
+
+
+def pytest_terminal_summary(terminalreporter):
+    def count(outcome):
+        reports = terminalreporter.stats.get(outcome, [])
+        return sum("gpu" in getattr(report, "keywords", ()) for report in reports)
+
+    terminalreporter.write_line(
+        f"GPU tests: {count('passed')} passed, {count('failed')} failed, {count('skipped')} skipped"
+    )

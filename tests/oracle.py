@@ -1,0 +1,197 @@
+"""Attention and its gradients in NumPy, written for clarity, with the whole score matrix.
+
+In float64 it is the truth. With a `Rounding` it is plain low-precision attention, whose distance
+from the truth sets the tests' tolerance. It shares no code with the package.
+"""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+
+class Exact:
+    dtype = np.float64
+
+    def __call__(self, x):
+        return x
+
+
+@dataclasses.dataclass
+class Rounding:
+    """Float32 arithmetic that stores each matrix in `storage`: a dtype, or "tf32".
+
+    With a generator, each matrix is rounded on a randomly stretched grid. That gives another
+    equally good low-precision result, with other rounding errors.
+    """
+
+    storage: object
+    generator: np.random.Generator | None = None
+    dtype = np.float32
+
+    def __call__(self, x):
+        stretch = np.float32(self.generator.uniform(0.5, 1) if self.generator else 1)
+        x = np.asarray(x * stretch, np.float32)
+        if self.storage == "tf32":
+            return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) / stretch
+        return x.astype(self.storage).astype(np.float32) / stretch
+
+
+def visibility(
+    shape,
+    mask=None,
+    is_causal=False,
+    local_window_size=None,
+    query_offset=0,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    segment_ids=None,
+):
+    """Bool [*b, N, T, S]."""
+    row, key = np.arange(shape[-2])[:, None], np.arange(shape[-1])
+    ahead = key - (row + _per_example(query_offset))
+    visible = np.ones(shape, bool)
+    if mask is not None:
+        visible &= np.asarray(mask)
+    if is_causal:
+        visible &= ahead <= 0
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        visible &= (-left <= ahead) & (ahead <= right)
+    if query_seq_lengths is not None:
+        visible &= row < _per_example(query_seq_lengths)
+    if key_value_seq_lengths is not None:
+        visible &= key < _per_example(key_value_seq_lengths)
+    if segment_ids is not None:
+        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        query_ids, key_ids = map(np.asarray, pair)
+        visible &= query_ids[..., None, :, None] == key_ids[..., None, None, :]
+    return visible
+
+
+def dropout_keep(key, rate, shape):
+    """Bool [*b, N, T, S]: the elements that dropout keeps."""
+
+    def mix(x):
+        x = (x ^ x >> 16) * 0x7FEB352D % 2**32
+        x = (x ^ x >> 15) * 0x846CA68B % 2**32
+        return x ^ x >> 16
+
+    seeds = np.asarray(jax.random.bits(key, (*shape[:-2], 2), np.uint32)).astype(np.uint64)
+    row, column = (np.arange(size, dtype=np.uint64) for size in shape[-2:])
+    row_hash = mix((seeds[..., 0, None] + row * 0x9E3779B9) % 2**32)
+    column_hash = mix((seeds[..., 1, None] + column * 0x85EBCA6B) % 2**32)
+    hashes = mix((row_hash[..., :, None] + column_hash[..., None, :]) % 2**32)
+    return hashes >= min(round(rate * 2**32), 2**32 - 1)
+
+
+def attention(
+    query,
+    key,
+    value,
+    bias=None,
+    *,
+    scale=None,
+    logits_soft_cap=None,
+    sinks=None,
+    dropout_rate=0.0,
+    dropout_key=None,
+    d_out=None,
+    d_residual=None,
+    rounding=None,
+    **masks,
+):
+    """Takes `jax_sdpa.attention`'s arguments, and cotangents if gradients are wanted.
+
+    Gives a dict: "out", "residual" [*b, T, N], "visible" [*b, N, T, S] and, with `d_out`, the
+    gradients "d_query", "d_key", "d_value", "d_scale", "d_bias" and "d_sinks".
+    """
+    store = rounding or Exact()
+    dtype = store.dtype
+    group = query.shape[-2] // key.shape[-2]
+    real_rows = _real(masks.get("query_seq_lengths"), query.shape[-3])
+    real_keys = _real(masks.get("key_value_seq_lengths"), key.shape[-3])
+
+    def head_major(x, real):
+        x = np.where(real, np.asarray(x).astype(dtype).swapaxes(-2, -3), 0)
+        return store(x) if getattr(store, "storage", None) == "tf32" else x
+
+    q = head_major(query, real_rows)
+    k, v = (head_major(x, real_keys).repeat(group, -3) for x in (key, value))
+    scale = dtype(q.shape[-1] ** -0.5 if scale is None else np.asarray(scale).item())
+
+    products = q @ _transposed(k)
+    # A shift common to a row changes no probability, so it must not widen the tolerance either.
+    shift = 8 * np.trunc(scale * products.mean(-1, keepdims=True) / 8)
+    scores = store(scale * products - shift) + shift
+    if logits_soft_cap is not None:
+        squashed = np.tanh(scores / dtype(logits_soft_cap))
+        scores = dtype(logits_soft_cap) * squashed
+    if bias is not None:
+        scores = scores + np.asarray(bias).astype(dtype)
+    visible = visibility(scores.shape, **masks) & (scores != -np.inf)
+    scores = np.where(visible, scores, -np.inf)
+
+    sink = np.full((*scores.shape[:-1], 1), -np.inf, dtype)
+    if sinks is not None:
+        sink = np.where(real_rows, np.asarray(sinks).astype(dtype)[:, None, None], sink)
+    largest = np.maximum(scores.max(-1, keepdims=True), sink)
+    empty = largest == -np.inf
+    largest = np.where(empty, 0, largest)
+    weights, sink_weight = np.exp(scores - largest), np.exp(sink - largest)
+    total = np.where(empty, 1, weights.sum(-1, keepdims=True) + sink_weight)
+    weights, sink_weight = store(weights / total), store(sink_weight / total)
+    kept = dtype(1)
+    if dropout_rate:
+        kept = dropout_keep(dropout_key, dropout_rate, scores.shape) / dtype(1 - dropout_rate)
+    results = {
+        "out": store((weights * kept) @ v).swapaxes(-2, -3),
+        "residual": _transposed(np.where(empty, -np.inf, largest + np.log(total))[..., 0]),
+        "visible": visible,
+    }
+    if d_out is None:
+        return results
+
+    d_out = head_major(d_out, ~empty)
+    d_weights = store(d_out @ _transposed(v)) * kept
+    delta = (weights * d_weights).sum(-1, keepdims=True)
+    if d_residual is not None:
+        delta -= np.where(empty, 0, _transposed(np.asarray(d_residual, dtype))[..., None])
+    d_scores = store(weights * (d_weights - delta))
+    if bias is not None:
+        d_bias = sum_to_shape(d_scores, np.shape(bias))
+        results["d_bias"] = d_bias.astype(bias.dtype).astype(dtype) if rounding else d_bias
+    if sinks is not None:
+        results["d_sinks"] = sum_to_shape(-sink_weight * delta, (len(sinks), 1, 1))[:, 0, 0]
+    if logits_soft_cap is not None:
+        d_scores = store(d_scores * (1 - squashed**2))
+
+    def per_key_head(x):
+        grouped = x.reshape(*x.shape[:-3], -1, group, *x.shape[-2:])
+        return store(grouped.sum(-3)).swapaxes(-2, -3)
+
+    return results | {
+        "d_query": store(scale * (d_scores @ k)).swapaxes(-2, -3),
+        "d_key": per_key_head(scale * (_transposed(d_scores) @ q)),
+        "d_value": per_key_head(_transposed(weights * kept) @ d_out),
+        "d_scale": (d_scores * products).sum(),
+    }
+
+
+def sum_to_shape(x, shape):
+    """The transpose of broadcasting `shape` to `x`'s."""
+    x = x.sum(tuple(range(x.ndim - len(shape))))
+    return x.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def _transposed(x):
+    return x.swapaxes(-1, -2)
+
+
+def _per_example(x):
+    return np.asarray(x, np.int64)[..., None, None, None]
+
+
+def _real(lengths, size):
+    """Bool, broadcasting to [*b, heads, size, channels]: what is not padding."""
+    return np.True_ if lengths is None else np.arange(size)[:, None] < _per_example(lengths)
