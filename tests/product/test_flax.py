@@ -1,0 +1,152 @@
+"""Flax's layers give the same results with our attention_fn as with their own."""
+
+import functools
+import inspect
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sdpa
+from jax_sdpa.flax import attention_fn
+
+linen = pytest.importorskip("flax.linen")
+nnx = pytest.importorskip("flax.nnx")
+
+X = np.random.default_rng(0).normal(size=(2, 3, 6, 16)).astype(np.float32)  # two batch axes
+PADDING = (np.arange(6) < np.array([6, 2, 4])[:, None]).astype(np.float32)[None, :, None, None]
+
+
+def assert_close(results, expected):
+    check = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+    jax.tree.map(check, results, expected)
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def linen_layer(**fields):
+    return linen.MultiHeadDotProductAttention(4, **{"attention_fn": attention_fn} | fields)
+
+
+def nnx_layer(**fields):
+    defaults = {"attention_fn": attention_fn, "num_kv_heads": 2, "decode": False}
+    return nnx.MultiHeadAttention(4, 16, rngs=nnx.Rngs(0), **defaults | fields)
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return jax.jit(linen.MultiHeadDotProductAttention(4).init)(jax.random.key(0), X)
+
+
+def test_linen_with_a_float_mask(variables):
+    @functools.partial(jax.jit, static_argnums=0)
+    def out_and_gradients(function):
+        mask = linen.make_causal_mask(X[..., 0]) * PADDING
+        apply = functools.partial(linen_layer(attention_fn=function).apply, mask=mask)
+        out, backward = jax.vjp(apply, variables, X)
+        return out, backward(X)
+
+    assert_close(out_and_gradients(attention_fn), out_and_gradients(linen.dot_product_attention))
+
+
+def test_linen_decodes_from_its_cache(variables):
+    layer = linen_layer(decode=True)
+
+    def step(cache, x):
+        out, cache = layer.apply(variables | cache, x[..., None, :], mutable="cache")
+        return cache, out[..., 0, :]
+
+    cache = {"cache": jax.jit(layer.init)(jax.random.key(0), X)["cache"]}
+    _, steps = jax.lax.scan(step, cache, np.moveaxis(X, 2, 0))
+    whole = jax.jit(linen.MultiHeadDotProductAttention(4).apply)
+    assert_close(np.moveaxis(steps, 0, 2), whole(variables, X, mask=np.tri(6)))
+
+
+def test_nnx_with_grouped_heads_causal_and_decoding():
+    call = nnx.jit(lambda layer, x, mask: layer(x, mask=mask, is_causal=True))
+    mask = np.broadcast_to(PADDING, (2, 3, 1, 1, 6))
+    expected = call(nnx_layer(attention_fn=nnx.dot_product_attention), X, mask)
+    assert_close(call(nnx_layer(), X, mask), expected)
+    decoder = nnx_layer(decode=True)
+    decoder.init_cache(X.shape)
+    steps = [call(decoder, X[:, :, t : t + 1], mask) for t in range(6)]
+    assert_close(np.concatenate(steps, axis=2), expected)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_dropout_is_shared_as_flax_shares_it_in_both_passes(broadcast):
+    # With equal scores and one-hot values, the output is the dropped-out weights.
+    query, key = np.zeros((2, 32, 4, 32), np.float32), np.zeros((2, 32, 2, 32), np.float32)
+    value = np.broadcast_to(np.eye(32, dtype=np.float32)[:, None], key.shape)
+
+    @jax.jit
+    def weights_and_gradient(rng):
+        dropout = {"dropout_rate": 0.25, "dropout_rng": rng, "broadcast_dropout": broadcast}
+        out, backward = jax.vjp(functools.partial(attention_fn, query, key, **dropout), value)
+        return out, *backward(jnp.ones_like(out))
+
+    weights, gradient = map(np.asarray, weights_and_gradient(jax.random.key(1)))
+    kept = weights > 0
+    assert_close(weights, kept / 32 / 0.75)
+    assert 0.7 < kept.mean() < 0.8
+    patterns = {kept[b, :, n].tobytes() for b in range(2) for n in range(4)}
+    assert len(patterns) == (1 if broadcast else 8)
+    assert_close(gradient[..., 0], np.einsum("btkgs->bsk", weights.reshape(2, 32, 2, 2, 32)))
+    assert not np.array_equal(weights, weights_and_gradient(jax.random.key(2))[0])
+
+
+def test_layers_drop_out_only_in_training(variables):
+    apply = jax.jit(linen_layer(dropout_rate=0.5).apply, static_argnames="deterministic")
+    expected = jax.jit(linen.MultiHeadDotProductAttention(4).apply)(variables, X)
+    assert_close(apply(variables, X, deterministic=True), expected)
+    dropped = apply(variables, X, deterministic=False, rngs={"dropout": jax.random.key(0)})
+    assert np.abs(dropped - expected).mean() > 0.1
+
+
+def traced(function, *args, **kwargs):
+    return jax.make_jaxpr(functools.partial(function, **kwargs))(*args)
+
+
+def test_dtype_precision_and_config_arrive():
+    half = X.astype(jnp.bfloat16)
+    assert traced(attention_fn, half, X, half).out_avals[0].dtype == jnp.float32
+    assert traced(attention_fn, X, X, X, dtype=jnp.bfloat16).out_avals[0].dtype == jnp.bfloat16
+    with jax.default_matmul_precision("default"):
+        assert "full_precision=False" in str(traced(attention_fn, X, X, X))
+        for precision in "float32", jax.lax.Precision.HIGHEST, ("default", "highest"):
+            assert "full_precision=True" in str(traced(attention_fn, X, X, X, precision=precision))
+    config = jax_sdpa.Config(deterministic=True)
+    assert repr(config) in str(traced(attention_fn, X, X, X, config=config))
+
+
+def test_what_cannot_be_honoured_raises(variables):
+    with pytest.raises(ValueError, match="sow_weights"):
+        traced(linen_layer().apply, variables, X, sow_weights=True)
+    with pytest.raises(ValueError, match="sow_weights"):
+        traced(nnx_layer(), X, sow_weights=True)
+    with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
+        traced(linen_layer(qk_attn_weights_einsum_cls=lambda: jnp.einsum).apply, variables, X)
+    with pytest.raises(ValueError, match="precision must be"):
+        attention_fn(X, X, X, precision=jax.lax.DotAlgorithmPreset.F32_F32_F32)
+    with pytest.raises(ValueError, match="needs a dropout_rng"):
+        attention_fn(X, X, X, dropout_rate=0.1)
+    with pytest.raises(ValueError, match="leave it out when decoding"):
+        attention_fn(X[:, :1], X, X, is_causal=True)
+
+
+def test_every_keyword_that_linen_offers_is_named():
+    """linen leaves out, without a word, any keyword that attention_fn does not name."""
+    offered = set(inspect.signature(linen.dot_product_attention).parameters)
+    assert offered - set(inspect.signature(attention_fn).parameters) <= {"einsum_dot_general"}
+
+
+def test_flax_stays_optional():
+    code = "import sys, jax_sdpa; jax_sdpa.flax.attention_fn; sys.exit('flax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
