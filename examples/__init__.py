@@ -1,0 +1,1 @@
+"""Runnable examples. From the repository's root: `python -m examples.train`."""
