@@ -96,7 +96,7 @@ def build_forward(job: Job, tiling: Tiling) -> Builder:
     builder.residual("lse", job.operands.residual_out, is_output=True)
     if job.operands.bias is not None:
         builder.output("lse_error", (sizes.queries, sizes.heads), jnp.float32, "rh")
-    plan.FAMILIES[tiling.kernel].add_forward(builder, tiling)
+    plan.add_forward(builder, tiling)
     return builder
 
 

@@ -111,9 +111,13 @@ class Builder:
             shape, np.dtype(np.float32), residual_letters(job), start, array is not None, is_output
         )
 
+    def scratch(self, name: str, shape: Sequence[int], dtype: Any, axes: str) -> None:
+        """Adds a scratch array that has no batch axes."""
+        self.buffers[name] = Buffer(tuple(shape), np.dtype(dtype), axes, is_output=True)
+
     def tile_queue(self, name: str = "tile_queue") -> str:
         """Adds the scratch of a TileQueue (common/scheduler.h), and gives its name."""
-        self.buffers[name] = Buffer((4,), np.dtype(np.uint32), "c", is_output=True)
+        self.scratch(name, (4,), np.uint32, "c")
         return name
 
     def launch(

@@ -7,15 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.config import Config
-from jax_sdpa.cuda import params, sm90
+from jax_sdpa.cuda import decode, params, sm90
 from jax_sdpa.cuda.program import Target
-from jax_sdpa.cuda.tiling import BadConfig, Job, Plan, Tiling, Unsupported, round_up
+from jax_sdpa.cuda.tiling import BadConfig, Job, Plan, Tiling, Unsupported, ceil_div, round_up
 from jax_sdpa.problem import Operands, Problem
 
 __all__ = ["BadConfig", "Plan", "Unsupported", "candidates", "choose"]
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 1 << 28  # sums of positions and bounds fit an int32
+
+# Splitting pays when a family's tiles leave more than this share of the card idle. The Hopper
+# kernels are so much faster than the split one that they win on half a card.
+_IDLE_SHARE = {"sm90": 0.6, "sm80": 0.25}
+_LEAST_KEYS_TO_SPLIT = 1024
 
 
 class Family(Protocol):
@@ -48,14 +53,22 @@ def candidates(problem: Problem, operands: Operands, target: Target) -> list[Pla
     job = job_for(problem, operands, target)
     _check_supported(job)
     name, reason = _family(job)
-    family = FAMILIES[name]
-    forward = _allowed(family.forward_tilings(job), job)
+    tilings, reason = _forward_tilings(job, name, reason)
+    forward = _allowed(tilings, job)
+    if forward[0].kernel != tilings[0].kernel:
+        reason = "only this kernel honours the Config"
     if operands.page_table is not None:
         return [Plan(tiling, None, reason) for tiling in forward]
-    backward = family.backward_tilings(job)
+    backward = FAMILIES[name].backward_tilings(job)
     return [Plan(tiling, backward[0], reason) for tiling in forward] + [
         Plan(forward[0], tiling, reason) for tiling in backward[1:]
     ]
+
+
+def add_forward(builder: params.Builder, tiling: Tiling) -> None:
+    """Adds the launches of a forward tiling."""
+    module = decode if tiling.kernel == "decode" else FAMILIES[tiling.kernel]
+    module.add_forward(builder, tiling)
 
 
 def job_for(problem: Problem, operands: Operands, target: Target) -> Job:
@@ -89,6 +102,8 @@ def _check_supported(job: Job) -> None:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH} tokens, not {length}")
     if any(0 in x.shape for x in job.operands if x is not None):
         raise Unsupported("an axis is empty")
+    if job.operands.page_table is not None and (size := job.operands.key.shape[-3]) % decode.STEP:
+        raise Unsupported(f"the kernels take page sizes that {decode.STEP} divides, not {size}")
     params.residual_letters(job)
 
 
@@ -112,6 +127,25 @@ def _family(job: Job) -> tuple[str, str]:
     return name, obstacle or f"{job.dtype.name} on a Hopper card"
 
 
+def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], str]:
+    """The family's and the split kernel's tilings, the default first, and why it is."""
+    sizes, splits = job.sizes, job.problem.config.num_splits
+    if job.operands.page_table is not None:
+        name, reason = "sm80", "on every card, the sm80 kernel reads pages for many queries"
+    whole = FAMILIES[name].forward_tilings(job)
+    if sizes.queries <= decode.FEW_QUERIES or not whole:
+        return decode.forward_tilings(job) + whole, "there are few queries"
+    default = whole[0]
+    rows = sizes.queries * default.pack
+    tiles = job.streams * ceil_div(sizes.group, default.pack) * ceil_div(rows, default.block_q)
+    idle = 1 - tiles / job.target.multiprocessors
+    is_long = decode.reach(job, default.block_q) >= _LEAST_KEYS_TO_SPLIT
+    if is_long and idle > _IDLE_SHARE[name] and splits != 1:
+        return decode.forward_tilings(job) + whole, f"{tiles} whole tiles would not fill the card"
+    may_split = splits > 1 if splits else is_long and idle > -1
+    return whole + (decode.forward_tilings(job) if may_split else []), reason
+
+
 def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
     """The forward tilings that agree with the Config."""
     left = list(tilings)
@@ -126,7 +160,7 @@ def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
         if asked not in offered:
             raise BadConfig(
                 f"Config.{field}={asked} cannot be honoured: the kernels that fit this call, the "
-                f"card and the Config's other fields have {field} in {sorted(set(offered))}"
+                f"card and the Config's other fields have {field} in {sorted(set(offered) - {None})}"
             )
         left = [tiling for tiling, value in zip(left, offered, strict=True) if value == asked]
     return left
@@ -134,4 +168,5 @@ def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
 
 def config_of(forward: Tiling) -> Config:
     """The Config fields that describe a forward tiling."""
-    return Config(None, forward.block_q, forward.block_kv, forward.pack > 1, forward.splits)
+    splits = None if decode.is_balanced(forward) else forward.splits
+    return Config(None, forward.block_q, forward.block_kv, forward.pack > 1, splits)
