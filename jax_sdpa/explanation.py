@@ -55,7 +55,7 @@ def _platform(arguments: Arguments) -> str:
         for x in jax.tree.leaves(arguments)
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
     ]
-    device = next(iter(placed[0].devices())) if placed else jax.config.jax_default_device
+    device = next(iter(placed[0].devices())) if placed else jax.config.values["jax_default_device"]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     # NVIDIA and AMD cards both call their platform "gpu".

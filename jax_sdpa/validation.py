@@ -77,7 +77,7 @@ def check_call(
         residual_layout=residual_layout,
         residual_start=residual_start,
         full_precision=checks.dtype_of(query) == np.float32
-        and jax.config.jax_default_matmul_precision not in _REDUCED_PRECISIONS,
+        and jax.config.values["jax_default_matmul_precision"] not in _REDUCED_PRECISIONS,
         implementation=_check_implementation(implementation),
         config=_check_config(config),
     )

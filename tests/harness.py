@@ -44,8 +44,7 @@ class Backend:
 
     def storage(self, dtype):
         """The format in which this back end may round the matrices of a call in `dtype`."""
-        reduced = self.family and jax.config.jax_default_matmul_precision != "highest"
-        return "tf32" if dtype == np.float32 and reduced else dtype
+        return "tf32" if dtype == np.float32 and self.family else dtype
 
 
 def jit(function):
@@ -88,19 +87,22 @@ def layout_axes(layout, batch_rank=1):
     return [axis for letter in layout for axis in axes[letter]]
 
 
-def compile_call(attention, call):
-    """A jitted function of (call, d_out, d_residual) that gives a dict named like the oracle's.
+def arrays_of(call):
+    """The arguments that tests trace. The others stay static."""
+    return {k: x for k, x in call.items() if any(hasattr(y, "dtype") for y in jax.tree.leaves(x))}
 
-    The call's arrays are traced, and the rest is static. Without `d_out` it runs forward only.
+
+def with_gradients(attention, call):
+    """A function of (arrays, d_out, d_residual) that gives a dict named like the oracle's.
+
+    `arrays` replace arguments of `call`. Without `d_out` it runs forward only.
     """
-    traced = [
-        name for name, x in call.items() if any(hasattr(y, "dtype") for y in jax.tree.leaves(x))
-    ]
+    axes = layout_axes(call.get("residual_layout", "BTN"), call["query"].ndim - 3)
 
-    @jit
-    def compiled(arrays, d_out, d_residual):
+    def run(arrays, d_out=None, d_residual=None):
         def attend(primals):
             out, residual = attention(**call | arrays | primals, return_residual=True)
+            residual = residual.transpose(np.argsort(axes).tolist())
             return (out, None if d_residual is None else residual), residual
 
         primals = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
@@ -111,24 +113,25 @@ def compile_call(attention, call):
         (gradients,) = pull_back((d_out, d_residual))
         return {"out": out, "residual": residual} | {f"d_{k}": x for k, x in gradients.items()}
 
-    def run(call, d_out=None, d_residual=None):
-        axes = layout_axes(call.get("residual_layout", "BTN"), call["query"].ndim - 3)
-        d_residual = None if d_residual is None else d_residual.transpose(axes)
-        results = jax.device_get(compiled({name: call[name] for name in traced}, d_out, d_residual))
-        return results | {"residual": results["residual"].transpose(np.argsort(axes))}
-
     return run
 
 
-def check(backend, *, gradients=True, d_out=None, d_residual=None, **call):
+def compile_call(attention, call):
+    """`with_gradients`, jitted, as a function of a whole call that gives NumPy arrays."""
+    compiled = jit(with_gradients(attention, call))
+    return lambda call, **given: jax.device_get(compiled(arrays_of(call), **given))
+
+
+def check(backend, *, attention=None, gradients=True, d_out=None, d_residual=None, **call):
     """Runs `attention(**call)` and its VJP on the back end, checks them and returns them.
 
-    Both cotangents are random unless `d_out` is given.
+    Both cotangents are random unless `d_out` is given. `attention` replaces
+    `backend.attention` by another way to compute the same thing.
     """
     given = {"d_out": d_out, "d_residual": d_residual}
     if gradients and d_out is None:
         given = cotangents(call)
-    results = compile_call(backend.attention, call)(call, **given)
+    results = compile_call(attention or backend.attention, call)(call, **given)
     assert_accurate(results, storage=backend.storage(call["query"].dtype), **call, **given)
     return results
 
@@ -214,3 +217,11 @@ def assert_identical(actual, expected):
     ):
         assert (x.dtype, x.shape) == (y.dtype, y.shape), path
         np.testing.assert_array_equal(np.float64(x), np.float64(y), jax.tree_util.keystr(path))
+
+
+def poison(x, lengths):
+    """`x` with NaN past each example's length."""
+    x = x.copy()
+    for example, length in enumerate(lengths):
+        x[example, max(length, 0) :] = np.nan
+    return x

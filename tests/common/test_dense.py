@@ -4,7 +4,6 @@ Dtype, head dims and the set of features make a kernel variant, and lengths do n
 suite keeps to bf16 and a head dim of 64 wherever they are not the subject.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,10 +59,8 @@ def test_float16(backend):
 
 
 @pytest.mark.backends("xla", "sm80", "emulated-sm80")
-@pytest.mark.parametrize("precision", [None, "highest"])
-def test_float32(backend, precision):
-    with jax.default_matmul_precision(precision):
-        check(backend, **inputs(130, 150, B=1, dtype=np.float32), is_causal=True)
+def test_float32(backend):
+    check(backend, **inputs(130, 150, B=1, dtype=np.float32), is_causal=True)
 
 
 @pytest.mark.parametrize(

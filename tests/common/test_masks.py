@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.harness import assert_identical, check, coin, compile_call, cotangents, inputs
+from tests.harness import assert_identical, check, coin, compile_call, cotangents, inputs, poison
 
 quick, memcheck = pytest.mark.quick, pytest.mark.memcheck
 not_emulated = pytest.mark.backends("xla", "gpu")
@@ -48,13 +48,6 @@ def test_window_with_extreme_offsets(backend):
     offsets = np.int32([INT32.max, INT32.min, 2**30, -(2**30), 100])
     call = inputs(70, 150, B=5, N=2, K=1)
     check(backend, **call, local_window_size=(2**30 - 20, 2**30 - 20), query_offset=offsets)
-
-
-def poison(x, lengths):
-    x = x.copy()
-    for example, length in enumerate(lengths):
-        x[example, max(length, 0) :] = np.nan
-    return x
 
 
 def fill_freed_memory_with_nan():

@@ -1,0 +1,170 @@
+"""A few queries against a cache, in one piece or in pages, on every back end."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_sdpa
+from jax_sdpa import Config
+from tests.harness import assert_accurate, check, coin, inputs, jit, normal, poison
+
+quick, memcheck = pytest.mark.quick, pytest.mark.memcheck
+not_emulated = pytest.mark.backends("xla", "gpu")
+on_kernels = pytest.mark.backends("gpu", "emulated")
+
+
+def cache(T, capacity, lengths, **shape):
+    """A call whose queries are the last T positions of a cache with NaN past each length."""
+    call, lengths = inputs(T, capacity, B=len(lengths), **shape), np.int32(lengths)
+    call |= {name: poison(call[name], lengths) for name in ("key", "value")}
+    return call | {"key_value_seq_lengths": lengths, "query_offset": lengths - T, "is_causal": True}
+
+
+@memcheck
+def test_nan_past_each_length(backend):
+    check(backend, **cache(1, 3, [1, 3]), gradients=False)
+
+
+@pytest.mark.parametrize("group", [4, 7])
+@pytest.mark.parametrize(
+    ("pack_gqa", "num_splits"),
+    [
+        (None, None),
+        pytest.param(True, 1, marks=on_kernels),
+        pytest.param(True, 2, marks=[on_kernels, memcheck]),
+        pytest.param(False, 1, marks=on_kernels),
+        pytest.param(False, 2, marks=on_kernels),
+        pytest.param(False, None, marks=on_kernels),
+    ],
+)
+def test_one_query(backend, group, pack_gqa, num_splits):
+    """The short sequences leave a split empty, and the last one leaves all of them empty."""
+    call = cache(1, 300, [300, 129, 1, 0], N=2 * group, K=2)
+    check(backend, **call, config=Config(pack_gqa=pack_gqa, num_splits=num_splits), gradients=False)
+
+
+@pytest.mark.parametrize("T", [2, 5, 16])
+def test_a_few_queries(backend, T):
+    check(backend, **cache(T, 700, [700, 257, 3], N=8), gradients=False)
+
+
+def test_mostly_empty_cache(backend):
+    check(backend, **cache(1, 8192, [130], N=4, K=1), gradients=False)
+
+
+@pytest.mark.parametrize("num_splits", [1, pytest.param(2, marks=on_kernels)])
+def test_features_in_a_decode_step(backend, num_splits):
+    call = cache(2, 600, [600, 333])
+    key_ids = np.int32([np.arange(600) // 400] * 2)
+    check(
+        backend,
+        **call,
+        mask=np.arange(600) >= np.reshape([0, 140], (2, 1, 1, 1)),
+        bias=normal((4, 1, 600), np.float32),
+        segment_ids=(np.int32([[1, 1], [0, 0]]), key_ids),
+        local_window_size=(250, 0),
+        logits_soft_cap=5.0,
+        sinks=normal((4,), np.float32),
+        config=Config(num_splits=num_splits),
+        gradients=False,
+    )
+
+
+@pytest.mark.parametrize("T", [1, 70])
+def test_gradients_of_a_call_that_split(backend, T):
+    check(backend, **inputs(T, 520, B=1), config=Config(num_splits=2))
+
+
+@on_kernels
+def test_one_split_runs_where_the_heuristic_would_take_more(backend):
+    call = cache(1, 4096, [4000], N=4, K=1)
+
+    def splits(config):
+        return jax_sdpa.explain(**call, **backend.options(config)).details["splits"]
+
+    assert splits(Config()) != 1
+    assert splits(Config(num_splits=1)) == 1
+    check(backend, **call, config=Config(num_splits=1), gradients=False)
+
+
+def paginate(call, page_size):
+    """`paged_attention`'s arguments for the same cache, shuffled among pages of NaN."""
+    batch, capacity = call["key"].shape[:2]
+    count = batch * capacity // page_size
+    table = np.random.default_rng(0).permutation(count + 3)[:count].astype(np.int32)
+    paged = {"query": call["query"], "key_value_seq_lengths": call["key_value_seq_lengths"]}
+    for name in ("key", "value"):
+        pages = call[name].reshape(count, page_size, *call[name].shape[2:])
+        paged[f"{name}_pages"] = np.full((count + 3, *pages.shape[1:]), np.nan, pages.dtype)
+        paged[f"{name}_pages"][table] = pages
+    table = table.reshape(batch, -1)
+    unused = np.arange(table.shape[1]) * page_size >= call["key_value_seq_lengths"][:, None]
+    wild = np.where(coin(table.shape), -(2**31), 2**31 - 1).astype(np.int32)
+    return paged | {"page_table": np.where(unused, wild, table)}
+
+
+def run_paged(backend, paged, **options):
+    attend = jit(lambda arrays: backend.paged_attention(**arrays, **options, return_residual=True))
+    return dict(zip(("out", "residual"), jax.device_get(attend(paged)), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("T", "page_size"),
+    [
+        pytest.param(1, 16, marks=[quick, memcheck]),
+        (4, 48),
+        pytest.param(1, 192, marks=not_emulated),
+        pytest.param(150, 16, marks=memcheck),
+        pytest.param(150, 128, marks=not_emulated),
+        pytest.param(3, 1, marks=pytest.mark.backends("xla")),
+        pytest.param(3, 6, marks=pytest.mark.backends("xla")),
+    ],
+)
+def test_paged(backend, T, page_size):
+    call = cache(T, 384, [384, 197, 2, 0], N=8)
+    assert_accurate(run_paged(backend, paginate(call, page_size)), **call)
+
+
+def test_paged_features(backend):
+    call = cache(2, 384, [384, 197])
+    options = {"scale": 0.3, "local_window_size": 70, "logits_soft_cap": 5.0}
+    options["sinks"] = normal((4,), np.float32)
+    assert_accurate(run_paged(backend, paginate(call, 32), **options), **call, **options)
+
+
+@memcheck
+def test_paged_clamps_lengths_and_page_numbers(backend):
+    call = cache(1, 32, [32, 32, 0])
+    key_pages, value_pages = (call[name][0].reshape(2, 16, 2, 64) for name in ("key", "value"))
+    call["key"][1], call["value"][1] = call["key"][0], call["value"][0]
+    paged = {"query": call["query"], "key_pages": key_pages, "value_pages": value_pages}
+    paged["page_table"] = np.int32([[0, 1], [-7, 2**31 - 1], [0, 1]])
+    paged["key_value_seq_lengths"] = np.int32([2**31 - 1, 32, -(2**31)])
+    assert_accurate(run_paged(backend, paged), **call)
+
+
+def test_paged_under_vmap(backend):
+    """Each mapped example is an unbatched call, and all share the pages."""
+    call = cache(1, 64, [64, 20, 33])
+    paged = paginate(call, 16)
+
+    def one(query, table, length):
+        pages = paged["key_pages"], paged["value_pages"]
+        return backend.paged_attention(query, *pages, table, length)
+
+    out = jit(jax.vmap(one))(paged["query"], paged["page_table"], paged["key_value_seq_lengths"])
+    assert_accurate({"out": out}, **call)
+
+
+def test_decode_loop_matches_prefill(backend):
+    def token_by_token(query, key, value, is_causal, return_residual):
+        def step(position, row):
+            lengths = jax.numpy.full(2, position + 1)
+            results = backend.attention(
+                row[:, None], key, value, key_value_seq_lengths=lengths, return_residual=True
+            )
+            return position + 1, [x[:, 0] for x in results]
+
+        return [x.swapaxes(0, 1) for x in jax.lax.scan(step, 0, query.swapaxes(0, 1))[1]]
+
+    check(backend, attention=token_by_token, **inputs(6), is_causal=True, gradients=False)
