@@ -3,12 +3,13 @@
 examples:
   python -m benchmarks.report results/benchmark.json --head-dims 64 128
   python -m benchmarks.report results/benchmark.json --page docs/performance.md \\
-      --chart docs/images/speedup.svg
+      --readme README.md --chart docs/images/speedup.svg
   python -m benchmarks.report results/sm80.json --page docs/performance.md --section sm80
 """
 
 import argparse
 import json
+import os
 import pathlib
 import sys
 from collections.abc import Sequence
@@ -37,14 +38,14 @@ def combine(paths: Sequence[pathlib.Path]) -> tables.Run:
     }
 
 
-def replace_section(page: str, section: str, text: str) -> str:
+def replace_section(page: pathlib.Path, section: str, text: str) -> None:
     """Puts `text` between a page's two comments that name `section`."""
-    opening, closing = f"<!-- results: {section} -->\n", f"<!-- end of {section} -->"
-    before, _, rest = page.partition(opening)
+    opening, closing = f"<!-- results: {section} -->", f"<!-- end of {section} -->"
+    before, _, rest = page.read_text(encoding="utf-8").partition(opening)
     _, found, after = rest.partition(closing)
     if not found:
-        raise ValueError(f"the page needs the lines {opening.strip()} and {closing}")
-    return before + opening + text + closing + after
+        raise ValueError(f"{page} needs the lines {opening} and {closing}")
+    page.write_text(f"{before}{opening}\n\n{text}\n{closing}{after}", encoding="utf-8")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -59,6 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--page", type=pathlib.Path, help="a page to put the tables in, instead of printing them")
     add("--section", default="main", help="which marked section of the page")
     add("--chart", type=pathlib.Path, help="an SVG file to write")
+    add("--readme", type=pathlib.Path, help="a page to put the means and the chart in")
     options = parser.parse_args(arguments)
     try:
         run = combine(options.results)
@@ -67,12 +69,18 @@ def main(arguments: Sequence[str]) -> None:
         if not tables.titles(run):
             raise ValueError("there are no results to report")
         if options.page:
-            page = replace_section(options.page.read_text(), options.section, tables.markdown(run))
-            options.page.write_text(page)
+            replace_section(options.page, options.section, tables.markdown(run))
         else:
             print(tables.markdown(run))
         if options.chart:
-            options.chart.write_text(chart.svg(run))
+            options.chart.parent.mkdir(parents=True, exist_ok=True)
+            options.chart.write_text(chart.svg(run), encoding="utf-8")
+        if options.readme:
+            headline = tables.headline_table(run)
+            if options.chart:
+                link = os.path.relpath(options.chart, options.readme.parent)
+                headline += f"\n![Each workload's speed-up over its fastest peer]({link})\n"
+            replace_section(options.readme, "headline", headline)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

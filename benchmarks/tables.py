@@ -100,6 +100,19 @@ def summary_table(run: Run) -> str:
     return _table(header, 4, lines)
 
 
+def headline_table(run: Run) -> str:
+    """The first contender's mean speed-ups, a line for each group."""
+    columns = [(other, name) for other in (FASTEST, CUDNN) for name in ("fwd", "train")]
+    groups: dict[str, dict[tuple[str, str], str]] = {}
+    for mean in summarize(run):
+        if mean["contender"] == titles(run)[0]:
+            cells = groups.setdefault(mean["group"], {})
+            cells[mean["against"], mean["pass"]] = f"{mean['mean']:.2f}"
+    header = ("Workloads", *(f"Over {other}, {name}" for other, name in columns))
+    lines = [(group, *(cells.get(x, "-") for x in columns)) for group, cells in groups.items()]
+    return f"Geometric-mean speed-ups on an {run['device']}:\n\n{_table(header, 1, lines)}\n"
+
+
 def _microseconds(time: float) -> str:
     return f"{time:.1f}" if time < 100 else f"{time:.0f}"
 

@@ -130,9 +130,12 @@ def test_report_shows_means_losses_and_failures(tmp_path):
         saved_run(tmp_path / "first.json", first),
         saved_run(tmp_path / "again.json", {"lost": {"jax_sdpa": 20, "cuDNN": 20, "FA3": 10}}),
     ]
-    page, chart = tmp_path / "page.md", tmp_path / "chart.svg"
+    page, chart, readme = (tmp_path / name for name in ("page.md", "chart.svg", "README.md"))
     page.write_text("Before\n<!-- results: main -->\nstale\n<!-- end of main -->\nAfter\n")
-    report.main([*files, "--page", str(page), "--chart", str(chart)])
+    readme.write_text("<!-- results: headline -->\n<!-- end of headline -->\n")
+    report.main([*files, "--page", str(page), "--chart", str(chart), "--readme", str(readme)])
+    assert "| dense | 2.00 | - | 4.00 | - |\n\n![" in readme.read_text()
+    assert "](chart.svg)" in readme.read_text()
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("After\n") and "stale" not in text
     assert "| jax_sdpa | fastest peer | 2.000 | 0.50 (lost) | 2 of 3 |" in text
