@@ -81,7 +81,7 @@ def backward(
     outputs = _run(build_backward(job, tiling, results._replace(out=out), d_out, d_residual))
     d_bias, d_scale, d_sinks = map(outputs.get, ("d_bias", "d_scale", "d_sinks"))
     return Gradients(
-        *(outputs[f"d_{name}"][..., : x.shape[-1]] for name, x in _vectors(operands)),
+        **{name: outputs[f"d_{name}"][..., : x.shape[-1]] for name, x in _vectors(operands)},
         bias=None if d_bias is None else d_bias.astype(operands.bias.dtype),
         scale=None if d_scale is None else d_scale.sum((-2, -1)),
         sinks=None if d_sinks is None else d_sinks.sum(-1),

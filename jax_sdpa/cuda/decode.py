@@ -179,6 +179,13 @@ def _fan_in(parts: int, most: int) -> int:
     return next(width for width in range(2, most + 1) if width**levels >= parts)
 
 
+def _divisors(*values: int) -> Iterator[int]:
+    """The fields of a `Divisor` (decode/schedule.h) for each value, as signed ints."""
+    for value in values:
+        shift = 31 + (value - 1).bit_length()
+        yield from (value, ceil_div(1 << shift, value) - (1 << 32), shift)
+
+
 def add_forward(builder: Builder, tiling: Tiling) -> None:
     job = builder.job
     tiles = _Tiles(job, tiling.block_q, tiling.pack)
@@ -222,8 +229,9 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         max_blocks=blocks,
         tensors=("partials",),
         scalars=(
-            *(tiles.queries, tiles.per_entry, job.sizes.group, tiles.pack, tiles.packs),
-            *(tiles.team_size, teams, pool_size, tiles.tasks, task_cost),
+            *_divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
+            *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, task_cost),
+            *_divisors(job.operands.key.shape[-3]),
             _fan_in(teams, min(room + 1, threads)),
         ),
     )

@@ -158,9 +158,10 @@ def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
             continue
         offered = [getattr(config_of(tiling), field) for tiling in left]
         if asked not in offered:
+            values = sorted(set(offered) - {None})
             raise BadConfig(
                 f"Config.{field}={asked} cannot be honoured: the kernels that fit this call, the "
-                f"card and the Config's other fields have {field} in {sorted(set(offered) - {None})}"
+                f"card and the Config's other fields have {field} in {values}"
             )
         left = [tiling for tiling, value in zip(left, offered, strict=True) if value == asked]
     return left

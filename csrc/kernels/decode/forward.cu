@@ -14,6 +14,7 @@ struct Params {
   Tensor partials;
   Call call;
   Schedule schedule;
+  Divisor page_size;
   int fan_in;
 };
 
@@ -54,8 +55,13 @@ struct Seat {
 template <class Walk>
 class Loader {
  public:
-  DEVICE Loader(const Call& call, const Piece& piece, int first_key, int thread, Walk walk)
-      : call_(call), piece_(piece), first_key_(first_key), thread_(thread), walk_(walk) {
+  DEVICE Loader(const Params& params, const Piece& piece, int first_key, int thread, Walk walk)
+      : call_(params.call),
+        page_size_(params.page_size),
+        piece_(piece),
+        first_key_(first_key),
+        thread_(thread),
+        walk_(walk) {
     look_ahead();
   }
 
@@ -82,9 +88,9 @@ class Loader {
       const int* table = piece_.batch.at<const int>(call_.page_table);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        u32 key = key_of(next_) + step * kStep, page_size = call_.key.rows;
-        pages_[step] = __ldg(table + min(key / page_size, call_.page_table.rows - 1u));
-        places_[step] = key % page_size;
+        u32 key = key_of(next_) + step * kStep;
+        pages_[step] = __ldg(table + min(key / page_size_, call_.page_table.rows - 1u));
+        places_[step] = key % page_size_;
       }
     }
   }
@@ -110,6 +116,7 @@ class Loader {
   }
 
   const Call& call_;
+  const Divisor& page_size_;
   const Piece& piece_;
   int first_key_, thread_;
   Walk walk_;
@@ -182,9 +189,10 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
   int first_key = piece.keys.begin + seat.crew * kSlice;
   BlockWalk walk(ceil_div(piece.keys.size(), kCrews * kSlice), [&](int index) {
     int key = first_key + index * (kCrews * kSlice);
-    return piece.visibility.cover(call, piece.batch, rows.heads, rows.queries, {key, key + kSlice});
+    return piece.visibility.cover(call, piece.batch, rows.heads(), rows.queries,
+                                  {key, key + kSlice});
   });
-  Loader loader(call, piece, first_key, seat.thread, walk);
+  Loader loader(params, piece, first_key, seat.thread, walk);
   Block queue[kStages] = {};  // the slices in the ring, oldest first
   auto refill = [&](int stage) {
 #pragma unroll
@@ -213,7 +221,7 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
   __syncthreads();  // the partial results take the tiles' place
   write_strip(shared.parts + seat.crew * rows.count() + 16 * seat.strip,
               rows.count() - 16 * seat.strip, attention.out[0], attention.softmax);
-  Combiner<kThreads, 0>(call, piece, params.partials, params.schedule.team_size, shared.parts,
+  Combiner<kThreads, 0>(call, piece, params.partials, params.schedule.team_size.value, shared.parts,
                         params.fan_in, attention.rules.unit, threadIdx.x)
       .run(kCrews);
 }

@@ -12,6 +12,14 @@ namespace sdpa {
 // Cuts fall on multiples of this many keys, which divides every page size.
 constexpr int kStep = 16;
 
+// Divides numbers below 2^31 in two instructions. Real divisions would delay a block's first load.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  DEVICE friend u32 operator/(u32 x, const Divisor& d) { return u64(x) * d.multiplier >> d.shift; }
+  DEVICE friend u32 operator%(u32 x, const Divisor& d) { return x - x / d * d.value; }
+};
+
 // Which part of a tile's keys a block has: how many parts come before and after it.
 struct Split {
   int before, after;
@@ -19,11 +27,14 @@ struct Split {
 
 // The rows of a tile: every one of its heads for each of its queries in turn.
 struct Rows {
-  Span queries, heads;
+  Span queries;
+  int first_head;
+  Divisor pack;
 
-  DEVICE int count() const { return queries.size() * heads.size(); }
-  DEVICE int query(int row) const { return queries.begin + u32(row) / heads.size(); }
-  DEVICE int head(int row) const { return heads.begin + u32(row) % heads.size(); }
+  DEVICE Span heads() const { return {first_head, first_head + int(pack.value)}; }
+  DEVICE int count() const { return (queries.end - queries.begin) * pack.value; }
+  DEVICE int query(int row) const { return queries.begin + row / pack; }
+  DEVICE int head(int row) const { return first_head + row % pack; }
 };
 
 // What one block does of one task.
@@ -38,23 +49,26 @@ struct Piece {
 
 // cuda/decode.py fills it.
 struct Schedule {
-  u32 tile_queries, query_tiles;  // in a tile, and in a batch entry
-  u32 group, pack, packs;         // query heads of a key head, in a tile, and their ratio
-  u32 team_size;
-  u32 teams, pool_size;  // of a pool
-  u32 tasks;
+  Divisor pack;         // query heads in a tile
+  Divisor packs;        // for each key head
+  Divisor team_size;    // blocks
+  Divisor teams;        // for each pool
+  Divisor query_tiles;  // for each batch entry
+  u32 tile_queries, group;
+  u32 tasks, pool_size;
   u32 task_cost;  // in steps: what starting and finishing a task costs
 
   // Calls `run(piece)` for each of the block's pieces. Every thread of the block takes part.
   template <class Run>
   DEVICE void for_each_piece(const Call& call, Run&& run) const {
-    u32 team = blockIdx.x / team_size % teams, pool = blockIdx.x / (team_size * teams);
+    u32 team = blockIdx.x / team_size % teams, pool = blockIdx.x / team_size / teams;
     if constexpr (kBalanced) {
       share_pool(call, pool * pool_size, team, run);
     } else {
       Piece piece = whole(call, pool);
-      int each = (steps_of(piece) + teams - 1) / teams;
-      run(cut(piece, {int(team) * each, int(team + 1) * each}, {int(team), int(teams - 1 - team)}));
+      int each = (steps_of(piece) + teams.value - 1) / teams;
+      run(cut(piece, {int(team) * each, int(team + 1) * each},
+              {int(team), int(teams.value - 1 - team)}));
     }
   }
 
@@ -63,16 +77,19 @@ struct Schedule {
   DEVICE Piece whole(const Call& call, u32 task) const {
     Batch batch(call, task / query_tiles);
     Visibility visibility = Visibility::of(call, batch);
-    int query = (query_tiles - 1 - task % query_tiles) * tile_queries;
+    int query = (query_tiles.value - 1 - task % query_tiles) * tile_queries;
     Span queries = {query, min(query + int(tile_queries), call.queries())};
-    u32 member = blockIdx.x % team_size, key_head = member / packs, first = member % packs * pack;
-    Span heads = {int(key_head * group + first), int(key_head * group + min(first + pack, group))};
+    u32 member = blockIdx.x % team_size, key_head = member / packs;
+    // Where packs do not divide the group, the last overlaps: both write the same bits.
+    int head = key_head * group + min(member % packs * pack.value, group - pack.value);
     Span keys = visibility.keys_seen_by(queries);
     keys = keys.empty() ? Span{0, 0} : Span{keys.begin & -kStep, keys.end};
-    return {batch, visibility, {queries, heads}, int(key_head), keys, {0, 0}};
+    return {batch, visibility, {queries, head, pack}, int(key_head), keys, {0, 0}};
   }
 
-  static DEVICE u32 steps_of(const Piece& piece) { return ceil_div(piece.keys.size(), kStep); }
+  static DEVICE u32 steps_of(const Piece& piece) {
+    return u32(piece.keys.end - piece.keys.begin + kStep - 1) / kStep;
+  }
 
   static DEVICE Piece cut(Piece piece, Span steps, Split split) {
     int first = piece.keys.begin;
@@ -98,7 +115,7 @@ struct Schedule {
     total = __reduce_add_sync(kAllLanes, total);
 
     // With little work, fewer teams: no stretch is empty, and equal tasks are cut alike.
-    u32 busy = min(teams, count * max(total / (count * (task_cost + 1)), 1u));
+    u32 busy = min(teams.value, count * max(total / (count * (task_cost + 1)), 1u));
     if (team >= busy) return;
     Span stretch = {int(u64(team) * total / busy), int(u64(team + 1) * total / busy)};
     auto team_at = [&](int step) { return int((u64(step + 1) * busy - 1) / total); };
