@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.cuda import compiler, device, ffi, plan
+from jax_sdpa.cuda import bias_gradient, compiler, device, ffi, plan
 from jax_sdpa.cuda.params import Builder, batch_letters
 from jax_sdpa.cuda.program import Target
 from jax_sdpa.cuda.tiling import Job, Plan, Tiling, Unsupported
@@ -80,9 +80,11 @@ def backward(
     out, d_out = (_widen(x, shape) for x in (results.out, d_out))
     outputs = _run(build_backward(job, tiling, results._replace(out=out), d_out, d_residual))
     d_bias, d_scale, d_sinks = map(outputs.get, ("d_bias", "d_scale", "d_sinks"))
+    if d_bias is not None:
+        d_bias = bias_gradient.collect(d_bias, operands.bias, problem.mapped_axes)
     return Gradients(
         **{name: outputs[f"d_{name}"][..., : x.shape[-1]] for name, x in _vectors(operands)},
-        bias=None if d_bias is None else d_bias.astype(operands.bias.dtype),
+        bias=d_bias,
         scale=None if d_scale is None else d_scale.sum((-2, -1)),
         sinks=None if d_sinks is None else d_sinks.sum(-1),
     )
@@ -116,7 +118,7 @@ def build_backward(
         builder.output(f"d_{name}", x.shape[-3:], job.dtype, "rhc")
     plan.FAMILIES[tiling.kernel].add_backward(builder, tiling)
     if job.problem.bias_gradient:
-        raise Unsupported("the kernels have no bias gradient")
+        bias_gradient.add(builder, tiling.block_q)
     return builder
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.config import Config
-from jax_sdpa.cuda import decode, params, sm90
+from jax_sdpa.cuda import decode, params, sm80, sm90
 from jax_sdpa.cuda.program import Target
 from jax_sdpa.cuda.tiling import BadConfig, Job, Plan, Tiling, Unsupported, ceil_div, round_up
 from jax_sdpa.problem import Operands, Problem
@@ -32,7 +32,7 @@ class Family(Protocol):
     def add_backward(self, builder: params.Builder, tiling: Tiling) -> None: ...
 
 
-FAMILIES: dict[str, Family] = {"sm90": sm90}
+FAMILIES: dict[str, Family] = {"sm90": sm90, "sm80": sm80}
 
 
 def choose(problem: Problem, operands: Operands, target: Target) -> Plan:

@@ -27,12 +27,12 @@ DEVICE auto strided_rows(const T* array, i64 stride, int first, int live) {
   };
 }
 
-// kRows, a multiple of 8, of kColumns elements, with zeros after them up to a multiple of 16.
-template <class T, int kRows, int kColumns>
+// kRows, a multiple of 8, of kColumns elements, with zeros after them up to a multiple of kUnit.
+template <class T, int kRows, int kColumns, int kUnit = 16>
 struct alignas(128) Tile {
   using Value = T;
   static constexpr int kHeight = kRows;
-  static constexpr int kWidth = round_up(kColumns, 16);
+  static constexpr int kWidth = round_up(kColumns, kUnit);
   static constexpr int kPerChunk = 16 / sizeof(T);
   static constexpr int kChunks = kWidth / kPerChunk;  // of 16 bytes, in a row
   // Chunks trade places within groups of this many, so that a column is spread over all banks.

@@ -1,0 +1,149 @@
+// What the backward kernel and the bias gradient share: the derivatives of a block of scores.
+// Keys are rows and queries columns. The prelude gives kBlockQ and kBlockKV.
+#pragma once
+
+#include "common/gradients.h"
+#include "common/scores.h"
+#include "sm80/tiles.h"
+
+namespace sdpa {
+
+// How a block's warps share a matmul's result: in equal parts of whole bundles, as many as can be,
+// and as square as can be, which reads the least shared memory.
+template <int kRows, int kColumns>
+struct WarpGrid {
+  struct Shape {
+    int down, across;
+  };
+  static DEVICE constexpr Shape best() {
+    auto cost = [](Shape x) { return kRows / x.down + kColumns / x.across; };
+    Shape best = {1, 1};
+    for (int down = 1; down <= kThreads / 32; ++down) {
+      for (int across = 1; down * across <= kThreads / 32; ++across) {
+        if (kRows % (16 * down) || kColumns % (16 * across)) continue;
+        int more = down * across - best.down * best.across;
+        if (more > 0 || (more == 0 && cost({down, across}) < cost(best))) best = {down, across};
+      }
+    }
+    return best;
+  }
+  static constexpr int kDown = best().down, kAcross = best().across;
+  static constexpr int kStrips = kRows / kDown / 16, kWidth = kColumns / kAcross;
+  using Part = float[kStrips][kWidth / 2];
+
+  u32 warp = warp_index();
+
+  DEVICE bool has_part() const {
+    return kDown * kAcross == kThreads / 32 || warp < kDown * kAcross;
+  }
+  DEVICE int row() const { return warp % kDown * 16 * kStrips; }
+  DEVICE int column() const { return kAcross == 1 ? 0 : warp / kDown * kWidth; }
+};
+
+// Wide rows are padded until two warps can share them.
+template <int kRows, int kColumns>
+using VectorTile = Tile<Element, kRows, kColumns, (kColumns > 128 ? 32 : 16)>;
+
+// A block of keys in shared memory.
+struct KeySide {
+  VectorTile<kBlockKV, kHeadDim> keys;
+  VectorTile<kBlockKV, kValueDim> values;
+
+  DEVICE void load(const Call& call, const Batch& batch, int key_head, int first, int live) {
+    auto rows = [&](const Tensor& array) {
+      return strided_rows(batch.at<const Element>(array, key_head), array.row_stride, first, live);
+    };
+    keys.load<kThreads>(threadIdx.x, rows(call.key));
+    values.load<kThreads>(threadIdx.x, rows(call.value));
+  }
+
+  DEVICE void round() {
+    keys.round<kThreads>(threadIdx.x);
+    values.round<kThreads>(threadIdx.x);
+  }
+};
+
+// A block of queries in shared memory. Kernels fill the stats themselves.
+struct QuerySide {
+  VectorTile<kBlockQ, kHeadDim> queries;
+  VectorTile<kBlockQ, kValueDim> d_out;
+  float stats[kStats][kBlockQ];
+
+  DEVICE void load(const Call& call, const Gradients& gradients, const Batch& batch, int head,
+                   int first, int live) {
+    auto rows = [&](const Tensor& array) {
+      return strided_rows(batch.at<const Element>(array, head), array.row_stride, first, live);
+    };
+    queries.load<kThreads>(threadIdx.x, rows(call.query));
+    d_out.load<kThreads>(threadIdx.x, rows(gradients.d_out));
+  }
+
+  DEVICE void round() {
+    queries.round<kThreads>(threadIdx.x);
+    d_out.round<kThreads>(threadIdx.x);
+  }
+};
+
+// Where a block of scores lies, and how much of it is visible.
+struct ScoreBlock {
+  int head, first_query, first_key;
+  Cover cover;
+
+  DEVICE Fragment<true> fragment(int row, int column) const {
+    int key = first_key + row;
+    return {{key + strip_row(0), key + strip_row(1)}, {head, head}, first_query + column};
+  }
+};
+
+// Gradients are with respect to a logit, or to the scaled dot product before the soft cap.
+enum class Respect { kLogit, kProduct };
+
+// A warp's part of a block, from `row` and `column` on.
+template <Respect kRespect, int kStrips, int kCount>
+struct Derivatives {
+  float weights[kStrips][kCount] = {};  // after dropout, without its gain
+  float d_scores[kStrips][kCount] = {};
+
+  // `bias_of(strip)` gives the `bias` of Scores::transform.
+  template <class BiasOf>
+  DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
+                     const Scores& scores, const ScoreBlock& block, KeySide& keys,
+                     QuerySide& queries, int row, int column, BiasOf&& bias_of) {
+    multiply(weights, rows_of(keys.keys, row), rows_of(queries.queries, column));
+    multiply(d_scores, rows_of(keys.values, row), rows_of(queries.d_out, column));
+    auto stat = [&](int which, int i) {
+      float2 pair = *reinterpret_cast<const float2*>(
+          &queries.stats[which][column + strip_column(slot_of(i - i % 2))]);
+      return i % 2 ? pair.y : pair.x;
+    };
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      float slope[kCount];
+      scores.transform(weights[strip], bias_of(strip), slope);
+      Bits<kCount> kept;
+      if constexpr (kDropout) {
+        kept = kept_by_dropout<kCount>(call, batch, block.fragment(row + 16 * strip, column));
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        float& d = d_scores[strip][i];
+        float p = probability(weights[strip][i], scores.unit, stat(kLse, i), stat(kStats - 1, i));
+        if constexpr (kDropout) d = kept[i] ? d * call.dropout_gain : 0;
+        d = p * (d - stat(kDelta, i));
+        if constexpr (kSoftCap && kRespect == Respect::kProduct) d *= slope[i];
+        weights[strip][i] = !kDropout || kept[i] ? p : 0;
+      }
+    }
+    // Hiding comes last, so that the code above has no branch and overlaps with the matmuls.
+    if (block.cover == Cover::kFull) return;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Bits<kCount> visible = visibility.visible<kCount>(
+          call, batch, block.fragment(row + 16 * strip, column), block.cover);
+      visible.fill_unset(weights[strip], 0);
+      visible.fill_unset(d_scores[strip], 0);
+    }
+  }
+};
+
+}  // namespace sdpa
