@@ -12,7 +12,7 @@ MASK_CELL = 64
 # The tensors of `Gradients` (common/gradients.h), in order.
 GRADIENT_TENSORS = (
     *("d_out", "d_lse", "d_query", "d_key", "d_value", "row_stats"),
-    *("query_sum", "key_sum", "value_sum", "d_sinks", "d_scale"),
+    *("query_sum", "key_sum", "value_sum", "d_sinks", "d_scale", "adders"),
 )
 
 # Features that a small kernel ignores are fixed, so that one variant serves many calls.

@@ -37,6 +37,7 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that all lanes agree, which wgmma and uniform registers need.
 DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+DEVICE bool agreed(bool x) { return __any_sync(kAllLanes, x); }
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // A quad is the four lanes that share a row of an accumulator.

@@ -21,6 +21,8 @@ struct Gradients {
   Tensor query_sum, key_sum, value_sum;
   // [head, position]: each row's part of these gradients.
   Tensor d_sinks, d_scale;
+  // [head, strip]: counters that start at zero, to put additions to query_sum in order.
+  Tensor adders;
 };
 
 // The origin for blocks of `block` tokens.

@@ -51,6 +51,9 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
                                      query >= 0 && query < live));
     if (r == lane_index() % 4) delta = dot;
   }
+  if (gradients.adders.data && lane_index() == 0) {
+    *batch.at<u32>(gradients.adders, item.head, item.strip) = 0;
+  }
   if (lane_index() % 4 >= 2) return;
   int position = 16 * item.strip + strip_row(lane_index() % 4);
   int query = origin + position;

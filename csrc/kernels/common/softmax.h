@@ -39,6 +39,16 @@ DEVICE void store_lse(const Call& call, const Batch& batch, int head, int query,
   if constexpr (kBias) *batch.at<float>(call.lse_error, head, query) = total.lse_error;
 }
 
+// 2^x to 1e-4 without the special function unit, and exactly 0 for x <= -127.
+DEVICE float polynomial_exp2(float x) {
+  constexpr float kRounder = 12582912;  // adding it leaves the nearest integer in the low bits
+  x = fmaxf(x, -127);
+  float rounded = x + kRounder;
+  float rest = x - (rounded - kRounder);
+  float power = fmaf(fmaf(fmaf(0.05500893f, rest, 0.24221096f), rest, 0.69328293f), rest, 1);
+  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
+}
+
 // Weights are relative to a peak that moves only when a value passes it by a wide margin, so most
 // blocks need no maximum across lanes and no rescaling. A row's result never depends on other rows.
 struct Softmax {
@@ -52,7 +62,7 @@ struct Softmax {
 
   // Turns values, whose logits are `unit` times them, into weights. Returns, alike in the whole
   // warp, whether what was accumulated so far must be multiplied by `factor`.
-  template <bool kFirst = false, int kCount>
+  template <bool kFirst = false, int kPolynomial = 0, int kCount>
   DEVICE bool update(float (&values)[kCount], float unit, float (&factor)[2]) {
     float rate = unit * kLog2E;
     float margin = kHeadroom * ptx::reciprocal(rate);
@@ -65,7 +75,9 @@ struct Softmax {
     for (int r = 0; r < 2; ++r) offset[r] = is_far(peak[r], rate) ? 0 : -peak[r] * rate;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = ptx::exp2(fmaf(values[i], rate, offset[row_of(i)]));
+      float exponent = fmaf(values[i], rate, offset[row_of(i)]);
+      bool by_polynomial = kPolynomial && i % max(kPolynomial, 1) == 0;
+      values[i] = by_polynomial ? polynomial_exp2(exponent) : ptx::exp2(exponent);
       sum[row_of(i)] += values[i];
     }
     return moved;

@@ -1,0 +1,95 @@
+// What the producer and the consumers of the backward kernel share.
+//
+// The prelude gives kBlockQ, kStages, kKeyStages, kStagedBias, kStagedSum, kDeterministic,
+// kProducerRegisters, and which gradients a launch finds: kWithKeys (of keys and queries) and
+// kWithValues. Wide heads take two launches, because their gradients do not fit registers together.
+#pragma once
+
+#include "common/gradients.h"
+#include "common/scores.h"
+#include "sm90/pipeline.h"
+#include "sm90/tiles.h"
+
+namespace sdpa {
+
+// In which order a tile visits its blocks of queries. The aim is that tiles running at the same
+// time are at the same queries, whose data then comes from L2.
+enum class Sweep : int {
+  kDown,
+  // For causal calls. The longer half of the tiles go down from the last query together. Each is
+  // followed by a short one, which goes up and so joins those that started before it.
+  kDownThenUp,
+  // For windows. At its nth step every tile is at a block whose index is n modulo their number.
+  kAround,
+};
+
+struct Params {
+  TensorMap query_map, key_map, value_map, d_out_map, bias_map;
+  Gradients gradients;
+  Tensor queue;
+  Call call;
+  int section_width;
+  int splits;  // how many tiles share the query heads of a key head
+  Sweep sweep;
+};
+
+constexpr int kConsumers = 2;
+constexpr int kBlockKV = 64 * kConsumers;
+
+// With a second stage of keys, a step's query gradient waits for the next step, even across tiles.
+// The warpgroups then need not meet, and one's matmuls cover the other's arithmetic.
+constexpr bool kDeferred = kWithKeys && kKeyStages > 1;
+constexpr int kScoreStages = kDeferred ? 2 : 1;
+
+struct Tile {
+  Visibility visibility;
+  int batch, key_head;
+  int position, origin;  // the first key is their sum
+
+  DEVICE int first_key() const { return origin + position; }
+};
+
+// One block of one head's queries for the current tile. An empty cover ends the kernel.
+struct alignas(16) Step {
+  float* query_sum;  // the block's first strip
+  Cover cover;
+  int is_last;  // of its tile
+  int head, first_query;
+  // For ordered sums: how many tiles have added to the block, and how many add before this one.
+  u32* adders;
+  int earlier;
+};
+
+using QueryTile = SharedTile<kBlockQ, kHeadDim>;
+using OutTile = SharedTile<kBlockQ, kValueDim>;
+using KeyTile = SharedTile<kBlockKV, kHeadDim>;
+using ValueTile = SharedTile<kBlockKV, kValueDim>;
+using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
+
+// A warpgroup finds 64 rows by kPieceColumns of a step's query gradient.
+constexpr int kPieceColumns = KeyTile::kSlabs > 2 ? 128 : 64;
+static_assert(kBlockQ == 64 || (kBlockQ == 128 && KeyTile::kSlabs == 1));
+
+constexpr int kTileRecords = 4;
+static_assert(kTileRecords >= kKeyStages + 2);
+
+struct Shared {
+  KeyTile keys[kKeyStages];
+  QueryTile queries[kStages];
+  OutTile d_out[kStages];
+  Optional<ValueTile, kWithKeys> values;
+  Optional<ScoreTile[kScoreStages], kWithKeys> d_scores;
+  // These three travel with the queries.
+  Optional<ScoreTile[kStages], kStagedBias> biases;
+  alignas(16) float stats[kStages][kStats][kBlockQ];
+  Step steps[kStages];
+  Optional<float4[4 * kConsumers][kPieceColumns / 8][32], kWithKeys && kStagedSum> pieces;
+  Tile tiles[kTileRecords];
+  Ring<kKeyStages> key_ring;
+  Ring<1> value_ring;
+  Ring<kStages> query_ring, d_out_ring;
+  Ring<kScoreStages> score_ring;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+}  // namespace sdpa

@@ -1,0 +1,136 @@
+// The forward kernel's producer warp. It draws tiles, finds their visible blocks and loads them,
+// as one stream of steps.
+#pragma once
+
+#include "common/scheduler.h"
+#include "sm90/forward_shared.h"
+
+namespace sdpa {
+
+class Producer {
+ public:
+  DEVICE Producer(const Params& params, Shared& shared)
+      : params_(params), call_(params.call), shared_(shared) {}
+
+  DEVICE void run() {
+    int count = streams() * ranks();
+    TileQueue<> queue(params_.queue, count);
+    for (int ticket = queue.first(); ticket < count; ticket = queue.take()) {
+      run_tile(tile_of(ticket), queue);
+    }
+    shared_.key_ring.fill(
+        key_cursor_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
+        [](int, ptx::Barrier&) {});
+    load_owed_values();
+  }
+
+ private:
+  DEVICE int streams() const { return call_.batch_size() * call_.key_heads(); }
+  DEVICE int packs() const { return call_.group() / kPack; }
+  DEVICE int ranks() const { return ceil_div(call_.queries(), kTokens) * packs(); }
+
+  // Late queries come first, because a causal call gives them the most keys.
+  DEVICE Tile tile_of(int ticket) {
+    Place place = place_of(ticket, streams(), ranks(), params_.section_width);
+    int batch = place.stream / call_.key_heads();
+    key_head_ = place.stream % call_.key_heads();
+    return {Visibility::of(call_, Batch(call_, batch)), batch,
+            key_head_ * call_.group() + place.rank % packs() * kPack,
+            (ceil_div(call_.queries(), kTokens) - 1 - place.rank / packs()) * kTokens};
+  }
+
+  DEVICE void run_tile(const Tile& tile, TileQueue<>& queue) {
+    Batch batch(call_, tile.batch);
+    Span rows = {tile.first_query, tile.first_query + kTokens};
+    Span seen = tile.visibility.keys_seen_by(rows);
+    // Blocks count down from the last visible key, so none reaches past the live length, where a
+    // NaN would spoil even a product with zero. TMA reads zeros below key 0.
+    int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
+    BlockWalk walk(seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV), [&](int index) {
+      return tile.visibility.cover(call_, batch, {tile.first_head, tile.first_head + kPack}, rows,
+                                   {end - (index + 1) * kBlockKV, end - index * kBlockKV});
+    });
+
+    Block block = walk.next();
+    if (!block.exists()) {
+      queue.request();
+      store_empty(tile, batch);
+      return;
+    }
+    load_queries(tile, batch);
+    while (block.exists()) {
+      Block following = walk.next();
+      if (!following.exists()) queue.request();
+      int first_key = end - (block.index + 1) * kBlockKV;
+      load_keys(tile, batch, {first_key, block.cover, !following.exists()});
+      // Consumers need a block's values one step after its keys.
+      load_owed_values();
+      owed_ = {batch.map_index(call_.value), key_head_, first_key};
+      block = following;
+    }
+  }
+
+  DEVICE void load_queries(const Tile& tile, const Batch& batch) {
+    shared_.query_ring.fill(
+        query_cursor_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
+        [&](int) { shared_.tiles[tiles_ % kTileRecords] = tile; },
+        [&](int stage, ptx::Barrier& full) {
+          shared_.queries[stage].load(params_.query_map, 0, tile.first_head, tile.first_query,
+                                      batch.map_index(call_.query), full);
+        });
+    ++tiles_;
+  }
+
+  DEVICE void load_keys(const Tile& tile, const Batch& batch, Step step) {
+    shared_.key_ring.fill(
+        key_cursor_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes, [&](int stage) { shared_.steps[stage] = step; },
+        [&](int stage, ptx::Barrier& full) {
+          shared_.keys[stage].load(params_.key_map, 0, key_head_, step.first_key, batch.map_index(call_.key),
+                          full);
+          if constexpr (kStagedBias) {
+            shared_.biases.get()[stage].load(params_.bias_map, step.first_key,
+                            min(tile.first_head, call_.bias.heads - 1), tile.first_query,
+                            batch.map_index(call_.bias), full);
+          }
+        });
+  }
+
+  DEVICE void load_owed_values() {
+    if (owed_.batch < 0) return;
+    shared_.value_ring.fill(value_cursor_, ValueTile::kBytes, [&](int stage, ptx::Barrier& full) {
+      shared_.values[stage].load(params_.value_map, 0, owed_.head, owed_.key, owed_.batch, full);
+    });
+  }
+
+  // A tile that sees nothing never reaches the consumers.
+  DEVICE void store_empty(const Tile& tile, const Batch& batch) {
+    int rows = min(kTokens, call_.queries() - tile.first_query) * kPack;
+#pragma unroll 1
+    for (int row = lane_index(); row < rows; row += 32) {
+      bool live = tile.query(row) < tile.visibility.queries;
+      float lse = live ? sink_of(call_, batch, tile.head(row)) : -infinity();
+      store_lse(call_, batch, tile.head(row), tile.query(row), {0, lse, 0});
+    }
+    constexpr int kChunks = kValueDim / 8;
+    Element* corner = batch.at<Element>(call_.out, tile.first_head, tile.first_query);
+#pragma unroll 1
+    for (int i = lane_index(); i < rows * kChunks; i += 32) {
+      // The heads of one query are adjacent.
+      Element* token = corner + i / (kPack * kChunks) * call_.out.row_stride;
+      reinterpret_cast<uint4*>(token)[i % (kPack * kChunks)] = make_uint4(0, 0, 0, 0);
+    }
+  }
+
+  const Params& params_;
+  const Call& call_;
+  Shared& shared_;
+  Cursor<kQueryStages> query_cursor_;
+  Cursor<kStages> key_cursor_, value_cursor_;
+  u32 tiles_ = 0;
+  int key_head_;
+  struct {
+    int batch, head, key;
+  } owed_ = {-1, 0, 0};
+};
+
+}  // namespace sdpa

@@ -1,0 +1,62 @@
+// What the producer and the consumers of the forward kernel share.
+//
+// The prelude gives kBlockQ, kBlockKV, kStages, kPack (query heads in a tile), kQueryStages,
+// kQueryInRegisters, kStagedBias and kProducerRegisters.
+#pragma once
+
+#include "common/scores.h"
+#include "common/softmax.h"
+#include "sm90/pipeline.h"
+#include "sm90/tiles.h"
+
+namespace sdpa {
+
+struct Params {
+  TensorMap query_map, key_map, value_map, bias_map;
+  Tensor queue;
+  Call call;
+  int section_width;
+};
+
+constexpr int kConsumers = kBlockQ / 64;
+constexpr int kTokens = kBlockQ / kPack;
+
+// Row r of a tile is query first_query + r / kPack of head first_head + r % kPack.
+struct Tile {
+  Visibility visibility;
+  int batch, first_head, first_query;
+
+  DEVICE int query(int row) const { return first_query + row / kPack; }
+  DEVICE int head(int row) const { return first_head + row % kPack; }
+};
+
+// One block of keys for the current tile. A step with an empty cover ends the kernel.
+struct alignas(16) Step {
+  int first_key;
+  Cover cover;
+  int is_last;  // of its tile
+};
+
+using QueryTile = SharedTile<kBlockQ, kHeadDim>;
+using KeyTile = SharedTile<kBlockKV, kHeadDim>;
+using ValueTile = SharedTile<kBlockKV, kValueDim>;
+using BiasTile = SharedTile<kBlockQ, kBlockKV>;
+
+// A consumer stores a tile after the next one's first step, when the producer can be this many
+// tiles further.
+constexpr int kTileRecords = 8;
+static_assert(kTileRecords >= kStages + 3);
+
+struct Shared {
+  QueryTile queries[kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
+  Step steps[kStages];  // and so do these
+  Tile tiles[kTileRecords];
+  Ring<kQueryStages> query_ring;
+  Ring<kStages> key_ring, value_ring;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+}  // namespace sdpa

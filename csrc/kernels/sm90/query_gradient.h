@@ -1,0 +1,113 @@
+// A consumer's part of a step's query gradient. It sums over the keys of both warpgroups, so their
+// score gradients meet in shared memory. It is then added to the float32 sum in global memory.
+#pragma once
+
+#include "sm90/backward_shared.h"
+
+namespace sdpa {
+
+class QueryGradient {
+ public:
+  // Where a step's result goes.
+  struct Target {
+    float* sum;
+    u32* adders;
+    int earlier;
+  };
+
+  DEVICE QueryGradient(const Params& params, Shared& shared, int group)
+      : strip_stride_(params.gradients.query_sum.columns), shared_(shared), group_(group) {}
+
+  // Hands in this warp's 16 keys of the transposed score gradients.
+  DEVICE void publish(const u32 (&d_scores)[kBlockQ / 4]) {
+    Ring<kScoreStages>& ring = shared_.score_ring;
+    ring.wait_until_free(write_cursor_);
+    ScoreTile& tile = shared_.d_scores.get()[write_cursor_.stage];
+#pragma unroll
+    for (int i = 0; i < kBlockQ / 4; i += 4) tile.write_square<true>(d_scores + i, 4 * i, 16 * warp());
+    ptx::fence_async_shared();
+    ring.hand_in(write_cursor_);
+  }
+
+  // Starts the matmul for the oldest score gradients that were published.
+  DEVICE void start(const KeyTile& keys) {
+    shared_.score_ring.wait(read_cursor_);
+    start_matmul<kBlockKV>(piece_, shared_.d_scores.get()[read_cursor_.stage].rows_from(first_row()),
+                           keys.columns_from(first_column()));
+  }
+
+  template <int kPending>
+  DEVICE void finish() {
+    finish_matmuls<kPending>(piece_);
+    shared_.score_ring.release(read_cursor_);
+  }
+
+  DEVICE void add_to(const Target& target) {
+    // Pieces overlap where the head dim is not twice their width. The first one counts.
+    int begin = kBlockQ == 64 && group_ ? (kPieceColumns - first_column()) / 8 : 0;
+    int end = min(kPieceColumns, kHeadDim - first_column()) / 8;
+    float* strip = target.sum + (first_row() / 16 + warp() % 4) * strip_stride_ +
+                   first_column() / 8 * kSumStep;
+    close();
+    if constexpr (kDeterministic) {
+      while (ptx::load_acquire(target.adders) < 4 * kConsumers * target.earlier) {
+      }
+      unreported_ = target.adders;
+    }
+    if constexpr (kStagedSum) {
+      auto& staged = shared_.pieces.get()[warp()];
+#pragma unroll
+      for (int j = 0; j < kPieceColumns / 8; ++j) {
+        const float* four = piece_ + 4 * j;
+        staged[j][lane_index()] = make_float4(four[0], four[1], four[2], four[3]);
+      }
+      ptx::fence_async_shared();
+      __syncwarp();
+      if (ptx::elect_one() && begin < end) {
+        if constexpr (kDeterministic) ptx::fence_async_global();
+        ptx::add_bytes(strip + begin * kSumStep, ptx::shared_address(staged[begin]),
+                       (end - begin) * sizeof(staged[0]));
+        ptx::commit_stores();
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < kPieceColumns / 8; ++j) {
+        if (j >= begin && j < end) {
+          ptx::add_floats(strip + j * kSumStep + 4 * lane_index(), piece_ + 4 * j);
+        }
+      }
+    }
+  }
+
+  // Ends the last addition. It is left open for a step, by when it has long arrived.
+  DEVICE void close() {
+    if constexpr (kDeterministic) {
+      __syncwarp();
+      if (ptx::elect_one() && unreported_) {
+        if constexpr (kStagedSum) {
+          ptx::wait_stores<0>();
+          ptx::fence_async_global();
+        }
+        ptx::add_release(unreported_, 1);
+      }
+      __syncwarp();
+    } else if constexpr (kStagedSum) {
+      if (ptx::elect_one()) ptx::wait_stores_read<0>();
+      __syncwarp();
+    }
+  }
+
+ private:
+  DEVICE int warp() const { return (threadIdx.x - kWarpgroup) / 32; }
+  DEVICE int first_row() const { return kBlockQ == 64 ? 0 : 64 * group_; }
+  DEVICE int first_column() const { return group_ * (64 * KeyTile::kSlabs - kPieceColumns); }
+
+  int strip_stride_;
+  Shared& shared_;
+  int group_;
+  Cursor<kScoreStages> write_cursor_, read_cursor_;
+  u32* unreported_ = nullptr;
+  float piece_[kPieceColumns / 2];
+};
+
+}  // namespace sdpa

@@ -1,0 +1,151 @@
+// Tiles in shared memory as TMA writes them and wgmma reads them.
+#pragma once
+
+#include "common/fragment.h"
+#include "ptx/tma.h"
+#include "ptx/wgmma.h"
+
+namespace sdpa {
+
+constexpr int kSlabColumns = 64;
+constexpr int kRowBytes = 128;
+
+// Part of a tile as a matmul operand. The matmul sums along the tile's columns, or along its rows
+// if kTransposed.
+template <bool kTransposed, int kSlabBytes>
+struct Operand {
+  u32 start;  // in units of 16 bytes
+
+  // The descriptor of the 16 terms from 16 * step.
+  DEVICE u64 at(int step) const {
+    constexpr u32 kBetweenSlabs = (kTransposed ? kSlabBytes / 16 : 1) << 16;
+    constexpr u32 kSwizzleAndEightRows = 1 << 30 | 8 * kRowBytes / 16;
+    u32 bytes = kTransposed ? step * 16 * kRowBytes : step / 4 * kSlabBytes + step % 4 * 32;
+    return u64(kSwizzleAndEightRows) << 32 | (start + (kBetweenSlabs + bytes / 16));
+  }
+};
+
+// 16-bit values in slabs of 64 columns. Within a row, 16-byte chunk c lies at c ^ (row % 8).
+template <int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
+  static constexpr int kSlabBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kSlabs * kSlabBytes;
+  u8 bytes[kBytes];
+
+  DEVICE u32 address() const { return ptx::shared_address(bytes); }
+
+  // One thread calls it.
+  DEVICE void load(const TensorMap& map, int column, int head, int row, int batch,
+                   ptx::Barrier& barrier) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      ptx::load_box(address() + slab * kSlabBytes, map, column + slab * kSlabColumns, head, row,
+                    batch, barrier);
+    }
+  }
+
+  // Brings what `load` would copy into L2.
+  static DEVICE void prefetch(const TensorMap& map, int head, int row, int batch) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      ptx::prefetch_box(map, slab * kSlabColumns, head, row, batch);
+    }
+  }
+
+  DEVICE Operand<false, kSlabBytes> rows_from(int row) const {
+    return {(address() + row * kRowBytes) / 16};
+  }
+
+  DEVICE Operand<true, kSlabBytes> columns_from(int column) const {
+    return {(address() + column / kSlabColumns * kSlabBytes) / 16};
+  }
+
+  // A warp's 16 x 16 square from (row, column), as four words in the order of an accumulator. With
+  // kTranspose the words' rows are the tile's columns.
+  template <bool kTranspose = false>
+  DEVICE void read_square(u32* words, int row, int column) const {
+    ptx::load_matrices<kTranspose>(words, square_address<kTranspose>(row, column));
+  }
+
+  template <bool kTranspose = false>
+  DEVICE void write_square(const u32* words, int row, int column) {
+    ptx::store_matrices<kTranspose>(square_address<kTranspose>(row, column), words);
+  }
+
+ private:
+  template <bool kTranspose>
+  DEVICE u32 square_address(int row, int column) const {
+    int lane = lane_index();
+    int down = kTranspose ? lane / 16 : lane / 8 % 2, across = kTranspose ? lane / 8 % 2 : lane / 16;
+    int chunk = (across ^ lane % 8) ^ column % kSlabColumns / 8;
+    return address() + column / kSlabColumns * kSlabBytes +
+           (row + 8 * down + lane % 8) * kRowBytes + 16 * chunk;
+  }
+};
+
+// Starts result = a b, or result += a b, over kTerms terms.
+template <int kTerms, int kCount, bool kTransposeA, int kSlabA, bool kTransposeB, int kSlabB>
+DEVICE void start_matmul(float (&result)[kCount], Operand<kTransposeA, kSlabA> a,
+                         Operand<kTransposeB, kSlabB> b, bool accumulate = false) {
+  ptx::pin(result);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < ceil_div(kTerms, 16); ++step) {
+    ptx::wgmma<Element, kTransposeA, kTransposeB>(result, a.at(step), b.at(step),
+                                                  accumulate || step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// The same with `a` in registers.
+template <int kCount, int kWords, bool kTransposeB, int kSlabB>
+DEVICE void start_matmul(float (&result)[kCount], u32 (&a)[kWords], Operand<kTransposeB, kSlabB> b,
+                         bool accumulate = false) {
+  ptx::pin(result);
+  ptx::pin(a);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kWords / 4; ++step) {
+    ptx::wgmma<Element, kTransposeB>(result, a + 4 * step, b.at(step), accumulate || step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Waits until at most kPending matmuls run. `registers` are those that the finished ones used.
+template <int kPending, class... Registers>
+DEVICE void finish_matmuls(Registers&... registers) {
+  ptx::wgmma_wait<kPending>();
+  (ptx::pin(registers), ...);
+}
+
+// A member that takes no room unless kPresent, and must then not be used.
+template <class T, bool kPresent>
+struct Optional {
+  DEVICE T& get() { return *reinterpret_cast<T*>(this); }
+};
+template <class T>
+struct Optional<T, true> {
+  T value;
+  DEVICE T& get() { return value; }
+};
+
+// Gives Scores::transform a thread's biases from a tile of queries by keys, in order. The warp's
+// strip starts at query or, if kTransposed, key `strip`.
+template <bool kTransposed, class Tile, class T>
+struct StagedBias {
+  const Tile& tile;
+  int strip;
+  u32 words[4];
+
+  DEVICE float operator()(int i) {
+    if (i % 8 == 0) {
+      tile.template read_square<kTransposed>(words, kTransposed ? 2 * i : strip,
+                                             kTransposed ? strip : 2 * i);
+    }
+    float2 pair = unpack<T>(words[i % 8 / 2]);
+    return i % 2 ? pair.y : pair.x;
+  }
+};
+
+}  // namespace sdpa
