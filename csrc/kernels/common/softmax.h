@@ -62,14 +62,28 @@ struct Softmax {
 
   // Turns values, whose logits are `unit` times them, into weights. Returns, alike in the whole
   // warp, whether what was accumulated so far must be multiplied by `factor`.
-  template <bool kFirst = false, int kPolynomial = 0, int kCount>
+  template <bool kFirst = false, int kCount>
   DEVICE bool update(float (&values)[kCount], float unit, float (&factor)[2]) {
+    bool moved = follow<kFirst>(values, unit, factor);
+    weigh(values, unit);
+    return moved;
+  }
+
+  // The first half of `update`: it moves the peak if need be.
+  template <bool kFirst, int kCount>
+  DEVICE bool follow(float (&values)[kCount], float unit, float (&factor)[2]) {
     float rate = unit * kLog2E;
     float margin = kHeadroom * ptx::reciprocal(rate);
     if constexpr (kFirst) reset();
-    bool moved = kFirst || __any_sync(kAllLanes, may_pass_peak(values, rate, margin));
+    bool moved = kFirst || agreed(may_pass_peak(values, rate, margin));
     if (moved) move_peak(values, rate, margin, factor);
+    return moved;
+  }
 
+  // The second half.
+  template <int kPolynomial = 0, int kCount>
+  DEVICE void weigh(float (&values)[kCount], float unit) {
+    float rate = unit * kLog2E;
     float offset[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) offset[r] = is_far(peak[r], rate) ? 0 : -peak[r] * rate;
@@ -80,7 +94,6 @@ struct Softmax {
       values[i] = by_polynomial ? polynomial_exp2(exponent) : ptx::exp2(exponent);
       sum[row_of(i)] += values[i];
     }
-    return moved;
   }
 
   // The whole warp calls it.

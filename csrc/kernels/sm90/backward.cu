@@ -30,7 +30,7 @@ class Consumer {
       key_cursor_.advance();
     }
     if (kDeferred && owed_.sum) {
-      d_query_.start(shared_.keys[owed_cursor_.stage]);
+      d_query_.start(shared_.keys[owed_cursor_.stage()]);
       d_query_.finish<0>();
       d_query_.add_to(owed_);
     }
@@ -46,10 +46,10 @@ class Consumer {
 
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
-    const QueryTile& queries = shared_.queries[query_cursor_.stage];
-    const OutTile& d_out = shared_.d_out[d_out_cursor_.stage];
+    const QueryTile& queries = shared_.queries[query_cursor_.stage()];
+    const OutTile& d_out = shared_.d_out[d_out_cursor_.stage()];
     turns_.take();
-    start_matmul<kHeadDim>(scores_, shared_.keys[key_cursor_.stage].rows_from(64 * group_),
+    start_matmul<kHeadDim>(scores_, shared_.keys[key_cursor_.stage()].rows_from(64 * group_),
                            queries.rows_from(0));
     shared_.d_out_ring.wait(d_out_cursor_);
     if constexpr (kWithKeys) {
@@ -87,8 +87,9 @@ class Consumer {
                             bool is_last) {
     constexpr bool kLateValues = kWithValues && !kEarlyValues;
     QueryGradient::Target target = {step().query_sum, step().adders, step().earlier};
-    if constexpr (kDeferred) d_query_.start(shared_.keys[owed_cursor_.stage]);
+    if constexpr (kDeferred) d_query_.start(shared_.keys[owed_cursor_.stage()]);
     if constexpr (kLateValues) start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
+    d_query_.wait_for_room();
     d_query_.publish(d_scores_);
     start_matmul(d_key_, d_scores_, queries.columns_from(0), accumulate);
 
@@ -100,7 +101,7 @@ class Consumer {
       owed_ = target;
       release_step<0>();
     } else {
-      d_query_.start(shared_.keys[owed_cursor_.stage]);
+      d_query_.start(shared_.keys[owed_cursor_.stage()]);
       release_step<1>();
       d_query_.finish<0>();
       if (is_last) shared_.key_ring.release(owed_cursor_);
@@ -130,17 +131,19 @@ class Consumer {
     finish_matmuls<kWithKeys>(scores_);
     Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
-      const ScoreTile& bias = shared_.biases.get()[query_cursor_.stage];
+      const ScoreTile& bias = shared_.biases.get()[query_cursor_.stage()];
       scores.transform(scores_, StagedBias<true, ScoreTile, BiasElement>{bias, strip()}, slope_);
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope_);
     }
     if (partial) visible.fill_unset(scores_, -infinity());
+    in_place(call_, [&] {
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      scores_[i] =
-          probability(scores_[i], scores.unit, stat(kLse, i), kBias ? stat(kLseError, i) : 0);
-    }
+      for (int i = 0; i < kScores; ++i) {
+        scores_[i] =
+            probability(scores_[i], scores.unit, stat(kLse, i), kBias ? stat(kLseError, i) : 0);
+      }
+    });
   }
 
   DEVICE void pack_weights() {
@@ -193,13 +196,13 @@ class Consumer {
   }
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_index_ % kTileRecords]; }
-  DEVICE const Step& step() const { return shared_.steps[query_cursor_.stage]; }
+  DEVICE const Step& step() const { return shared_.steps[query_cursor_.stage()]; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
   // The first of this warp's 16 keys.
   DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
 
   DEVICE float stat(Stat which, int i) const {
-    const float* row = shared_.stats[query_cursor_.stage][which];
+    const float* row = shared_.stats[query_cursor_.stage()][which];
     float2 pair = *reinterpret_cast<const float2*>(row + strip_column(slot_of(i) / 2 * 2));
     return i % 2 ? pair.y : pair.x;
   }

@@ -13,19 +13,13 @@ class Producer {
       : params_(params), call_(params.call), gradients_(params.gradients), shared_(shared) {}
 
   DEVICE void run() {
-    int streams = call_.batch_size() * call_.key_heads() * params_.splits;
-    int count = streams * ranks();
-    Queue queue(params_.queue, count);
-    for (int ticket = queue.first(); ticket < count; ticket = queue.take()) {
-      Place place = place_of(ticket, streams, ranks(), params_.section_width);
-      int key_head = place.stream / params_.splits % call_.key_heads();
-      int batch = place.stream / params_.splits / call_.key_heads();
-      Visibility visibility = Visibility::of(call_, Batch(call_, batch));
-      int origin = origin_of(call_.key_lengths, visibility.keys, kBlockKV);
-      int heads = call_.group() / params_.splits;
-      int first_head = key_head * call_.group() + place.stream % params_.splits * heads;
-      run_tile({visibility, batch, key_head, place.rank * kBlockKV, origin},
-               {first_head, first_head + heads}, queue);
+    Queue queue(params_.queue, streams() * ranks());
+    for (int ticket = queue.first(); ticket < streams() * ranks(); ticket = queue.take()) {
+      Tile& tile = shared_.tiles[tiles_ % kTileRecords];
+      __syncwarp();
+      if (ptx::elect_one()) tile = tile_of(ticket);
+      __syncwarp();
+      run_tile(tile, queue);
     }
     shared_.query_ring.fill(
         query_cursor_, 0, [&](int stage) { shared_.steps[stage].cover = Cover::kEmpty; },
@@ -37,25 +31,46 @@ class Producer {
 
   DEVICE int ranks() const { return ceil_div(call_.keys(), kBlockKV); }
 
-  DEVICE void run_tile(const Tile& tile, Span heads, Queue& queue) {
-    Batch batch(call_, tile.batch);
-    Span keys = {tile.first_key(), tile.first_key() + kBlockKV};
-    Span seen = tile.visibility.queries_seeing(keys);
-    int origin = origin_of(call_.query_lengths, tile.visibility.queries, kBlockQ);
-    int first = (seen.begin - origin) / kBlockQ;
-    int blocks = seen.empty() ? 0 : ceil_div(seen.end - origin, kBlockQ) - first;
-    bool up = params_.sweep == Sweep::kDownThenUp && 2 * tile.position >= call_.keys();
-    int turn = params_.sweep == Sweep::kAround && blocks ? first % blocks : 0;
+  DEVICE int streams() const { return call_.batch_size() * call_.key_heads() * params_.splits; }
 
-    auto position_at = [&](int index) {
-      int nth = index / heads.size() + turn;
-      if (nth >= blocks) nth -= blocks;
-      return (first + (up ? nth : blocks - 1 - nth)) * kBlockQ;
-    };
-    auto head_at = [&](int index) { return heads.begin + index % heads.size(); };
-    BlockWalk walk(blocks * heads.size(), [&](int index) {
-      int query = origin + position_at(index), head = head_at(index);
-      return tile.visibility.cover(call_, batch, {head, head + 1}, {query, query + kBlockQ}, keys);
+  DEVICE Tile tile_of(int ticket) const {
+    Place place = place_of(ticket, streams(), ranks(), params_.section_width);
+    int parts = call_.key_heads() * params_.splits;
+    Tile tile;
+    tile.batch = place.stream / parts;
+    tile.key_head = place.stream % parts / params_.splits;
+    tile.first_head = place.stream % parts * params_.heads;
+    tile.visibility = Visibility::of(call_, Batch(call_, tile.batch));
+    tile.position = place.rank * kBlockKV;
+    tile.origin = origin_of(call_.key_lengths, tile.visibility.keys, kBlockKV);
+    tile.query_origin = origin_of(call_.query_lengths, tile.visibility.queries, kBlockQ);
+    Span seen = tile.visibility.queries_seeing(tile.keys());
+    tile.first_block = (seen.begin - tile.query_origin) / kBlockQ;
+    tile.blocks =
+        seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, kBlockQ) - tile.first_block;
+    tile.goes_up = params_.sweep == Sweep::kDownThenUp && 2 * place.rank >= ranks();
+    tile.start = params_.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
+    return tile;
+  }
+
+  // The position and head of a tile's nth visit. All its heads visit a block in a row.
+  struct Visit {
+    int position, head;
+  };
+  DEVICE Visit visit_of(const Tile& tile, u32 index) const {
+    int nth = index / params_.heads + tile.start;
+    if (nth >= tile.blocks) nth -= tile.blocks;
+    return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * kBlockQ,
+            tile.first_head + int(index % params_.heads)};
+  }
+
+  DEVICE void run_tile(const Tile& tile, Queue& queue) {
+    Batch batch(call_, tile.batch);
+    BlockWalk walk(tile.blocks * params_.heads, [&](int index) {
+      auto [position, head] = visit_of(tile, index);
+      int query = tile.query_origin + position;
+      return tile.visibility.cover(call_, batch, {head, head + 1}, {query, query + kBlockQ},
+                                   tile.keys());
     });
 
     Block block = walk.next();
@@ -68,9 +83,9 @@ class Producer {
     for (bool is_first = true; block.exists(); is_first = false) {
       Block following = walk.next();
       if (!following.exists()) queue.request();
-      int position = position_at(block.index), head = head_at(block.index);
+      auto [position, head] = visit_of(tile, block.index);
       Step step = {batch.at<float>(gradients_.query_sum, head, position / 16), block.cover,
-                   !following.exists(), head, origin + position};
+                   !following.exists(), head, tile.query_origin + position};
       if constexpr (kDeterministic && kWithKeys) {
         step.adders = batch.at<u32>(gradients_.adders, head, position / 16);
         step.earlier = earlier_tiles(tile, batch, step);
@@ -110,8 +125,7 @@ class Producer {
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch) {
     shared_.key_ring.fill(
-        key_cursor_, KeyTile::kBytes, [&](int) { shared_.tiles[tiles_ % kTileRecords] = tile; },
-        [&](int stage, ptx::Barrier& full) {
+        key_cursor_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
           shared_.keys[stage].load(params_.key_map, 0, tile.key_head, tile.first_key(),
                                    batch.map_index(call_.key), full);
         });

@@ -29,7 +29,8 @@ struct Params {
   Tensor queue;
   Call call;
   int section_width;
-  int splits;  // how many tiles share the query heads of a key head
+  int splits;  // how many tiles share out the query heads of a key head
+  int heads;   // how many of them a tile gets
   Sweep sweep;
 };
 
@@ -46,7 +47,15 @@ struct Tile {
   int batch, key_head;
   int position, origin;  // the first key is their sum
 
+  // For the producer, which has too few registers to hold them.
+  int first_head;
+  int query_origin;
+  int first_block, blocks;  // of queries
+  int start;                // how far into its sweep the tile starts
+  bool goes_up;
+
   DEVICE int first_key() const { return origin + position; }
+  DEVICE Span keys() const { return {first_key(), first_key() + kBlockKV}; }
 };
 
 // One block of one head's queries for the current tile. An empty cover ends the kernel.

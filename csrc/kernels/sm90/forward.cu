@@ -52,7 +52,6 @@ class Consumer {
     start_output(accumulate);
     turns_.pass();
     bool moved = weigh<kFirst, 1>();
-    // This wait is a loop, which also keeps ptxas from moving the next above the exponentials.
     await_step();
     finish_matmuls<0>(output_, weights_);
     shared_.value_ring.release(value_cursor_);
@@ -62,7 +61,7 @@ class Consumer {
 
   DEVICE void await_step() {
     shared_.key_ring.wait(key_cursor_);
-    step_ = shared_.steps[key_cursor_.stage];
+    step_ = shared_.steps[key_cursor_.stage()];
   }
 
   DEVICE bool has_step() const { return agreed(step_.cover != Cover::kEmpty); }
@@ -70,8 +69,8 @@ class Consumer {
   template <bool kFirst>
   DEVICE void start_scores() {
     if constexpr (kFirst) shared_.query_ring.wait(query_cursor_);
-    const QueryTile& queries = shared_.queries[query_cursor_.stage];
-    auto keys = shared_.keys[key_cursor_.stage].rows_from(0);
+    const QueryTile& queries = shared_.queries[query_cursor_.stage()];
+    auto keys = shared_.keys[key_cursor_.stage()].rows_from(0);
     if constexpr (kQueryInRegisters) {
       if constexpr (kFirst) {
 #pragma unroll
@@ -86,7 +85,7 @@ class Consumer {
 
   DEVICE void start_output(bool accumulate) {
     shared_.value_ring.wait(value_cursor_);
-    start_matmul(output_, weights_, shared_.values[value_cursor_.stage].columns_from(0), accumulate);
+    start_matmul(output_, weights_, shared_.values[value_cursor_.stage()].columns_from(0), accumulate);
   }
 
   // Turns the scores into weights once all but kPending matmuls are done. Tells whether the output
@@ -107,14 +106,15 @@ class Consumer {
     Scores scores = Scores::of(call_, batch(tile));
     transform(scores, tile);
     if (partial) visible.fill_unset(scores_, -infinity());
-    bool moved = softmax_.update<kFirst, kPolynomial>(scores_, scores.unit, factor_);
+    bool moved = softmax_.follow<kFirst>(scores_, scores.unit, factor_);
+    in_place(call_, [&] { softmax_.weigh<kPolynomial>(scores_, scores.unit); });
     if constexpr (kDropout) kept.fill_unset(scores_, 0);
     return moved;
   }
 
   DEVICE void transform(const Scores& scores, const Tile& tile) {
     if constexpr (kStagedBias) {
-      const BiasTile& bias = shared_.biases.get()[key_cursor_.stage];
+      const BiasTile& bias = shared_.biases.get()[key_cursor_.stage()];
       scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, strip()});
       shared_.key_ring.release(key_cursor_);
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/basics.h"
+#include "common/call.h"
 #include "ptx/barrier.h"
 
 namespace sdpa {
@@ -10,16 +11,15 @@ constexpr int kWarpgroup = 128;
 
 // A place in a ring of stages. The producer and each consumer keep their own.
 template <int kStages>
-struct Cursor {
-  int stage = 0;
-  u32 lap = 0;  // modulo 2
+class Cursor {
+ public:
+  DEVICE int stage() const { return kWraps ? count_ % kStages : count_ - lap() * kStages; }
+  DEVICE u32 lap() const { return kWraps ? count_ / kStages % 2 : count_ >= kStages; }
+  DEVICE void advance() { count_ = !kWraps && count_ == 2 * kStages - 1 ? 0 : count_ + 1; }
 
-  DEVICE void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      lap ^= 1;
-    }
-  }
+ private:
+  static constexpr bool kWraps = (kStages & (kStages - 1)) == 0;
+  u32 count_ = 0;
 };
 
 // The barriers of a ring of stages that `writers` warps fill and `readers` warps read.
@@ -42,9 +42,9 @@ struct Ring {
     // No lane may still be waiting when the stage comes round again.
     __syncwarp();
     if (ptx::elect_one()) {
-      write(cursor.stage);
-      full[cursor.stage].arrive_expecting(bytes);
-      load(cursor.stage, full[cursor.stage]);
+      write(cursor.stage());
+      full[cursor.stage()].arrive_expecting(bytes);
+      load(cursor.stage(), full[cursor.stage()]);
     }
     cursor.advance();
   }
@@ -55,22 +55,22 @@ struct Ring {
   }
 
   DEVICE void wait_until_free(const Cursor<kStages>& cursor) {
-    empty[cursor.stage].wait(cursor.lap ^ 1);
+    empty[cursor.stage()].wait(cursor.lap() ^ 1);
   }
 
   // A warp calls it after writing its part of the stage itself.
   DEVICE void hand_in(Cursor<kStages>& cursor) {
     __syncwarp();
-    if (ptx::elect_one()) full[cursor.stage].arrive();
+    if (ptx::elect_one()) full[cursor.stage()].arrive();
     cursor.advance();
   }
 
-  DEVICE void wait(const Cursor<kStages>& cursor) { full[cursor.stage].wait(cursor.lap); }
+  DEVICE void wait(const Cursor<kStages>& cursor) { full[cursor.stage()].wait(cursor.lap()); }
 
   // A reader's warp calls it.
   DEVICE void release(Cursor<kStages>& cursor) {
     __syncwarp();
-    if (ptx::elect_one()) empty[cursor.stage].arrive();
+    if (ptx::elect_one()) empty[cursor.stage()].arrive();
     cursor.advance();
   }
 };
@@ -100,6 +100,13 @@ struct Turns {
     if (group == 0) take();
   }
 };
+
+// Runs `work` here and no later. ptxas would move arithmetic below a wait for a matmul, which it is
+// meant to overlap, unless it is under a condition that might be false.
+template <class Work>
+DEVICE void in_place(const Call& call, Work work) {
+  if (!kHold || call.queries() > 0) work();
+}
 
 // Runs `produce()` in the block's first warp and `consume(group)` in the warpgroups after the
 // first, which get nearly all the registers.

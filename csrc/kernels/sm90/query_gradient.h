@@ -18,11 +18,12 @@ class QueryGradient {
   DEVICE QueryGradient(const Params& params, Shared& shared, int group)
       : strip_stride_(params.gradients.query_sum.columns), shared_(shared), group_(group) {}
 
+  DEVICE void wait_for_room() { shared_.score_ring.wait_until_free(write_cursor_); }
+
   // Hands in this warp's 16 keys of the transposed score gradients.
   DEVICE void publish(const u32 (&d_scores)[kBlockQ / 4]) {
     Ring<kScoreStages>& ring = shared_.score_ring;
-    ring.wait_until_free(write_cursor_);
-    ScoreTile& tile = shared_.d_scores.get()[write_cursor_.stage];
+    ScoreTile& tile = shared_.d_scores.get()[write_cursor_.stage()];
 #pragma unroll
     for (int i = 0; i < kBlockQ / 4; i += 4) tile.write_square<true>(d_scores + i, 4 * i, 16 * warp());
     ptx::fence_async_shared();
@@ -32,7 +33,7 @@ class QueryGradient {
   // Starts the matmul for the oldest score gradients that were published.
   DEVICE void start(const KeyTile& keys) {
     shared_.score_ring.wait(read_cursor_);
-    start_matmul<kBlockKV>(piece_, shared_.d_scores.get()[read_cursor_.stage].rows_from(first_row()),
+    start_matmul<kBlockKV>(piece_, shared_.d_scores.get()[read_cursor_.stage()].rows_from(first_row()),
                            keys.columns_from(first_column()));
   }
 
@@ -44,8 +45,9 @@ class QueryGradient {
 
   DEVICE void add_to(const Target& target) {
     // Pieces overlap where the head dim is not twice their width. The first one counts.
-    int begin = kBlockQ == 64 && group_ ? (kPieceColumns - first_column()) / 8 : 0;
-    int end = min(kPieceColumns, kHeadDim - first_column()) / 8;
+    constexpr int kOverlap = kBlockQ == 64 ? kPieceColumns - kSecondColumn : 0;
+    int begin = group_ ? kOverlap / 8 : 0;
+    int end = min(kPieceColumns, group_ ? kHeadDim - kSecondColumn : kHeadDim) / 8;
     float* strip = target.sum + (first_row() / 16 + warp() % 4) * strip_stride_ +
                    first_column() / 8 * kSumStep;
     close();
@@ -98,9 +100,11 @@ class QueryGradient {
   }
 
  private:
+  static constexpr int kSecondColumn = 64 * KeyTile::kSlabs - kPieceColumns;
+
   DEVICE int warp() const { return (threadIdx.x - kWarpgroup) / 32; }
   DEVICE int first_row() const { return kBlockQ == 64 ? 0 : 64 * group_; }
-  DEVICE int first_column() const { return group_ * (64 * KeyTile::kSlabs - kPieceColumns); }
+  DEVICE int first_column() const { return group_ * kSecondColumn; }
 
   int strip_stride_;
   Shared& shared_;

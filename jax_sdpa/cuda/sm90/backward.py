@@ -40,9 +40,9 @@ def fit(job: Job, block_q: int) -> Tiling | None:
                 "kKeyStages": key_stages,
                 "kStagedBias": staged_bias,
                 "kStagedSum": False,
-                "kEarly": block_q == 64,
-                "kPingPong": 0,
-                "kProducerRegisters": 40,
+                "kEarly": False,
+                "kHold": True, "kPingPong": 0,
+                "kProducerRegisters": 24,
                 "two_launches": sizes.head_dim + sizes.value_dim > 256,
             }
             tiling = Tiling("sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items()))
@@ -81,7 +81,7 @@ def _shared_bytes(job: Job, tiling: Tiling, *, with_keys: bool) -> int:
     else:
         total += memory.RECORD_BYTES  # the absent members leave a gap
     stats = tiling.stages * (2 + (job.operands.bias is not None)) * tiling.block_q * 4
-    return total + round_up(stats + 512, memory.RECORD_BYTES)
+    return total + round_up(stats + 640, memory.RECORD_BYTES)
 
 
 def add_backward(builder: Builder, tiling: Tiling) -> None:
@@ -146,5 +146,5 @@ def _launch(
             TensorMap("bias", tiling.block_q) if options["kStagedBias"] else None,
         ),
         tensors=(*passes.GRADIENT_TENSORS, builder.tile_queue()),
-        scalars=(max(min(width, streams), 1), tiling.splits, sweep),
+        scalars=(max(min(width, streams), 1), tiling.splits, job.sizes.group // tiling.splits, sweep),
     )

@@ -33,7 +33,7 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
             "kQueryInRegisters": False,
             "kStagedBias": pack == 1 and memory.can_stage_bias(job),
             "kPolynomial": 0,
-            "kPingPong": True,
+            "kHold": True, "kPingPong": True,
             "kProducerRegisters": 32 if block_q == 192 else 40,
         }
         tiling = Tiling("sm90", block_q, block_kv, stages, pack, 1, tuple(options.items()))
