@@ -1,0 +1,191 @@
+"""What XLA is given for an NVIDIA GPU: one custom call a pass, and nothing around it."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.mlir import ir
+
+import jax_sdpa
+from jax_sdpa.cuda import compiler, device, ffi
+from tests.runtime.calls import Call, array, dense, ints, lower, paged, programs
+
+# Operations that compute or move nothing.
+FREE = {"stablehlo.reshape", "stablehlo.constant", "stablehlo.optimization_barrier", "func.return"}
+
+
+@pytest.fixture(autouse=True)
+def no_compiling(monkeypatch):
+    """The compile gate does that. Here a kernel's code is its prelude."""
+    monkeypatch.setattr(device, "current_target", lambda: device.H100)
+    monkeypatch.setattr(
+        compiler,
+        "compile_kernels",
+        lambda kernels, _: {
+            k: compiler.Compiled(compiler.prelude(k).encode(), "") for k in kernels
+        },
+    )
+
+
+class Module:
+    """A function's CUDA lowering, with calls to other functions inlined."""
+
+    def __init__(self, function, *arguments):
+        self._module = lower(function, *arguments).compiler_ir()
+        functions = [x for x in self._module.body.operations if x.operation.name == "func.func"]
+        self._functions = {x.attributes["sym_name"].value: x for x in functions}
+        self.operations = list(self._walk(self._functions["main"]))
+        self.launches = [x for x in self.operations if self._is_launch(x)]
+
+    def _walk(self, parent):
+        for block in itertools.chain.from_iterable(parent.regions):
+            for operation in (x.operation for x in block.operations):
+                if operation.name == "func.call":
+                    yield from self._walk(self._functions[operation.attributes["callee"].value])
+                else:
+                    yield operation
+                    yield from self._walk(operation)
+
+    @staticmethod
+    def _is_launch(operation):
+        return (
+            operation.name == "stablehlo.custom_call"
+            and operation.attributes["call_target_name"].value == ffi.TARGET_NAME
+        )
+
+    def other_work(self, more_than=0):
+        """The other operations that produce more than so many elements."""
+        return [
+            f"{x.name} -> {result.type}"
+            for x in self.operations
+            if x.name not in FREE and not self._is_launch(x)
+            for result in x.results
+            if math.prod(shape_of(result)) > more_than
+        ]
+
+
+def shape_of(value):
+    return tuple(ir.RankedTensorType(value.type).shape)
+
+
+def train(arguments):
+    call = Call(arguments)
+    return Module(call.train, call.arrays)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernel", ["sm90", "sm80"])
+@pytest.mark.parametrize("key_heads", [16, 2])
+def test_each_pass_is_one_custom_call_and_nothing_else(kernel, key_heads):
+    call = Call(dense(K=key_heads, is_causal=True, config=jax_sdpa.Config(kernel=kernel)))
+    for function, passes in ((call.forward, 1), (call.train, 2)):
+        module = Module(function, call.arrays)
+        assert len(module.launches) == passes
+        assert module.other_work() == []
+
+
+@pytest.mark.parametrize("layout", ["".join(x) for x in itertools.permutations("BTN")])
+def test_residual_is_written_and_read_in_its_layout(layout):
+    module = train(dense(B=2, T=300, N=16, return_residual=True, residual_layout=layout))
+    shape = tuple({"B": 2, "T": 300, "N": 16}[axis] for axis in layout)
+    forward, backward = module.launches
+    assert [shape_of(x) for x in forward.results].count(shape) == 1
+    assert [shape_of(x) for x in backward.operands].count(shape) == 2  # it and its cotangent
+    assert module.other_work() == []
+
+
+def test_all_buffers_are_row_major():
+    for launch in train(dense(return_residual=True, residual_layout="NBT")).launches:
+        for name, values in (("operand", launch.operands), ("result", launch.results)):
+            layouts = [np.array(x).tolist() for x in launch.attributes[f"{name}_layouts"]]
+            assert layouts == [list(range(len(shape_of(x))))[::-1] for x in values]
+
+
+def test_residual_out_is_updated_in_place():
+    buffer = array(3, 20, 5000, dtype=jnp.float32)
+    options = {"residual_layout": "BNT", "residual_out": buffer, "residual_start": (1, 2, 3)}
+    call = Call(dense(return_residual=True, **options))
+    module = Module(call.forward, call.arrays)
+    (launch,) = module.launches
+    operand, result = (
+        [shape_of(x) for x in values].index(buffer.shape)
+        for values in (launch.operands, launch.results)
+    )
+    (alias,) = map(str, launch.attributes["output_operand_aliases"])
+    assert f"output_tuple_indices = [{result}], operand_index = {operand}," in alias
+    assert module.other_work() == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": array(1, 16, 1, 4096)},
+        {"bias": array(1, 1, 4096, 4096, dtype=jnp.float32)},
+        {"mask": array(2, 1, 1, 4096, dtype=bool)},
+        {"mask": array(4096, 4096, dtype=bool)},
+        {"segment_ids": ints(2, 4096), "query_offset": ints(), "query_seq_lengths": ints(2)},
+    ],
+    ids=["key-bias", "shared-bias", "key-mask", "shared-mask", "ids"],
+)
+def test_features_are_not_expanded(options):
+    call = Call(dense(K=4, **options))
+    module = Module(call.forward, call.arrays)
+    assert len(module.launches) == 1
+    assert module.other_work(more_than=2) == []
+
+
+def test_paged_cache_is_not_gathered():
+    call = Call(paged())
+    module = Module(call.forward, call.arrays)
+    assert len(module.launches) == 1
+    assert module.other_work(more_than=4) == []
+
+
+def test_vmap_is_one_call_that_does_not_repeat_shared_keys():
+    call = Call(dense())
+    mapped = jax.vmap(call.forward, ({"query": 0, "key": None, "value": None},))
+    module = Module(mapped, call.arrays | {"query": array(3, 2, 4096, 16, 64)})
+    (launch,) = module.launches
+    assert [shape_of(x)[0] for x in launch.operands] == [3, 1, 1]
+    assert all("tensor<1x" in work for work in module.other_work())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("saved", "launches"), [(jax_sdpa.CHECKPOINT_NAMES, 2), ((), 3)])
+def test_checkpoint_names_keep_remat_to_one_forward(saved, launches):
+    call = Call(dense())
+    policy = jax.checkpoint_policies.save_only_these_names(*saved)
+    loss = jax.checkpoint(lambda arrays: jnp.sin(call.forward(arrays)).sum(), policy=policy)
+    assert len(Module(jax.value_and_grad(loss), call.arrays).launches) == launches
+
+
+@pytest.mark.parametrize("key_heads", [16, 2])
+def test_new_lengths_and_batch_sizes_reuse_the_kernels(key_heads):
+    def kernels(**sizes):
+        call = Call(dense(128, K=key_heads, is_causal=True, **sizes))
+        passes = programs(call.train, call.arrays, device.H100)
+        return {launch.kernel for program in passes for launch in program.launches}
+
+    first = kernels(B=8, T=4096)
+    for sizes in ({"B": 9, "T": 4096}, {"B": 8, "T": 4001}, {"B": 16, "T": 9000, "S": 12345}):
+        assert kernels(**sizes) <= first
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_scratch_is_float32_gradients_and_a_few_numbers_a_row(deterministic):
+    call = Call(dense(128, T=32768, K=2, config=jax_sdpa.Config(deterministic=deterministic)))
+    gradients = 4 * sum(x.size for x in call.arrays.values())
+    rows = 4 * math.prod(call.arrays["query"].shape[:-1])
+    forward, backward = (
+        sum(
+            math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize
+            for name, buffer in program.buffers.items()
+            if buffer.is_output and name not in ("out", "d_query", "d_key", "d_value")
+        )
+        for program in programs(call.train, call.arrays, device.H100)
+    )
+    assert forward <= 2 * rows
+    assert backward <= gradients + 8 * rows
