@@ -16,7 +16,8 @@ EXTRA ?= $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-PACKAGE := $(VENV)/.package$(EXTRA)
+# An editable install remembers where each module was, so it goes stale when one moves.
+PACKAGE := $(VENV)/.package-$(EXTRA)$(firstword $(shell find jax_sdpa -name '*.py' | sort | cksum))
 CPP_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
 .PHONY: demo test benchmark lint install install-test
@@ -50,6 +51,7 @@ $(VENV)/.created:
 $(PACKAGE): $(VENV)/.created pyproject.toml build/CMakeLists.txt $(wildcard csrc/ffi/*) csrc/kernels/common/tensor.h
 	@echo "Installing JAX and jax_sdpa. The first time, this takes a minute or more."
 	$(INSTALL) --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	@rm -f $(VENV)/.package-*
 	@touch $@
 
 $(VENV)/.test: $(PACKAGE)
