@@ -121,7 +121,7 @@ def _gxx(*arguments, source=""):
     try:
         done = subprocess.run(command, input=source, capture_output=True, text=True, cwd=REPOSITORY)
     except FileNotFoundError as error:
-        raise CompileError("the emulator needs g++ 12 or later") from error
+        raise CompileError("the emulator needs g++ 11 or later") from error
     if done.returncode:
         raise CompileError(f"{' '.join(command)}\n{source}\n{done.stderr[:8000]}")
     return done.stdout
