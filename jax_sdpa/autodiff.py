@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sdpa import primitives, residuals, result_types
-from jax_sdpa.problem import Operands, Problem, Results
+from jax_sdpa.problem import Gradients, Operands, Problem, Results
 
 CHECKPOINT_NAMES = ("jax_sdpa_out", "jax_sdpa_residual")
 
@@ -27,7 +27,11 @@ class _Saved:
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """The output and the residual, both differentiable."""
-    return _attend(problem, vary_alike(operands))
+    differentiable = {
+        name: jax.tree.map(primitives.reverse_only, getattr(operands, name))
+        for name in (*Gradients._fields, "residual_out")
+    }
+    return _attend(problem, vary_alike(operands._replace(**differentiable)))
 
 
 def vary_alike(operands: Operands) -> Operands:

@@ -55,7 +55,7 @@ def _check_parts(name: str, parts: Any) -> list[Shaped]:
 @jax.jit
 def _merge(outputs: list[jax.Array], residuals: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     dtype = jnp.result_type(*outputs)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
     residuals = [x.astype(wide) for x in residuals]
     largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
     empty = largest == -jnp.inf

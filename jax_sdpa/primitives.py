@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, xla
+from jax.interpreters import ad, batching, mlir, xla
 
 from jax_sdpa import lowering, result_types
 from jax_sdpa.problem import Operands, Problem
@@ -75,6 +75,37 @@ def _refuse_derivative(primals: Any, tangents: Any, *, problem: Problem, tree: A
         "jax_sdpa.attention has no second derivatives: its gradient cannot be differentiated."
     )
 
+
+def reverse_only(x: jax.Array) -> jax.Array:
+    """`x` itself, but its tangent can only be transposed, and says why if it is computed.
+
+    JAX's own refusal to run a custom VJP forwards does not say whose VJP it is.
+    """
+    return _reverse_only.bind(x, is_tangent=False)
+
+
+def _unless_tangent(x: Any, *, is_tangent: bool) -> Any:
+    if is_tangent:
+        raise NotImplementedError(
+            "jax_sdpa.attention has no forward-mode derivative (jax.jvp, jax.jacfwd). Use reverse "
+            "mode: jax.grad, jax.vjp or jax.jacrev."
+        )
+    return x
+
+
+_reverse_only = Primitive("jax_sdpa_reverse_only")
+_reverse_only.def_impl(_unless_tangent)
+_reverse_only.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_reverse_only, lambda _, x, **params: [_unless_tangent(x, **params)])
+batching.fancy_primitive_batchers[_reverse_only] = lambda _, arrays, axes, **params: (
+    reverse_only(_unless_tangent(arrays[0], **params)),
+    axes[0],
+)
+ad.primitive_jvps[_reverse_only] = lambda primals, tangents, **_: (
+    primals[0],
+    _reverse_only.bind(tangents[0], is_tangent=True),
+)
+ad.primitive_transposes[_reverse_only] = lambda cotangent, _, **params: [cotangent]
 
 forward = Pass("forward", result_types.forward_types)
 backward = Pass("backward", result_types.backward_types)

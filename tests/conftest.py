@@ -63,6 +63,28 @@ def on_cpu():
         yield
 
 
+@pytest.fixture
+def property_settings(request):
+    """Gives Hypothesis's settings: that many seeded examples, or what --examples asks for."""
+    import hypothesis
+
+    asked = request.config.getoption("--examples")
+
+    def settings(examples):
+        return hypothesis.settings(
+            max_examples=asked or examples,
+            derandomize=not asked,
+            database=None,
+            deadline=None,
+            print_blob=True,
+            # Each step of shrinking compiles a program.
+            phases=list(hypothesis.Phase) if asked else [hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+
+    return settings
+
+
 def _is_wanted(item):
     name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
     if not isinstance(name, str):

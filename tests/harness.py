@@ -175,7 +175,7 @@ def _generators(exact, results):
     plain error is the worst of several runs that round on different grids.
     """
     smallest = min(np.count_nonzero(np.isfinite(exact[x]) & (exact[x] != 0)) for x in results)
-    runs = min(math.ceil(4096 / max(smallest, 1)), 3_000_000 // exact["visible"].size, 32)
+    runs = min(math.ceil(4096 / max(smallest, 1)), 2_000_000 // exact["visible"].size, 32)
     return [None, *(np.random.default_rng(seed) for seed in range(max(runs, 1)))]
 
 

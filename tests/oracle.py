@@ -11,7 +11,8 @@ import numpy as np
 
 
 class Exact:
-    dtype = np.float64
+    storage = dtype = np.float64
+    matmul = staticmethod(np.matmul)
 
     def __call__(self, x):
         return x
@@ -35,6 +36,15 @@ class Rounding:
         if self.storage == "tf32":
             return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) / stretch
         return x.astype(self.storage).astype(np.float32) / stretch
+
+    def matmul(self, left, right):
+        if self.storage != np.float32:
+            return left @ right
+        # In float32 the order of a sum decides its error, and BLAS's varies with the machine.
+        total = np.float32(0)
+        for index in range(left.shape[-1]):
+            total += left[..., index, None] * right[..., index, None, :]
+        return total
 
 
 def visibility(
@@ -114,13 +124,13 @@ def attention(
 
     def head_major(x, real):
         x = np.where(real, np.asarray(x).astype(dtype).swapaxes(-2, -3), 0)
-        return store(x) if getattr(store, "storage", None) == "tf32" else x
+        return store(x) if store.storage == "tf32" else x
 
     q = head_major(query, real_rows)
     k, v = (head_major(x, real_keys).repeat(group, -3) for x in (key, value))
     scale = dtype(q.shape[-1] ** -0.5 if scale is None else np.asarray(scale).item())
 
-    products = q @ _transposed(k)
+    products = store.matmul(q, _transposed(k))
     # A shift common to a row changes no probability, so it must not widen the tolerance either.
     shift = 8 * np.trunc(scale * products.mean(-1, keepdims=True) / 8)
     scores = store(scale * products - shift) + shift
@@ -145,7 +155,7 @@ def attention(
     if dropout_rate:
         kept = dropout_keep(dropout_key, dropout_rate, scores.shape) / dtype(1 - dropout_rate)
     results = {
-        "out": store((weights * kept) @ v).swapaxes(-2, -3),
+        "out": store(store.matmul(weights * kept, v)).swapaxes(-2, -3),
         "residual": _transposed(np.where(empty, -np.inf, largest + np.log(total))[..., 0]),
         "visible": visible,
     }
@@ -153,8 +163,11 @@ def attention(
         return results
 
     d_out = head_major(d_out, ~empty)
-    d_weights = store(d_out @ _transposed(v)) * kept
+    d_weights = store(store.matmul(d_out, _transposed(v))) * kept
     delta = (weights * d_weights).sum(-1, keepdims=True)
+    if store.storage == np.float32:
+        # The same sum in another order. The one above cancels its own error in a row with one key.
+        delta = (d_out * results["out"].swapaxes(-2, -3)).sum(-1, keepdims=True)
     if d_residual is not None:
         delta -= np.where(empty, 0, _transposed(np.asarray(d_residual, dtype))[..., None])
     d_scores = store(weights * (d_weights - delta))
@@ -166,14 +179,18 @@ def attention(
     if logits_soft_cap is not None:
         d_scores = store(d_scores * (1 - squashed**2))
 
-    def per_key_head(x):
-        grouped = x.reshape(*x.shape[:-3], -1, group, *x.shape[-2:])
-        return store(grouped.sum(-3)).swapaxes(-2, -3)
+    def per_key(weights, rows):
+        """Sums over the rows of all of a group's heads."""
+        weights, rows = (
+            x.reshape(*x.shape[:-3], key.shape[-2], group * x.shape[-2], x.shape[-1])
+            for x in (weights, rows)
+        )
+        return store.matmul(_transposed(weights), rows).swapaxes(-2, -3)
 
     return results | {
-        "d_query": store(scale * (d_scores @ k)).swapaxes(-2, -3),
-        "d_key": per_key_head(scale * (_transposed(d_scores) @ q)),
-        "d_value": per_key_head(_transposed(weights * kept) @ d_out),
+        "d_query": store(scale * store.matmul(d_scores, k)).swapaxes(-2, -3),
+        "d_key": store(scale * per_key(d_scores, q)),
+        "d_value": store(per_key(weights * kept, d_out)),
         "d_scale": (d_scores * products).sum(),
     }
 

@@ -67,7 +67,8 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> tuple[jax.A
     out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
     if sizes.keys:
         begin, end = scorer.visibility.key_range(rows)
-        largest, total, out = Axis.cut(sizes.keys).loop(begin, end, key_step, (largest, total, out))
+        state: tuple[jax.Array, ...] = (largest, total, out)
+        largest, total, out = Axis.cut(sizes.keys).loop(begin, end, key_step, state)
 
     empty = total == 0
     total = jnp.where(empty, 1, total)

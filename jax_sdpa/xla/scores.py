@@ -26,7 +26,7 @@ class Scorer:
         self.sizes = Sizes.of(operands)
         self.visibility = Visibility(problem, operands)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
-        self.dtype = jnp.promote_types(operands.query.dtype, jnp.float32)
+        self.dtype = jnp.float64 if operands.query.dtype == jnp.float64 else jnp.float32
         self.scale: Any = problem.scale
         if operands.scale is not None:
             self.scale = operands.scale[..., None, None, None].astype(self.dtype)
