@@ -3,6 +3,7 @@
 from jax_sdpa import flax as flax
 from jax_sdpa.api import attention as attention
 from jax_sdpa.autodiff import CHECKPOINT_NAMES as CHECKPOINT_NAMES
+from jax_sdpa.autotuning import autotune as autotune
 from jax_sdpa.config import Config as Config
 from jax_sdpa.explanation import explain as explain
 from jax_sdpa.merging import merge as merge

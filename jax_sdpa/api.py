@@ -92,6 +92,11 @@ def attention(
     return _attention(problem, bool(return_residual), arguments)
 
 
+def forget_compiled() -> None:
+    """Makes eager calls compile again, and so follow a new plan."""
+    _attention.clear_cache()  # type: ignore[attr-defined]
+
+
 # Jitted so that eager calls, and eager gradients, reuse one compiled program.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attention(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:

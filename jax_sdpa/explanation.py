@@ -42,13 +42,13 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     return lowering.choose(
         problem,
         operands,
-        _platform(arguments),
+        platform_of(device_of(arguments)),
         lambda backend: Explanation("cuda", backend.describe(problem, operands)),
         lambda reason, _: Explanation("xla", xla.describe(operands) | {"why": reason}),
     )
 
 
-def _platform(arguments: Arguments) -> str:
+def device_of(arguments: Arguments) -> Any:
     """Where the call would run: beside its placed arrays, or else on the default device."""
     placed = [
         x
@@ -58,5 +58,9 @@ def _platform(arguments: Arguments) -> str:
     device = next(iter(placed[0].devices())) if placed else jax.config.values["jax_default_device"]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
+    return device
+
+
+def platform_of(device: Any) -> str:
     # NVIDIA and AMD cards both call their platform "gpu".
     return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.cuda import bias_gradient, compiler, device, ffi, plan
+from jax_sdpa.cuda import bias_gradient, compiler, device, ffi, plan, winners
 from jax_sdpa.cuda.params import Builder, batch_letters
 from jax_sdpa.cuda.program import Target
 from jax_sdpa.cuda.tiling import Job, Plan, Tiling, Unsupported
@@ -16,16 +16,19 @@ _BACKWARD_RESULTS = ("d_query", "d_key", "d_value", "d_bias")
 
 
 def plan_for(problem: Problem, operands: Operands) -> Plan:
-    """The plan that the call runs with on the current card.
+    """The plan that the call runs with on the current card: `autotune`'s, or else the default.
 
     Raises:
       Unsupported: the kernels cannot run the call, or something they need is not installed.
       BadConfig: they can, but not as `problem.config` asks.
     """
-    return plan.choose(problem, operands, _target())
+    target = available_target()
+    plans = plan.candidates(problem, operands, target)
+    return winners.choose(plan.job_for(problem, operands, target), plans)
 
 
-def _target() -> Target:
+def available_target() -> Target:
+    """The current card. Raises Unsupported if this installation cannot drive it."""
     try:
         target = device.current_target()
         if device.has_gpu() and target.capability >= (8, 0):
@@ -38,7 +41,7 @@ def _target() -> Target:
 def describe(problem: Problem, operands: Operands) -> dict[str, object]:
     """The facts about the call's plan that `explain` prints."""
     chosen = plan_for(problem, operands)
-    job = plan.job_for(problem, operands, _target())
+    job = plan.job_for(problem, operands, available_target())
     tiling = chosen.forward
     facts: dict[str, object] = {
         "kernel": tiling.kernel,
@@ -138,7 +141,7 @@ def _run(builder: Builder) -> dict[str, jax.Array]:
 
 def _conform(problem: Problem, operands: Operands) -> Job:
     """The job with its arrays. Ordinary calls need no change, and so no copy."""
-    job = plan.job_for(problem, operands, _target())
+    job = plan.job_for(problem, operands, available_target())
     merged = batch_letters(job).count("0")
     leading = job.sizes.batch[:merged]
 

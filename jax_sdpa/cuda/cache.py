@@ -38,18 +38,25 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, content: bytes) -> bool:
     """Stores an entry, and says whether that worked. Readers never see a part of one."""
-    path = directory() / name
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_header(content) + content)
-        draft.replace(path)
+        publish(directory() / name, _header(content) + content)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         _warn_once(directory(), error.strerror)
         return False
     return True
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Replaces a file in one step, or raises OSError and leaves it as it was."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def _header(content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Chooses how a call runs. Everything here is a pure function of shapes, options and the card."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -142,7 +143,7 @@ def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], st
     is_long = decode.reach(job, default.block_q) >= _LEAST_KEYS_TO_SPLIT
     if is_long and idle > _IDLE_SHARE[name] and splits != 1:
         return decode.forward_tilings(job) + whole, f"{tiles} whole tiles would not fill the card"
-    may_split = splits > 1 if splits else is_long and idle > -1
+    may_split = (splits or 1) > 1 or (is_long and idle > -1)
     return whole + (decode.forward_tilings(job) if may_split else []), reason
 
 
@@ -156,7 +157,7 @@ def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
         asked = getattr(config, field)
         if asked is None or (field == "pack_gqa" and job.sizes.group == 1):
             continue
-        offered = [getattr(config_of(tiling), field) for tiling in left]
+        offered = [getattr(config_of(tiling, job), field) for tiling in left]
         if asked not in offered:
             values = sorted(set(offered) - {None})
             raise BadConfig(
@@ -167,7 +168,12 @@ def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
     return left
 
 
-def config_of(forward: Tiling) -> Config:
-    """The Config fields that describe a forward tiling."""
-    splits = None if decode.is_balanced(forward) else forward.splits
-    return Config(None, forward.block_q, forward.block_kv, forward.pack > 1, splits)
+def config_of(forward: Tiling, job: Job) -> Config:
+    """The job's Config, with the fields that describe a forward tiling."""
+    return dataclasses.replace(
+        job.problem.config,
+        block_q=forward.block_q,
+        block_kv=forward.block_kv,
+        pack_gqa=None if job.sizes.group == 1 else forward.pack > 1,
+        num_splits=None if decode.is_balanced(forward) else forward.splits,
+    )
