@@ -1,20 +1,21 @@
 """What XLA is given for an NVIDIA GPU: one custom call a pass, and nothing around it."""
 
+import dataclasses
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.mlir import ir
 
 import jax_sdpa
 from jax_sdpa.cuda import compiler, device, ffi
 from tests.runtime.calls import Call, array, dense, ints, lower, paged, programs
 
 # Operations that compute or move nothing.
-FREE = {"stablehlo.reshape", "stablehlo.constant", "stablehlo.optimization_barrier", "func.return"}
+FREE = {"stablehlo.reshape", "stablehlo.constant", "stablehlo.optimization_barrier"}
 
 
 @pytest.fixture(autouse=True)
@@ -30,45 +31,48 @@ def no_compiling(monkeypatch):
     )
 
 
+@dataclasses.dataclass
+class Operation:
+    name: str  # of the target, for a custom call
+    operands: list  # shapes
+    results: list
+    attributes: dict  # as text
+
+
 class Module:
     """A function's CUDA lowering, with calls to other functions inlined."""
 
     def __init__(self, function, *arguments):
-        self._module = lower(function, *arguments).compiler_ir()
-        functions = [x for x in self._module.body.operations if x.operation.name == "func.func"]
-        self._functions = {x.attributes["sym_name"].value: x for x in functions}
-        self.operations = list(self._walk(self._functions["main"]))
-        self.launches = [x for x in self.operations if self._is_launch(x)]
-
-    def _walk(self, parent):
-        for block in itertools.chain.from_iterable(parent.regions):
-            for operation in (x.operation for x in block.operations):
-                if operation.name == "func.call":
-                    yield from self._walk(self._functions[operation.attributes["callee"].value])
-                else:
-                    yield operation
-                    yield from self._walk(operation)
-
-    @staticmethod
-    def _is_launch(operation):
-        return (
-            operation.name == "stablehlo.custom_call"
-            and operation.attributes["call_target_name"].value == ffi.TARGET_NAME
-        )
+        module = lower(function, *arguments).compiler_ir()
+        functions = {x.attributes["sym_name"].value: x for x in module.body.operations}
+        self.operations = list(walk(functions["main"], functions))
+        self.launches = [x for x in self.operations if x.name == ffi.TARGET_NAME]
 
     def other_work(self, more_than=0):
-        """The other operations that produce more than so many elements."""
+        """The other operations that produce more than so many elements, with their shapes."""
         return [
-            f"{x.name} -> {result.type}"
+            (x.name, shape)
             for x in self.operations
-            if x.name not in FREE and not self._is_launch(x)
-            for result in x.results
-            if math.prod(shape_of(result)) > more_than
+            if x.name not in (*FREE, ffi.TARGET_NAME)
+            for shape in x.results
+            if math.prod(shape) > more_than
         ]
 
 
-def shape_of(value):
-    return tuple(ir.RankedTensorType(value.type).shape)
+def walk(parent, functions):
+    for block in itertools.chain.from_iterable(parent.regions):
+        for x in (view.operation for view in block.operations):
+            if x.name == "func.call":
+                yield from walk(functions[x.attributes["callee"].value], functions)
+                continue
+            is_custom = x.name == "stablehlo.custom_call"
+            yield Operation(
+                x.attributes["call_target_name"].value if is_custom else x.name,
+                [tuple(value.type.shape) for value in x.operands],
+                [tuple(value.type.shape) for value in x.results],
+                {name: str(x.attributes[name]) for name in x.attributes},
+            )
+            yield from walk(x, functions)
 
 
 def train(arguments):
@@ -92,16 +96,17 @@ def test_residual_is_written_and_read_in_its_layout(layout):
     module = train(dense(B=2, T=300, N=16, return_residual=True, residual_layout=layout))
     shape = tuple({"B": 2, "T": 300, "N": 16}[axis] for axis in layout)
     forward, backward = module.launches
-    assert [shape_of(x) for x in forward.results].count(shape) == 1
-    assert [shape_of(x) for x in backward.operands].count(shape) == 2  # it and its cotangent
+    assert forward.results.count(shape) == 1
+    assert backward.operands.count(shape) == 2  # it and its cotangent
     assert module.other_work() == []
 
 
 def test_all_buffers_are_row_major():
     for launch in train(dense(return_residual=True, residual_layout="NBT")).launches:
         for name, values in (("operand", launch.operands), ("result", launch.results)):
-            layouts = [np.array(x).tolist() for x in launch.attributes[f"{name}_layouts"]]
-            assert layouts == [list(range(len(shape_of(x))))[::-1] for x in values]
+            layouts = re.findall(r"dense<(.*?)>", launch.attributes[f"{name}_layouts"])
+            minor_to_major = [list(map(int, re.findall(r"\d", layout))) for layout in layouts]
+            assert minor_to_major == [list(range(len(shape)))[::-1] for shape in values]
 
 
 def test_residual_out_is_updated_in_place():
@@ -110,12 +115,9 @@ def test_residual_out_is_updated_in_place():
     call = Call(dense(return_residual=True, **options))
     module = Module(call.forward, call.arrays)
     (launch,) = module.launches
-    operand, result = (
-        [shape_of(x) for x in values].index(buffer.shape)
-        for values in (launch.operands, launch.results)
-    )
-    (alias,) = map(str, launch.attributes["output_operand_aliases"])
-    assert f"output_tuple_indices = [{result}], operand_index = {operand}," in alias
+    operand, result = launch.operands.index(buffer.shape), launch.results.index(buffer.shape)
+    aliases = re.findall(r"\d+", launch.attributes["output_operand_aliases"])
+    assert aliases == [str(result), str(operand)]
     assert module.other_work() == []
 
 
@@ -149,8 +151,8 @@ def test_vmap_is_one_call_that_does_not_repeat_shared_keys():
     mapped = jax.vmap(call.forward, ({"query": 0, "key": None, "value": None},))
     module = Module(mapped, call.arrays | {"query": array(3, 2, 4096, 16, 64)})
     (launch,) = module.launches
-    assert [shape_of(x)[0] for x in launch.operands] == [3, 1, 1]
-    assert all("tensor<1x" in work for work in module.other_work())
+    assert [shape[0] for shape in launch.operands] == [3, 1, 1]
+    assert all(shape[0] == 1 for _, shape in module.other_work())
 
 
 @pytest.mark.quick
