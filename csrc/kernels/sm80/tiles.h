@@ -22,8 +22,12 @@ struct RowSource {
 // The rows from `first` on of an array whose rows 0 to `live` - 1 may be read.
 template <class T>
 DEVICE auto strided_rows(const T* array, i64 stride, int first, int live) {
-  return [=](int row) {
-    return RowSource<T>{array + (first + row) * stride, u32(first + row) < u32(live)};
+  // In bytes and 32 bits, a row's address is one instruction.
+  const u8* start = reinterpret_cast<const u8*>(array + first * stride);
+  u32 pitch = stride * sizeof(T);
+  return [=](u32 row) {
+    return RowSource<T>{reinterpret_cast<const T*>(start + u64(row) * pitch),
+                        first + row < u32(live)};
   };
 }
 
