@@ -12,6 +12,7 @@ from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div
 from jax_sdpa.problem import Shaped
 
 _THREADS = 256
+_TERM_LIST_BYTES = 32 * 112 + 128
 _BLOCKS = (128, 64, 32, 16)
 
 
@@ -85,8 +86,9 @@ def _tiling(job: Job) -> Tiling:
 
 
 def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    sums = 4 * tiling.block_q * (tiling.block_kv + 4)
-    return max(tiling.stages * sum(sm80.side_bytes(job, tiling)), sums)
+    bias = tiling.block_q * tiling.block_kv * job.operands.bias.dtype.itemsize
+    loop = tiling.stages * sum(sm80.side_bytes(job, tiling)) + bias + _TERM_LIST_BYTES
+    return max(loop, 4 * tiling.block_q * (tiling.block_kv + 4))
 
 
 def _parts(tiles: int, terms: int, multiprocessors: int) -> int:

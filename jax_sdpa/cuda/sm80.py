@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 from jax_sdpa.cuda import passes
 from jax_sdpa.cuda.params import Builder
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div, round_up
@@ -100,8 +102,12 @@ def add_backward(builder: Builder, tiling: Tiling) -> None:
     sizes = job.sizes
     deterministic = job.problem.config.deterministic
     passes.add_summaries(builder, transposed=True)
-    # Ordered adds keep their counters behind each strip.
-    passes.add_sum(builder, "query", tiling.block_q, sizes.head_dim + 2 * deterministic)
+    passes.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
+    if deterministic:
+        builder.tile_queue()
+        builder.output(
+            "adders", (sizes.heads, round_up(sizes.queries, tiling.block_q) // 16), np.uint32, "hr"
+        )
     if tiling.splits > 1:
         passes.add_sum(builder, "key", tiling.block_kv, sizes.head_dim)
         passes.add_sum(builder, "value", tiling.block_kv, sizes.value_dim)
@@ -116,7 +122,7 @@ def add_backward(builder: Builder, tiling: Tiling) -> None:
         shared_bytes=_backward_bytes(job, tiling),
         blocks_per_multiprocessor=EVERY_BLOCK,
         max_blocks=job.streams * tiling.splits * ceil_div(sizes.keys, tiling.block_kv),
-        tensors=passes.GRADIENT_TENSORS,
+        tensors=(*passes.GRADIENT_TENSORS, "tile_queue"),
         scalars=(tiling.splits, _section_width(stream_bytes)),
     )
     # Blocks of keys start at 0 whatever the live length, as blocks of one key would.

@@ -40,7 +40,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     float values[kColumns / 2];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 4) {
-      float4 four = __ldg(reinterpret_cast<const float4*>(source + i / 4 * kSumStep));
+      float4 four = read_sum(source + i / 4 * kSumStep);
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/visibility.h"
+#include "ptx/memory.h"
 
 namespace sdpa {
 
@@ -36,10 +37,28 @@ DEVICE int token_at(int position, int origin, int positions) {
   return position + origin + (position + origin < 0 ? positions : 0);
 }
 
+// Cards before sm_90 add one float at a time. Their sums swap the last two axes, so that a warp's
+// floats are neighbours there too.
+constexpr bool kAddsFours = __CUDA_ARCH__ >= 900;
+
 // A thread's first four values of a sum; the next four lie kSumStep further.
 constexpr int kSumStep = 128;
 DEVICE float* sum_of(const Tensor& sum, const Batch& batch, int head, int strip) {
-  return batch.at<float>(sum, head, strip) + 4 * lane_index();
+  return batch.at<float>(sum, head, strip) + (kAddsFours ? 4 : 1) * lane_index();
+}
+
+DEVICE void add_to_sum(float* target, const float* four) {
+  if constexpr (kAddsFours) {
+    ptx::add_floats(target, four);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) atomicAdd(target + 32 * i, four[i]);
+  }
+}
+
+DEVICE float4 read_sum(const float* source) {
+  if constexpr (kAddsFours) return __ldg(reinterpret_cast<const float4*>(source));
+  return make_float4(__ldg(source), __ldg(source + 32), __ldg(source + 64), __ldg(source + 96));
 }
 
 // The probability of a value from Scores::transform, given its query's stats.

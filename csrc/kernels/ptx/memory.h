@@ -82,16 +82,12 @@ DEVICE void add_release(u32* word, u32 value) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
-// Adds to four floats at a 16-byte boundary, each atomically.
+// Adds to four floats at a 16-byte boundary, each atomically. Needs sm_90.
 DEVICE void add_floats(float* target, const float* four) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(target), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
                : "memory");
-#else
-  for (int i = 0; i < 4; ++i) atomicAdd(target + i, four[i]);
-#endif
 }
 
 }  // namespace sdpa::ptx

@@ -13,6 +13,7 @@ namespace sdpa {
 
 struct Params {
   Gradients gradients;
+  Tensor tile_queue;
   Call call;
   int splits;  // how many tiles share the query heads of one block of keys
   int section_width;
@@ -43,7 +44,7 @@ DEVICE void add_part(const Tensor& sum, const Batch& batch, int head, int positi
 #pragma unroll
     for (int j = 0; j < Grid::kWidth / 8; ++j) {
       if (Grid::kAcross * Grid::kWidth == kColumns || grid.column() + 8 * j < kColumns) {
-        ptx::add_floats(target + j * kSumStep, part[strip] + 4 * j);
+        add_to_sum(target + j * kSumStep, part[strip] + 4 * j);
       }
     }
   }
@@ -83,7 +84,8 @@ class KeyTile {
     ValueGrid::Part d_value = {};
     ScoreBlock step = next_step();
     if (step.cover != Cover::kEmpty) {
-      shared_.keys.load(call_, batch_, key_head(), first_key_, visibility_.keys);
+      shared_.keys.load(call_, batch_.at<Element>(call_.key, key_head()),
+                        batch_.at<Element>(call_.value, key_head()), first_key_, visibility_.keys);
       load(step, shared_.queries[0]);
       ptx::wait_copies<0>();
       shared_.keys.round();
@@ -132,7 +134,9 @@ class KeyTile {
 
   DEVICE void load(const ScoreBlock& step, QuerySide& queries) const {
     if (step.cover == Cover::kEmpty) return;
-    queries.load(call_, gradients_, batch_, step.head, step.first_query, visibility_.queries);
+    queries.load(call_, batch_.at<Element>(call_.query, step.head),
+                 batch_.at<Element>(gradients_.d_out, step.head), step.first_query,
+                 visibility_.queries);
     u32 stat = threadIdx.x / (kBlockQ / 4), column = threadIdx.x % (kBlockQ / 4) * 4;
     if (stat < kStats) {
       const float* source =
@@ -171,8 +175,8 @@ class KeyTile {
     add_part<kHeadDim>(gradients_.query_sum, batch_, step.head, position(step), query_grid_, part);
   }
 
-  // Tiles add to a block of dQ in the order of their keys. The block's turn, a word behind its
-  // first strip, says where the keys of the last tile that did so end.
+  // Tiles add to a block of dQ in the order of their keys. The block's counter says
+  // where the keys of the last tile that did so end.
   DEVICE void await_turn(const ScoreBlock& step) {
     if (!kDeterministic || warp_index() != 0) return;
     Span seen = visibility_.keys_seen_by({step.first_query, step.first_query + kBlockQ});
@@ -180,7 +184,7 @@ class KeyTile {
                       [&](int back) { return cover(step, first_key_ - (back + 1) * kBlockKV); });
     Block previous = earlier.next();
     u32 expected = previous.exists() ? first_key_ - previous.index * kBlockKV : 0;
-    turn_ = batch_.at<u32>(gradients_.query_sum, step.head, position(step) / 16, 16 * kHeadDim);
+    turn_ = batch_.at<u32>(gradients_.adders, step.head, position(step) / 16);
     advance_ = first_key_ + kBlockKV - expected;
     if (lane_index() == 0) {
       while (ptx::load_acquire(turn_) != expected) {
@@ -236,9 +240,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   int ticket = blockIdx.x;
   if constexpr (kDeterministic) {
     // Blocks need not start in order, and a tile may wait only for tiles that have started.
+    // Each block draws once, as it would from a queue with nothing in it.
     int& drawn = ptx::shared_memory<Shared>().ticket;
-    if (threadIdx.x == 0) {
-      drawn = atomicAdd(static_cast<u32*>(params.gradients.query_sum.data) + 16 * kHeadDim + 1, 1u);
+    if (warp_index() == 0) {
+      ticket = TileQueue<true>(params.tile_queue, 0).first();
+      if (lane_index() == 0) drawn = ticket;
     }
     __syncthreads();
     ticket = drawn;

@@ -17,156 +17,90 @@ struct Params {
   int stats_block;  // the `block` of the row stats' origin
 };
 
+// A block of scores in the whole call.
+struct Site {
+  Batch batch;
+  ScoreBlock block;
+};
+
+// Tiles count through the axes of the scores that the bias has, and terms through the others.
+// `axis(coordinate, in_bias, count, unit)` is called for each.
+template <class Axis>
+DEVICE void for_axes(const Params& params, Site& site, Axis&& axis) {
+  const Call& call = params.call;
+  const Tensor& bias = params.d_bias;
+  axis(site.block.first_key, bias.columns > 1, ceil_div(call.keys(), kBlockKV), kBlockKV);
+  axis(site.block.first_query, bias.rows > 1, ceil_div(call.queries(), kBlockQ), kBlockQ);
+  axis(site.block.head, call.bias.heads > 1, call.heads(), 1);
+#pragma unroll
+  for (int i = kBatchAxes - 1; i >= 0; --i) {
+    axis(site.batch.index[i], bias.batch[i] > 1, call.out.batch[i], 1);
+  }
+}
+
+// Sets the coordinates that a tile's or a term's number names. Returns how often it wrapped round.
+template <bool kOfTile>
+DEVICE u32 locate(const Params& params, u32 number, Site& site) {
+  for_axes(params, site, [&](int& coordinate, bool in_bias, u32 count, int unit) {
+    if (in_bias != kOfTile) return;
+    coordinate = number % count * unit;
+    number /= count;
+  });
+  return number;
+}
+
+// Lanes work out 32 terms at once, which keeps this arithmetic out of the main loop.
+struct alignas(16) Term {
+  Visibility visibility;
+  Scores scores;
+  const Element *key, *value, *query, *d_out;  // the block's first rows
+  const float* stats;
+  Site site;
+
+  static DEVICE Term at(const Params& params, Site site) {
+    const Call& call = params.call;
+    const Gradients& gradients = params.gradients;
+    auto& [batch, block] = site;
+    Visibility visibility = Visibility::of(call, batch);
+    Span queries = {block.first_query, block.first_query + kBlockQ};
+    block.cover = visibility.cover(call, batch, {block.head, block.head + 1}, queries,
+                                   {block.first_key, block.first_key + kBlockKV});
+    if (block.cover == Cover::kFull && queries.end > visibility.queries) block.cover = Cover::kEdge;
+    int key_head = block.head / call.group();
+    int origin = origin_of(call.query_lengths, visibility.queries, params.stats_block);
+    return {visibility,
+            Scores::of(call, batch),
+            batch.at<Element>(call.key, key_head, block.first_key),
+            batch.at<Element>(call.value, key_head, block.first_key),
+            batch.at<Element>(call.query, block.head, queries.begin),
+            batch.at<Element>(gradients.d_out, block.head, queries.begin),
+            batch.at<float>(gradients.row_stats, block.head, 0, queries.begin - origin),
+            site};
+  }
+};
+static_assert(sizeof(Term) <= 112, "cuda/bias_gradient.py sizes shared memory");
+
+using Grid = WarpGrid<kBlockKV, kBlockQ>;
+constexpr int kCount = Grid::kWidth / 2;
+
+// Eight of a thread's biases.
+struct alignas(16) BiasGroup {
+  BiasElement values[8];
+};
+
 struct Stage {
   KeySide keys;
   QuerySide queries;
 };
 
 union Shared {
-  Stage stages[kStages];
+  struct {
+    Stage stages[kStages];
+    BiasGroup bias[Grid::kStrips][kCount / 8][32 * Grid::kDown * Grid::kAcross];
+    Term terms[32];  // those of a round that are not empty
+    int count;
+  } loop;
   float sums[kBlockQ][kBlockKV + 4];  // the padding keeps a warp's writes in different banks
-};
-
-using Grid = WarpGrid<kBlockKV, kBlockQ>;
-// A warp goes through its part in slices, as the bias and the sums take half of its registers.
-constexpr int kSlice = Grid::kWidth < 32 ? Grid::kWidth : 32;
-
-// Takes the lowest digit off a number in a mixed radix.
-DEVICE int take_digit(u32& number, u32 radix) {
-  if (radix == 1) return 0;
-  u32 digit = number % radix;
-  number /= radix;
-  return digit;
-}
-
-// A block of scores and its batch entry.
-struct Term {
-  Batch batch;
-  ScoreBlock block;
-};
-
-// The tiles and the terms of one tile both count through the axes of the scores: tiles through
-// those that the bias has, and terms through the others.
-class Axes {
- public:
-  DEVICE Axes(const Params& params) : call_(params.call), params_(params) {}
-
-  // Sets the coordinates that `number` names, and leaves what remains of it.
-  template <bool kOfTile>
-  DEVICE void locate(u32& number, Term& term) const {
-    visit(term, [&](int& coordinate, bool in_bias, int count, int unit) {
-      if (in_bias == kOfTile) coordinate = take_digit(number, count) * unit;
-    });
-  }
-
-  DEVICE int terms(Term term) const {
-    int product = 1;
-    visit(term, [&](int&, bool in_bias, int count, int) { product *= in_bias ? 1 : count; });
-    return product;
-  }
-
- private:
-  template <class Visit>
-  DEVICE void visit(Term& term, Visit&& axis) const {
-    const Tensor& bias = params_.d_bias;
-    axis(term.block.first_key, bias.columns > 1, ceil_div(call_.keys(), kBlockKV), kBlockKV);
-    axis(term.block.first_query, bias.rows > 1, ceil_div(call_.queries(), kBlockQ), kBlockQ);
-    axis(term.block.head, call_.bias.heads > 1, call_.heads(), 1);
-#pragma unroll
-    for (int i = kBatchAxes - 1; i >= 0; --i) {
-      axis(term.batch.index[i], bias.batch[i] > 1, call_.out.batch[i], 1);
-    }
-  }
-
-  const Call& call_;
-  const Params& params_;
-};
-
-// Carries a term's row stats to shared memory. Their origin rules out aligned copies.
-class StatsInFlight {
- public:
-  DEVICE void load(const Params& params, const Term& term, int live) {
-    int query = term.block.first_query + threadIdx.x;
-    int position = query - origin_of(params.call.query_lengths, live, params.stats_block);
-    const Tensor& stats = params.gradients.row_stats;
-    const float* first = term.batch.at<const float>(stats, term.block.head, 0, position);
-#pragma unroll
-    for (int stat = 0; stat < kStats; ++stat) {
-      values_[stat] = 0;
-      if (threadIdx.x < kBlockQ && query < live) {
-        values_[stat] = __ldg(first + stat * stats.row_stride);
-      }
-    }
-  }
-
-  DEVICE void store(QuerySide& queries) const {
-    if (threadIdx.x >= kBlockQ) return;
-#pragma unroll
-    for (int stat = 0; stat < kStats; ++stat) queries.stats[stat][threadIdx.x] = values_[stat];
-  }
-
- private:
-  float values_[kStats];
-};
-
-// A warp's part of the tile.
-class Part {
- public:
-  DEVICE Part(const Call& call, const Term& tile) {
-    if (!grid_.has_part()) return;
-    Visibility all = {call.queries(), call.keys(), 0, 0};
-#pragma unroll
-    for (int strip = 0; strip < Grid::kStrips; ++strip) {
-      BiasReader read(call, tile.batch, all,
-                      tile.block.fragment(grid_.row() + 16 * strip, grid_.column()));
-#pragma unroll
-      for (int i = 0; i < Grid::kWidth / 2; ++i) bias_[strip][i] = read(i);
-    }
-  }
-
-  DEVICE void add(const Call& call, const Term& term, Stage& stage) {
-    if (!grid_.has_part()) return;
-    constexpr int kCount = kSlice / 2;
-    Visibility visibility = Visibility::of(call, term.batch);
-    Scores scores = Scores::of(call, term.batch);
-#pragma unroll
-    for (int first = 0; first < Grid::kWidth / 2; first += kCount) {
-      int column = grid_.column() + 2 * first;
-      Derivatives<Respect::kLogit, Grid::kStrips, kCount> slice(
-          call, term.batch, visibility, scores, term.block, stage.keys, stage.queries, grid_.row(),
-          column, [&](int strip) { return [&, strip](int i) { return bias_[strip][first + i]; }; });
-      // Past the live queries the bias may be NaN.
-      int live_columns = visibility.queries - term.block.first_query - column;
-      if (live_columns < kSlice) {
-        auto live = Bits<kCount>::before(live_columns);
-#pragma unroll
-        for (int strip = 0; strip < Grid::kStrips; ++strip) {
-          Bits<kCount>{{live, live}}.fill_unset(slice.d_scores[strip], 0);
-        }
-      }
-#pragma unroll
-      for (int strip = 0; strip < Grid::kStrips; ++strip) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) sums_[strip][first + i] += slice.d_scores[strip][i];
-      }
-    }
-  }
-
-  DEVICE void publish(Shared& shared) const {
-    if (!grid_.has_part()) return;
-#pragma unroll
-    for (int strip = 0; strip < Grid::kStrips; ++strip) {
-#pragma unroll
-      for (int i = 0; i < Grid::kWidth / 2; ++i) {
-        int key = grid_.row() + 16 * strip + strip_row(row_of(i));
-        shared.sums[grid_.column() + strip_column(slot_of(i))][key] = sums_[strip][i];
-      }
-    }
-  }
-
- private:
-  Grid grid_;
-  Grid::Part bias_, sums_ = {};
 };
 
 template <class T>
@@ -178,96 +112,164 @@ DEVICE T from_float(float x) {
   }
 }
 
-// Adds up the tile along the axes that the bias lacks, and writes it.
-DEVICE void write_tile(const Tensor& d_bias, const Term& tile, int head, Shared& shared) {
-  int thread = threadIdx.x;
-  if (d_bias.rows == 1) {
-    if (thread < kBlockKV) {
-      for (int i = 1; i < kBlockQ; ++i) shared.sums[0][thread] += shared.sums[i][thread];
-    }
-    __syncthreads();
+class BiasTile {
+ public:
+  DEVICE BiasTile(const Params& params)
+      : params_(params), call_(params.call), site_{Batch(call_, 0), {}} {
+    part_ = locate<true>(params, blockIdx.x, site_);
   }
-  if (d_bias.columns == 1) {
-    if (thread < kBlockQ) {
-      for (int j = 1; j < kBlockKV; ++j) shared.sums[thread][0] += shared.sums[thread][j];
-    }
-    __syncthreads();
-  }
-  int j = thread % kBlockKV, key = tile.block.first_key + j;
-  if (key >= d_bias.columns) return;
-  Result* column = tile.batch.at<Result>(d_bias, head, tile.block.first_query, key);
-  int rows = min(kBlockQ, d_bias.rows - tile.block.first_query);
-#pragma unroll 8
-  for (int i = thread / kBlockKV; i < rows; i += kThreads / kBlockKV) {
-    column[i * d_bias.row_stride] = from_float<Result>(shared.sums[i][j]);
-  }
-}
 
-DEVICE void sum_tile(const Params& params) {
-  const Call& call = params.call;
-  Shared& shared = ptx::shared_memory<Shared>();
-  Axes axes(params);
-  Term tile = {Batch(call, 0), {}};
-  u32 part = blockIdx.x;
-  axes.locate<true>(part, tile);
-
-  // Parts take turns, which shares out the visible terms evenly.
-  auto term_at = [&](int index, Cover cover) {
-    Term term = tile;
-    u32 number = index * params.parts + part;
-    axes.locate<false>(number, term);
-    term.block.cover = cover;
-    return term;
-  };
-  BlockWalk walk(ceil_div(axes.terms(tile) - part, params.parts), [&](int index) {
-    auto [batch, block] = term_at(index, Cover::kEmpty);
-    return Visibility::of(call, batch)
-        .cover(call, batch, {block.head, block.head + 1},
-               {block.first_query, block.first_query + kBlockQ},
-               {block.first_key, block.first_key + kBlockKV});
-  });
-  StatsInFlight stats;
-  auto load_next = [&](Stage& stage) {
-    Block next = walk.next();
-    Term term = term_at(next.index, next.cover);
-    if (next.exists()) {
-      auto& [batch, block] = term;
-      Visibility live = Visibility::of(call, batch);
-      stage.keys.load(call, batch, block.head / call.group(), block.first_key, live.keys);
-      stage.queries.load(call, params.gradients, batch, block.head, block.first_query,
-                         live.queries);
-      ptx::commit_copies();
-      stats.load(params, term, live.queries);
-    }
-    return term;
-  };
-
-  Term term = load_next(shared.stages[0]);
-  Part sums(call, tile);
-  for (int index = 0; term.block.cover != Cover::kEmpty; index = (index + 1) % kStages) {
-    Stage& stage = shared.stages[index];
-    stats.store(stage.queries);
-    ptx::wait_copies<0>();
-    stage.keys.round();
-    stage.queries.round();
-    __syncthreads();
-    Term current = term;
-    if (kStages > 1) term = load_next(shared.stages[(index + 1) % kStages]);
-    sums.add(call, current, stage);
-    if (kStages == 1) {
+  DEVICE void run() {
+    int terms = 1;
+    for_axes(params_, site_,
+             [&](int&, bool in_bias, int count, int) { terms *= in_bias ? 1 : count; });
+    bool has_bias = false;
+    // Parts take turns, which shares out the visible terms evenly.
+    for (int first = part_; first < terms; first += 32 * params_.parts) {
+      if (warp_index() == 0) list_terms(first + lane_index() * params_.parts, terms);
       __syncthreads();
-      term = load_next(stage);
+      if (int count = shared_.loop.count) {
+        load(0);
+        if (!has_bias) read_bias();
+        has_bias = true;
+        add_terms(count);
+      }
+      __syncthreads();
+    }
+    write();
+  }
+
+ private:
+  DEVICE void list_terms(int number, int terms) {
+    Site site = site_;
+    locate<false>(params_, number, site);
+    Term term = Term::at(params_, site);
+    bool is_needed = number < terms && term.site.block.cover != Cover::kEmpty;
+    u32 needed = __ballot_sync(kAllLanes, is_needed);
+    if (is_needed) shared_.loop.terms[__popc(needed & ((1u << lane_index()) - 1))] = term;
+    if (lane_index() == 0) shared_.loop.count = __popc(needed);
+  }
+
+  // Each thread keeps its own biases in shared memory: the registers are taken.
+  DEVICE void read_bias() {
+    if (!grid_.has_part()) return;
+    Visibility all = {call_.queries(), call_.keys(), 0, 0};
+#pragma unroll
+    for (int strip = 0; strip < Grid::kStrips; ++strip) {
+      BiasReader read(call_, site_.batch, all,
+                      site_.block.fragment(grid_.row() + 16 * strip, grid_.column()));
+      BiasGroup groups[kCount / 8];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        groups[i / 8].values[i % 8] = from_float<BiasElement>(read(i));
+#pragma unroll
+      for (int j = 0; j < kCount / 8; ++j) shared_.loop.bias[strip][j][threadIdx.x] = groups[j];
     }
   }
-  __syncthreads();
-  sums.publish(shared);
-  __syncthreads();
-  write_tile(params.d_bias, tile, part * call.bias.heads + tile.block.head, shared);
-}
+
+  DEVICE void load(u32 index) {
+    const Term& term = shared_.loop.terms[index];
+    Stage& stage = shared_.loop.stages[index % kStages];
+    int keys = term.visibility.keys - term.site.block.first_key;
+    int queries = term.visibility.queries - term.site.block.first_query;
+    stage.keys.load(call_, term.key, term.value, 0, keys);
+    stage.queries.load(call_, term.query, term.d_out, 0, queries);
+    ptx::commit_copies();
+    // The stats' origin rules out aligned copies, so they travel in registers.
+    if (int(threadIdx.x) >= min(queries, kBlockQ)) return;
+#pragma unroll
+    for (int stat = 0; stat < kStats; ++stat) {
+      stats_[stat] =
+          __ldg(term.stats + stat * params_.gradients.row_stats.row_stride + threadIdx.x);
+    }
+  }
+
+  DEVICE void add_terms(u32 count) {
+    for (u32 index = 0; index < count; ++index) {
+      Stage& stage = shared_.loop.stages[index % kStages];
+#pragma unroll
+      for (int stat = 0; stat < kStats; ++stat) {
+        if (threadIdx.x < kBlockQ) stage.queries.stats[stat][threadIdx.x] = stats_[stat];
+      }
+      ptx::wait_copies<0>();
+      stage.keys.round();
+      stage.queries.round();
+      __syncthreads();
+      if (kStages > 1 && index + 1 < count) load(index + 1);
+      if (grid_.has_part()) add(shared_.loop.terms[index], stage);
+      if (kStages == 1 && index + 1 < count) {
+        __syncthreads();
+        load(index + 1);
+      }
+    }
+  }
+
+  DEVICE void add(const Term& term, Stage& stage) {
+    auto bias_of = [&](int strip) {
+      return [&, strip](int i) {
+        BiasGroup group = shared_.loop.bias[strip][i / 8][threadIdx.x];
+        return ptx::to_float(group.values[i % 8]);
+      };
+    };
+    Derivatives<Respect::kBias, Grid::kStrips, kCount> part(
+        call_, term.site.batch, term.visibility, term.scores, term.site.block, stage.keys,
+        stage.queries, grid_.row(), grid_.column(), bias_of);
+#pragma unroll
+    for (int strip = 0; strip < Grid::kStrips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums_[strip][i] += part.d_scores[strip][i];
+    }
+  }
+
+  // Adds up the tile along the axes that the bias lacks, and writes it.
+  DEVICE void write() {
+    auto& sums = shared_.sums;
+    const Tensor& d_bias = params_.d_bias;
+    int thread = threadIdx.x;
+    if (grid_.has_part()) {
+#pragma unroll
+      for (int strip = 0; strip < Grid::kStrips; ++strip) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          int key = grid_.row() + 16 * strip + strip_row(row_of(i));
+          sums[grid_.column() + strip_column(slot_of(i))][key] = sums_[strip][i];
+        }
+      }
+    }
+    __syncthreads();
+    if (d_bias.rows == 1) {
+      for (int i = 1; i < kBlockQ && thread < kBlockKV; ++i) sums[0][thread] += sums[i][thread];
+      __syncthreads();
+    }
+    if (d_bias.columns == 1) {
+      for (int j = 1; j < kBlockKV && thread < kBlockQ; ++j) sums[thread][0] += sums[thread][j];
+      __syncthreads();
+    }
+    auto& [batch, block] = site_;
+    int j = thread % kBlockKV;
+    if (block.first_key + j >= d_bias.columns) return;
+    Result* column = batch.at<Result>(d_bias, part_ * call_.bias.heads + block.head,
+                                      block.first_query, block.first_key + j);
+    int rows = min(kBlockQ, d_bias.rows - block.first_query);
+#pragma unroll 8
+    for (int i = thread / kBlockKV; i < rows; i += kThreads / kBlockKV) {
+      column[i * d_bias.row_stride] = from_float<Result>(sums[i][j]);
+    }
+  }
+
+  Shared& shared_ = ptx::shared_memory<Shared>();
+  const Params& params_;
+  const Call& call_;
+  Site site_;
+  int part_;
+  Grid grid_;
+  float stats_[kStats] = {};
+  Grid::Part sums_ = {};
+};
 
 }  // namespace sdpa
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
-  sdpa::sum_tile(params);
+  sdpa::BiasTile(params).run();
 }

@@ -49,12 +49,11 @@ struct KeySide {
   VectorTile<kBlockKV, kHeadDim> keys;
   VectorTile<kBlockKV, kValueDim> values;
 
-  DEVICE void load(const Call& call, const Batch& batch, int key_head, int first, int live) {
-    auto rows = [&](const Tensor& array) {
-      return strided_rows(batch.at<const Element>(array, key_head), array.row_stride, first, live);
-    };
-    keys.load<kThreads>(threadIdx.x, rows(call.key));
-    values.load<kThreads>(threadIdx.x, rows(call.value));
+  // The rows from `first` on of one head's arrays, which have `live` rows.
+  DEVICE void load(const Call& call, const Element* key, const Element* value, int first,
+                   int live) {
+    keys.load<kThreads>(threadIdx.x, strided_rows(key, call.key.row_stride, first, live));
+    values.load<kThreads>(threadIdx.x, strided_rows(value, call.value.row_stride, first, live));
   }
 
   DEVICE void round() {
@@ -69,13 +68,11 @@ struct QuerySide {
   VectorTile<kBlockQ, kValueDim> d_out;
   float stats[kStats][kBlockQ];
 
-  DEVICE void load(const Call& call, const Gradients& gradients, const Batch& batch, int head,
-                   int first, int live) {
-    auto rows = [&](const Tensor& array) {
-      return strided_rows(batch.at<const Element>(array, head), array.row_stride, first, live);
-    };
-    queries.load<kThreads>(threadIdx.x, rows(call.query));
-    d_out.load<kThreads>(threadIdx.x, rows(gradients.d_out));
+  DEVICE void load(const Call& call, const Element* query, const Element* cotangent, int first,
+                   int live) {
+    queries.load<kThreads>(threadIdx.x, strided_rows(query, call.query.row_stride, first, live));
+    // The output and its cotangent have one shape.
+    d_out.load<kThreads>(threadIdx.x, strided_rows(cotangent, call.out.row_stride, first, live));
   }
 
   DEVICE void round() {
@@ -95,8 +92,8 @@ struct ScoreBlock {
   }
 };
 
-// Gradients are with respect to a logit, or to the scaled dot product before the soft cap.
-enum class Respect { kLogit, kProduct };
+// Gradients are with respect to the bias, or to the scaled dot product before the soft cap.
+enum class Respect { kBias, kProduct };
 
 // A warp's part of a block, from `row` and `column` on.
 template <Respect kRespect, int kStrips, int kCount>
@@ -140,6 +137,11 @@ struct Derivatives {
     for (int strip = 0; strip < kStrips; ++strip) {
       Bits<kCount> visible = visibility.visible<kCount>(
           call, batch, block.fragment(row + 16 * strip, column), block.cover);
+      if constexpr (kRespect == Respect::kBias) {
+        // Its tile serves many lengths, so it holds what lies past the live queries, even NaN.
+        auto live = Bits<kCount>::before(visibility.queries - block.first_query - column);
+        visible = {{visible.row[0] & live, visible.row[1] & live}};
+      }
       visible.fill_unset(weights[strip], 0);
       visible.fill_unset(d_scores[strip], 0);
     }
