@@ -4,7 +4,7 @@ The first and the last key head are checked, in every batch row and at every pos
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -104,13 +104,23 @@ def comparison(workload: Workload, train: bool) -> Callable[[Results, Results], 
     return lowered.compile(_QUICK_COMPILE)
 
 
-def check(workload: Workload, results: Results, expected: Results) -> dict[str, float]:
-    """The relative error of each result, by name. Raises WrongResult if one is too large."""
+def errors_of(workload: Workload, results: Results, expected: Results) -> dict[str, float]:
+    """The relative error of each result, by name."""
     compare = comparison(workload, len(results) > 1)
     values = np.asarray(compare(tuple(results), tuple(expected[: len(results)]))).tolist()
-    errors = dict(zip(RESULT_NAMES, values, strict=False))
-    limit = TOLERANCES[workload.dtype]
-    if not all(error <= limit for error in values):  # so that NaN fails
+    return dict(zip(RESULT_NAMES, values, strict=False))
+
+
+def are_right(workload: Workload, errors: Iterable[float]) -> bool:
+    return all(error <= TOLERANCES[workload.dtype] for error in errors)  # so that NaN fails
+
+
+def check(
+    workload: Workload, results: Results, expected: Results, gradients: bool = True
+) -> dict[str, float]:
+    """Gives `errors_of`, or raises WrongResult. Without `gradients`, only the output can fail."""
+    errors = errors_of(workload, results, expected)
+    if not are_right(workload, errors.values() if gradients else [errors["out"]]):
         listed = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
-        raise WrongResult(f"relative errors are {listed}; the limit is {limit}")
+        raise WrongResult(f"relative errors are {listed}, over {TOLERANCES[workload.dtype]}")
     return errors

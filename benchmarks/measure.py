@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchmarks import checking, timing
+from benchmarks import checking, tables, timing
 from benchmarks.contender import Contender, Unsupported, Variant
 from benchmarks.workloads import Inputs, Workload, generator, make_inputs
 
@@ -69,13 +69,19 @@ def _measure_pass(
             try:
                 bound = [variant.bind(one) for one in inputs]
                 outputs = [variant.to_jax(output) for output in bound[0]()]
-                errors[name, variant.label] = checking.check(workload, outputs, expected)
+                # Dropping a peer for a fault in its gradients would flatter us. It is marked.
+                strict = name.startswith(tables.OURS)
+                errors[name, variant.label] = checking.check(workload, outputs, expected, strict)
                 calls[name, variant.label] = bound
             except Exception as error:
                 results[name] = _why_not(error)
     slowest_first = sorted(timing.time_calls(calls).items(), key=lambda x: -x[1].microseconds)
     for (name, label), time in slowest_first:
-        results[name] = dataclasses.asdict(time) | {"errors": errors[name, label], "variant": label}
+        results[name] = dataclasses.asdict(time) | {
+            "variant": label,
+            "errors": errors[name, label],
+            "wrong_gradients": not checking.are_right(workload, errors[name, label].values()),
+        }
     return results
 
 

@@ -144,7 +144,8 @@ def main(arguments: Sequence[str]) -> int:
     for row in measure.measure(plan):
         run["rows"].append(row)
         _save(run, options.output)
-        print(tables.progress(row, options.kernels), flush=True)
+        seconds = time.monotonic() - start
+        print(f"{seconds:3.0f} s {tables.progress(row, options.kernels)}", flush=True)
     print(f"\n{tables.summary_table(run)}\n")
     print(f"Wrote {options.output} and its table in {time.monotonic() - start:.0f} s.")
     return int(any("failed" in row["results"][name] for row in run["rows"] for name in ours))

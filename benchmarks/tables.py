@@ -117,6 +117,10 @@ def _microseconds(time: float) -> str:
     return f"{time:.1f}" if time < 100 else f"{time:.0f}"
 
 
+def _mark(result: dict[str, Any]) -> str:
+    return "†" if result.get("wrong_gradients") else ""
+
+
 def times_table(run: Run) -> str:
     """Microseconds, the best in bold. The last two columns are about the first contender."""
     names = titles(run)
@@ -126,7 +130,7 @@ def times_table(run: Run) -> str:
         cells = [row["workload"]["name"], row["pass"]]
         for name in names:
             if name in known:
-                text = _microseconds(known[name])
+                text = _microseconds(known[name]) + _mark(row["results"][name])
                 cells.append(f"**{text}**" if known[name] == min(known.values()) else text)
             else:
                 cells.append("failed" if "failed" in row["results"].get(name, {}) else "-")
@@ -142,11 +146,13 @@ def markdown(run: Run) -> str:
     """The card, versions and commands of a run, its means and its times."""
     versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
     commands = "\n".join(run["commands"])
+    marked = any(_mark(result) for row in run["rows"] for result in row["results"].values())
+    note = " † marks a peer whose gradients failed the check; its time counts." if marked else ""
     return (
         f"Measured on an {run['device']} with {versions}:\n\n```sh\n{commands}\n```\n\n"
         f"{summary_table(run)}\n\n"
         "Times are in microseconds, and the speed-up is over the row's fastest peer. "
-        "A dash is unsupported or not run.\n\n"
+        f"A dash is unsupported or not run.{note}\n\n"
         f"{times_table(run)}\n"
     )
 
@@ -163,6 +169,8 @@ def progress(row: Row, all_kernels: bool = False) -> str:
         ratio = speedup(row, name)
         versus = f", {ratio:.2f}x" if ratio else ""
         parts.append(f"{name} {_microseconds(time)}")
+        if _mark(result):
+            notes.append(f"{name} has wrong gradients: {result['errors']}")
         if is_ours:
             parts[-1] += f" ({rate(row, time)}{versus})"
         if all_kernels or (is_ours and len(result["kernels"]) > 1):

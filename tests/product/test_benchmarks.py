@@ -44,10 +44,11 @@ def test_contenders_agree_with_the_reference(cheap_method, workload):
     for name, result in results_of(workload, contenders, workload.passes[-1]).items():
         assert "errors" in result, (name, result)
         assert len(result["errors"]) == (1 if workload is DECODE else 4 + bool(workload.bias))
+        assert not result["wrong_gradients"], (name, result)
         assert all(error > 0 for error in result["errors"].values())
 
 
-def test_wrong_results_and_failures_get_no_time_and_spare_the_rest(cheap_method):
+def test_wrong_results_are_caught_and_failures_spare_the_rest(cheap_method):
     def spoiled(index, factor, workload, train):
         def bind(inputs):
             results = list(right.bind(inputs)())
@@ -60,14 +61,16 @@ def test_wrong_results_and_failures_get_no_time_and_spare_the_rest(cheap_method)
     contenders = {
         "right": lambda workload, train: [right],
         "nan": functools.partial(spoiled, 0, np.nan),
-        "gradient": functools.partial(spoiled, 2, 1.1),
+        "jax_sdpa": functools.partial(spoiled, 2, 1.1),
+        "peer": functools.partial(spoiled, 2, 1.1),
         "crash": lambda workload, train: 1 / 0,
         "fa3": peers_jax.fa3,
     }
     results = results_of(PACKED, contenders, "train")
-    assert list(tables.times({"results": results})) == ["right"]
+    assert list(tables.times({"results": results})) == ["right", "peer"]
+    assert results["peer"]["wrong_gradients"] and not results["right"]["wrong_gradients"]
     assert "out nan" in results["nan"]["failed"]
-    assert "WrongResult" in results["gradient"]["failed"]
+    assert "WrongResult" in results["jax_sdpa"]["failed"]
     assert "ZeroDivisionError" in results["crash"]["failed"]
     assert "head dim 128" in results["fa3"]["unsupported"]
 
