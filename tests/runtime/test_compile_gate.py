@@ -104,6 +104,15 @@ def test_default_plan_compiles_cleanly(architecture, name):
     assert not found
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_kernels_compile_without_lost_performance(architecture):
+    """CI runs this with other versions of NVRTC, whose register use differs a little."""
+    target = TARGETS[architecture]
+    for launch in launches(CALLS["d128-causal-gqa"], target, train=True):
+        assert "C75" not in compiler.compile_kernel(launch.kernel, target).log
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90a"])
 def test_default_plans_fit_shared_memory(architecture):
     target = TARGETS[architecture]

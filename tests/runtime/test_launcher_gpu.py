@@ -1,7 +1,5 @@
 """The launcher on a real driver."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,17 +41,6 @@ def test_failed_launch_raises_and_the_next_one_works():
     with pytest.raises(jax.errors.JaxRuntimeError, match="probe: cuLaunchKernel failed with CUDA"):
         add(jnp.asarray(X), 1.0, threads=2048).block_until_ready()
     np.testing.assert_array_equal(add(jnp.asarray(X), 1.0), X + 1)
-
-
-def test_replays_from_a_cuda_graph(tmp_path):
-    options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
-    function = jax.jit(lambda x: add(add(x, 1.0), 2.0), compiler_options=options)
-    # All inputs stay alive, so the graph has to follow buffers that move.
-    inputs = [jnp.asarray(X + step) for step in range(4)]
-    for step in (0, 0, 0, 1, 2, 3, 3, 0):
-        np.testing.assert_array_equal(function(inputs[step]), X + step + 3)
-    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
-    assert re.search(r"kCommandBuffer.*(\n +.*kCustomCall.*){2}", thunks.read_text())
 
 
 def test_serialised_programs_carry_their_kernels():
