@@ -79,7 +79,8 @@ def test_padding_affects_nothing(backend, queries, keys, is_causal):
 def test_cotangents_of_empty_rows_affect_nothing(backend):
     call = inputs(150, 280, B=1)
     given = cotangents(call)
-    given["d_out"][:, :60], given["d_residual"][:, :60] = np.nan, np.nan
+    # Unlike a padded query's, such a row's output cotangent has to be finite.
+    given["d_out"][:, :60], given["d_residual"][:, :60] = 1e20, np.nan
     check(backend, **call, **given, is_causal=True, query_offset=-60)
 
 
