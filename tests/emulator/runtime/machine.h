@@ -119,7 +119,7 @@ struct NamedBarrier {
 };
 
 struct Wgmma {
-  u32 id;  // rises through the life of the process
+  u32 id;
   WgmmaForm form;
   bool a_in_registers;
   u64 a, b;
@@ -167,8 +167,8 @@ struct Thread {
   std::vector<Copy> copies;
   std::vector<Store> stores;
   u32 stores_read = 0, stores_written = 0;
-  u32 wgmma_fences = 0;
-  u32 awaited_wgmma;  // an id
+  u32 wgmma_fence = 0;  // the id of the last
+  u32 awaited_wgmma;    // an id
 };
 
 struct Warp {
@@ -211,6 +211,7 @@ struct Machine {
 
 inline Machine* machine;
 inline Thread* self;
+// Ids of wgmmas and their fences never repeat, because marks on the stacks outlive a launch.
 inline u32 last_wgmma_id;
 // How many more accesses the running thread may make before it counts as an endless loop.
 inline u32 patience;

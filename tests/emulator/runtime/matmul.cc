@@ -179,7 +179,7 @@ void wgmma(WgmmaForm form, float* d, const u32* a_registers, u64 a, u64 b) {
   if (form.element == Element::kTf32 || form.columns % 16 || form.columns > kMaxColumns) {
     fail("there is no wgmma of this type with %d columns", form.columns);
   }
-  if (!self->wgmma_fences) fail("the first wgmma needs a wgmma_fence before it");
+  if (!self->wgmma_fence) fail("the first wgmma needs a wgmma_fence before it");
   Warpgroup& group = own_warpgroup();
   const size_t position = self->wgmma_groups.issued++ - group.finished_ids.size();
   if (position == group.queue.size()) {
@@ -206,8 +206,10 @@ void wgmma(WgmmaForm form, float* d, const u32* a_registers, u64 a, u64 b) {
 
 void wgmma_fence() {
   ENTER();
-  meet_all("wgmma_fence");
-  ++self->wgmma_fences;
+  meet_all("wgmma_fence", self->wgmma_fence, [](Slots<u32> fences) {
+    ++last_wgmma_id;
+    for (int lane = 0; lane < kLanes; ++lane) fences[lane] = last_wgmma_id;
+  });
 }
 
 void wgmma_commit() {

@@ -8,10 +8,10 @@
 namespace emulator {
 namespace {
 
-// A thread's registers are its stack, and each word of it has a mark: a count and one of these.
+// A thread's registers are its stack, and each word of it has a mark: an id and one of these.
 enum Mark : u32 {
-  kWritten = 1,      // the count is how many wgmma fences came before
-  kOperand = 2,      // the count is a wgmma's id
+  kWritten = 1,      // the id is that of the wgmma fence before
+  kOperand = 2,      // the id is a wgmma's
   kAccumulator = 3,  // likewise
 };
 
@@ -56,11 +56,25 @@ void check_memory(const void* pointer, u32 bytes, u32 alignment, Access access) 
   }
 }
 
+__attribute__((always_inline)) inline void check_marks(const void* pointer, u32 bytes, bool write) {
+  if (!self->wgmma_fence) return;
+  u32* const marks = marks_of(pointer);
+  for (u32 i = 0; i < (bytes + 3) / 4; ++i) {
+    if (marks[i] & kOperand && marks[i] >> 2 > self->awaited_wgmma) {
+      if ((marks[i] & 3) == kAccumulator) {
+        fail("%s an accumulator of a wgmma that is in flight", write ? "writes" : "reads");
+      }
+      if (write) fail("overwrites the A registers of a wgmma that is in flight");
+    }
+    if (write) marks[i] = self->wgmma_fence << 2 | kWritten;
+  }
+}
+
 __attribute__((always_inline)) inline void on_access(const void* pointer, u32 bytes, u32 alignment,
                                                      bool write) {
   ENTER();
   if (--patience == 0) fail("seems to loop for ever without waiting for anything");
-  if (on_stack(pointer)) return check_registers(pointer, bytes, write);
+  if (on_stack(pointer)) return check_marks(pointer, bytes, write);
   check_memory(pointer, bytes, alignment, write ? Access::kWrite : Access::kRead);
 }
 
@@ -97,24 +111,14 @@ u8* check_shared(u32 address, u32 bytes, u32 alignment) {
 }
 
 void check_registers(const void* pointer, u32 bytes, bool write) {
-  if (!on_stack(pointer))
-    return check_memory(pointer, bytes, 4, write ? Access::kWrite : Access::kRead);
-  u32* const marks = marks_of(pointer);
-  for (u32 i = 0; i < (bytes + 3) / 4; ++i) {
-    if (marks[i] & kOperand && marks[i] >> 2 > self->awaited_wgmma) {
-      if ((marks[i] & 3) == kAccumulator) {
-        fail("%s an accumulator of a wgmma that is in flight", write ? "writes" : "reads");
-      }
-      if (write) fail("overwrites the A registers of a wgmma that is in flight");
-    }
-    if (write) marks[i] = self->wgmma_fences << 2 | kWritten;
-  }
+  if (on_stack(pointer)) return check_marks(pointer, bytes, write);
+  check_memory(pointer, bytes, 4, write ? Access::kWrite : Access::kRead);
 }
 
 void lend_registers(const void* pointer, int count, u32 wgmma_id, bool accumulator, bool read) {
   if (!on_stack(pointer)) fail("a wgmma's register operands must be local variables");
   u32* const marks = marks_of(pointer);
-  const u32 unfenced = self->wgmma_fences << 2 | kWritten;
+  const u32 unfenced = self->wgmma_fence << 2 | kWritten;
   int written = 0;
   for (int i = 0; i < count; ++i) {
     written += marks[i] == unfenced;

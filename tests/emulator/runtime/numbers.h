@@ -9,7 +9,8 @@ inline float widen(Element element, u16 bits) {
   if (element == Element::kBf16) return std::bit_cast<float>(u32(bits) << 16);
   const u32 sign = u32(bits & 0x8000) << 16, rest = u32(bits & 0x7fff) << 13;
   if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | rest);
-  const float size = bits & 0x7c00 ? std::bit_cast<float>(rest + (112 << 23)) : (bits & 0x3ff) * 0x1p-24f;
+  const float size =
+      bits & 0x7c00 ? std::bit_cast<float>(rest + (112 << 23)) : (bits & 0x3ff) * 0x1p-24f;
   return sign ? -size : size;
 }
 

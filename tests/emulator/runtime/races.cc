@@ -39,6 +39,12 @@ void check_proxy_fence(u32 chunk, const Touch& old, Access access) {
 void touch_chunk(u32 chunk, Touch fresh) {
   const Clock& clock = self->warp->clock;
   History& history = self->block->history[chunk];
+  // Most reads repeat one that has been checked.
+  for (const Touch& old : history) {
+    if (fresh.access == Access::kRead && old.access == fresh.access && old.agent == fresh.agent &&
+        old.time == fresh.time && !(fresh.bytes & ~old.bytes))
+      return;
+  }
   Touch* place = nullptr;
   for (Touch& old : history) {
     const bool both_atomic = old.access == Access::kAtomic && fresh.access == Access::kAtomic;
