@@ -16,9 +16,13 @@ FEW_QUERIES = 16
 _BLOCK_QS = (16, 32, 64, 128)
 _WARP_SLICE_BYTES = 8192  # of keys and values, for each warp and stage
 _RESERVED_SHARED = 1024  # what the driver takes for each block
-_FLAG_BYTES = 128  # kFlagBytes of decode/combine.h
+# As in decode/combine.h.
+_FLAG_BYTES = 128
+_DESTINATION_BYTES = 32
+
 _POOL_SIZE = 256  # every block reads the lengths of its whole pool
 _TASK_BYTES = 48 << 10  # what a block could read in the time that a task's two ends take
+_SHORT_TASK_BYTES = 600 << 10
 _LEAST_KEYS = 64  # a split with fewer costs more than it saves
 _MAX_BLOCKS = 1 << 24
 
@@ -50,6 +54,14 @@ class _Tiles:
     @property
     def tasks(self) -> int:
         return math.prod(self.job.sizes.batch) * self.per_entry
+
+    @property
+    def steps(self) -> int:
+        """The most that a task has. A window may start inside one."""
+        return ceil_div(reach(self.job, self.queries), STEP) + 1
+
+    def largest_pool(self, teams: int) -> int:
+        return min(_POOL_SIZE, (2**31 - 1) // (teams * (self.steps + _task_cost(self.job))))
 
 
 def reach(job: Job, queries: int) -> int:
@@ -87,7 +99,8 @@ def _block_shapes(job: Job, block_q: int, pack: int) -> Iterator[Tiling]:
     wanted = _WARP_SLICE_BYTES * strips // _key_bytes(job)
     slices = [x for x in (64, 32, 16) if x <= max(wanted, STEP)]
     for resident in (2, 1) if crowded else (1, 2):
-        most = 8 // resident // strips
+        # More warps keep no more bytes in flight, and have more to merge at the end.
+        most = (4 if strips == 1 or resident == 2 else 8) // strips
         options = [(crews, x) for crews in (8, 4, 2, 1) if crews <= most for x in slices]
         fitting = (_shape(job, tiles, crews, x, resident) for crews, x in options)
         if shape := next(filter(None, fitting), None):
@@ -121,7 +134,7 @@ def _with_splits(job: Job, shape: Tiling) -> Iterator[Tiling]:
     useful = max(reach(job, tiles.queries) // max(_LEAST_KEYS, shape.block_kv), 1)
     splits = max(min(teams // tiles.tasks, useful), 1)
     fixed = dataclasses.replace(shape, splits=splits)
-    if tiles.tasks == 1 or useful == 1:
+    if tiles.tasks == 1 or useful == 1 or not tiles.largest_pool(teams):
         yield fixed
         return
     # Equal tasks then have teams of their own, and no team starts twice.
@@ -132,8 +145,14 @@ def _with_splits(job: Job, shape: Tiling) -> Iterator[Tiling]:
         options=tuple({**options, "kBalanced": True}.items()),
     )
     is_even = not _is_ragged(job, tiles)
-    many_waves = tiles.tasks >= 8 * teams
-    prefer_fixed = is_even and (fills or many_waves or (splits == useful and tiles.tasks <= teams))
+    # Over several waves of short tasks, the card's own scheduler evens out the finish better.
+    is_short = tiles.steps * STEP * _key_bytes(job) <= _SHORT_TASK_BYTES
+    if tiles.tasks > teams:
+        prefer_fixed = (is_short and tiles.tasks >= 2 * teams) or (
+            is_even and tiles.tasks >= 8 * teams
+        )
+    else:
+        prefer_fixed = is_even and (fills or splits == useful)
     yield from (fixed, balanced) if prefer_fixed else (balanced, fixed)
 
 
@@ -155,6 +174,10 @@ def _key_bytes(job: Job) -> int:
     return (round_up(sizes.head_dim, 16) + round_up(sizes.value_dim, 16)) * job.dtype.itemsize
 
 
+def _task_cost(job: Job) -> int:
+    return ceil_div(_TASK_BYTES, STEP * _key_bytes(job))
+
+
 def _partial_row_bytes(job: Job) -> int:
     return 4 * (job.sizes.value_dim + 8)
 
@@ -168,7 +191,7 @@ def _shared_bytes(job: Job, tiling: Tiling) -> int:
     queries = tiling.block_q * round_up(job.sizes.head_dim, 16) * job.dtype.itemsize
     rings = tiling.stages * tiling.block_kv * _key_bytes(job)
     partials = (_crews(tiling) + 1) * tiling.block_q * _partial_row_bytes(job)
-    return round_up(max(queries + rings, partials), 128)
+    return tiling.block_q * _DESTINATION_BYTES + round_up(max(queries + rings, partials), 128)
 
 
 def _fan_in(parts: int, most: int) -> int:
@@ -177,6 +200,12 @@ def _fan_in(parts: int, most: int) -> int:
     while most**levels < parts:
         levels += 1
     return next(width for width in range(2, most + 1) if width**levels >= parts)
+
+
+def _row_lanes(job: Job, threads: int, rows: int) -> int:
+    """How many lanes merge a row: all rows at once if they can, but 128 bytes at a time."""
+    fits = (x for x in (32, 16) if x * rows <= threads and 2 * x < job.sizes.value_dim)
+    return next(fits, 8)
 
 
 def _divisors(*values: int) -> Iterator[int]:
@@ -189,14 +218,11 @@ def _divisors(*values: int) -> Iterator[int]:
 def add_forward(builder: Builder, tiling: Tiling) -> None:
     job = builder.job
     tiles = _Tiles(job, tiling.block_q, tiling.pack)
-    steps = ceil_div(reach(job, tiles.queries), STEP) + 1
-    task_cost = ceil_div(_TASK_BYTES, STEP * _key_bytes(job))
     if is_balanced(tiling):
         teams = tiling.splits
-        largest = min(_POOL_SIZE, (1 << 30) // (steps + task_cost))  # a pool's cost fits an int
-        pool_size = ceil_div(tiles.tasks, ceil_div(tiles.tasks, largest))
+        pool_size = ceil_div(tiles.tasks, ceil_div(tiles.tasks, tiles.largest_pool(teams)))
     else:
-        teams, pool_size = min(tiling.splits, steps), 1  # further splits would be empty
+        teams, pool_size = min(tiling.splits, tiles.steps), 1  # further splits would be empty
     blocks = ceil_div(tiles.tasks, pool_size) * teams * tiles.team_size
     if teams > 1 and blocks > _MAX_BLOCKS:
         raise BadConfig(
@@ -207,7 +233,7 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
     crews, shared_bytes = _crews(tiling), _shared_bytes(job, tiling)
     threads = crews * 2 * tiling.block_q
     partial_bytes = tiles.queries * tiles.pack * _partial_row_bytes(job)
-    room = shared_bytes // partial_bytes - crews
+    room = (shared_bytes - tiling.block_q * _DESTINATION_BYTES) // partial_bytes - crews
     if teams > 1:
         record = _FLAG_BYTES + round_up(partial_bytes, _FLAG_BYTES)
         builder.scratch("partials", (blocks, record), np.uint8, "rc")
@@ -220,6 +246,7 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
             "kSharedBytes": shared_bytes,
+            "kRowLanes": _row_lanes(job, threads, tiles.queries * tiles.pack),
             **dict(tiling.options),
         },
         threads=threads,
@@ -230,8 +257,8 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         tensors=("partials",),
         scalars=(
             *_divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
-            *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, task_cost),
+            *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, _task_cost(job)),
             *_divisors(job.operands.key.shape[-3]),
-            _fan_in(teams, min(room + 1, threads)),
+            *(tiles.team_size, *_divisors(_fan_in(teams, min(room + 1, threads)))),
         ),
     )

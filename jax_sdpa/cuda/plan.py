@@ -22,6 +22,7 @@ MAX_LENGTH = 1 << 28  # sums of positions and bounds fit an int32
 # kernels are so much faster than the split one that they win on half a card.
 _IDLE_SHARE = {"sm90": 0.6, "sm80": 0.25}
 _LEAST_KEYS_TO_SPLIT = 1024
+_RIVALS = 2
 
 
 class Family(Protocol):
@@ -58,6 +59,9 @@ def candidates(problem: Problem, operands: Operands, target: Target) -> list[Pla
     forward = _allowed(tilings, job)
     if forward[0].kernel != tilings[0].kernel:
         reason = "only this kernel honours the Config"
+    # The kernel that the rules pass over seldom wins, and each of its tilings takes time to try.
+    rivals = [x for x in forward if x.kernel != forward[0].kernel]
+    forward = [x for x in forward if x not in rivals[_RIVALS:]]
     if operands.page_table is not None:
         return [Plan(tiling, None, reason) for tiling in forward]
     backward = FAMILIES[name].backward_tilings(job)

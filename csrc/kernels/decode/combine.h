@@ -3,6 +3,8 @@
 // The blocks of a tile form a tree whose root has the last part. A block takes its children's
 // partial results through global memory, and waits only for blocks with lower indices, which start
 // no later than it does. The order of every sum is fixed, so each run gives the same bits.
+//
+// Nothing hides the time that this takes, so it is written for a short chain of instructions.
 #pragma once
 
 #include "common/softmax.h"
@@ -14,79 +16,170 @@ namespace sdpa {
 // One row's attention over some keys, not yet normalised. A partial result is a tile's rows.
 struct alignas(16) PartialRow {
   float values[kValueDim];
-  float peak, sum;  // as in Softmax
-  float weight;     // while merging: this row's share
-  float factor;     // while merging: what normalises the merged row
-  float unused[4];  // spreads the rows of a fragment over the banks
+  float2 stats;     // Softmax's peak and sum
+  float unused[6];  // spreads the rows of a fragment over the banks
 };
 
 // Puts a warp's strip of 16 rows in a partial result, as far as the tile has rows.
 template <int kCount>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
                         const Softmax& softmax) {
+  float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float sum = quad_sum(softmax.sum[r]);
     if (strip_row(r) >= rows) continue;
     PartialRow& row = strip[strip_row(r)];
     store_row(row.values, values, r, 1, kValueDim);
-    if (lane_index() % 4 == 0) row.peak = softmax.peak[r], row.sum = sum;
+    if (lane_index() % 4 == 0) row.stats = make_float2(softmax.peak[r], sums[r]);
   }
 }
 
-// Used by kWorkers threads, in whole warps, which meet at the named barrier kBarrier.
-template <int kWorkers, int kBarrier>
-class Combiner {
- public:
-  // `scratch` has a row for each block of the launch, and `stride` blocks lie between one part and
-  // the next. `parts` is shared memory with room for `fan_in` - 1 partial results beyond the
-  // block's own; `fan_in` is at most kWorkers. A logit is `unit` times a peak.
-  DEVICE Combiner(const Call& call, const Piece& piece, const Tensor& scratch, int stride,
-                  PartialRow* parts, int fan_in, float unit, int worker)
-      : call_(call),
-        piece_(piece),
-        scratch_(scratch),
-        stride_(stride),
-        parts_(parts),
-        rows_(piece.rows.count()),
-        fan_in_(fan_in),
-        unit_(unit),
-        worker_(worker) {}
+// All that finishing a row needs, worked out while the first keys are on their way.
+struct alignas(16) Destination {
+  Element* out;
+  float* lse;
+  float* lse_error;
+  float sink;
+  bool is_live;
 
-  // Starts from the `count` partial results that these threads have just written in `parts`.
-  DEVICE void run(int count) {
-    // On each level of the tree, the parts that are left and the blocks between them.
-    u32 before = piece_.split.before, after = piece_.split.after;
-    for (int stride = stride_;; stride *= fan_in_, count = 1) {
-      bool is_parent = before > 0 && after % fan_in_ == 0;
-      if (is_parent) {
-        int children = min(before, fan_in_ - 1);
-        fetch(parts_ + count * rows_, children, stride);
-        count += children;
-        before /= fan_in_, after /= fan_in_;
-      }
-      bool goes_on = is_parent && before > 0 && after % fan_in_ == 0;
-      Goal goal = goes_on ? Goal::kKeep : piece_.split.after ? Goal::kHandOn : Goal::kOutput;
-      meet();
-      weigh(count, goal);
-      meet();
-      merge(count, goal);
-      meet();
-      if (goal == Goal::kHandOn && worker_ == 0) ptx::store_release(flag_of(blockIdx.x), kReady);
-      if (!goes_on) return;
+  static DEVICE Destination of(const Call& call, const Piece& piece, int row) {
+    const Batch& batch = piece.batch;
+    int query = piece.rows.query(row), head = piece.rows.head(row);
+    bool is_live = query < piece.visibility.queries;
+    return {batch.at<Element>(call.out, head, query), batch.at<float>(call.lse, head, query),
+            kBias ? batch.at<float>(call.lse_error, head, query) : nullptr,
+            is_live ? sink_of(call, batch, head) : -infinity(), is_live};
+  }
+};
+
+// A lane's columns of a row that kLanes lanes merge.
+template <int kLanes>
+class MergedRow {
+ public:
+  static constexpr int kFours = ceil_div(kValueDim, 4 * kLanes);
+
+  // Adds the first `count` of kMost rows, `stride` apart. `rate` turns a peak into a power of two.
+  template <int kMost>
+  DEVICE void absorb(const PartialRow* rows, int stride, int count, float rate) {
+    float2 stats[kMost];
+    float highest = peak_;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      stats[i] = i < count ? rows[i * stride].stats : make_float2(-infinity(), 0);
+      highest = fmaxf(highest, stats[i].x);
+    }
+    float origin = highest == -infinity() ? 0 : highest;
+    float kept = ptx::exp2((peak_ - origin) * rate);
+    peak_ = highest;
+    sum_ *= kept;
+    for_each_four([&](float4& own, int) { own = times(own, kept); });
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      float weight = ptx::exp2((stats[i].x - origin) * rate);
+      sum_ = fmaf(weight, stats[i].y, sum_);
+      for_each_four([&](float4& own, int column) {
+        float4 x = {};
+        if (i < count) x = *reinterpret_cast<const float4*>(rows[i * stride].values + column);
+        own = make_float4(fmaf(weight, x.x, own.x), fmaf(weight, x.y, own.y),
+                          fmaf(weight, x.z, own.z), fmaf(weight, x.w, own.w));
+      });
     }
   }
 
- private:
-  enum class Goal { kKeep, kHandOn, kOutput };
+  DEVICE void write(PartialRow& row) {
+    for_each_four(
+        [&](float4& x, int column) { *reinterpret_cast<float4*>(row.values + column) = x; });
+    if (lane() == 0) row.stats = make_float2(peak_, sum_);
+  }
 
-  // Scratch starts as garbage, and clearing it would cost a launch. So a ready result is marked by
-  // a value that garbage does not hold, and its reader wipes the mark.
+  // A logit is `unit` times a peak, and `gain` multiplies the output.
+  DEVICE void finish(const Destination& to, float unit, float gain) {
+    RowTotal total = total_of(peak_ * unit, to.is_live ? sum_ : 0, to.sink);
+    for_each_four([&](float4& x, int column) {
+      // A row that saw nothing is zero, whatever the values that it passed over held.
+      store(to.out + column, total.factor == 0 ? float4{} : times(x, total.factor * gain));
+    });
+    if (lane() == 0) *to.lse = total.lse;
+    if (kBias && lane() == 0) *to.lse_error = total.lse_error;
+  }
+
+ private:
+  static DEVICE int lane() { return threadIdx.x % kLanes; }
+
+  static DEVICE float4 times(float4 x, float y) {
+    return make_float4(x.x * y, x.y * y, x.z * y, x.w * y);
+  }
+
+  template <class T>
+  static DEVICE void store(T* target, float4 x) {
+    if constexpr (kSame<T, float>) {
+      *reinterpret_cast<float4*>(target) = x;
+    } else {
+      *reinterpret_cast<uint2*>(target) =
+          make_uint2(ptx::pack<T>(x.x, x.y), ptx::pack<T>(x.z, x.w));
+    }
+  }
+
+  template <class Visit>
+  DEVICE void for_each_four(Visit&& visit) {
+#pragma unroll
+    for (int j = 0; j < kFours; ++j) {
+      int column = 4 * (j * kLanes + lane());
+      if (4 * (j + 1) * kLanes <= kValueDim || column < kValueDim) visit(values_[j], column);
+    }
+  }
+
+  float peak_ = -infinity(), sum_ = 0;
+  float4 values_[kFours] = {};
+};
+
+// The way partial results pass between blocks: a record of scratch for each block of the launch.
+//
+// Scratch starts as garbage, and clearing it would cost a launch. So a ready result is marked by a
+// value that garbage does not hold, and its reader wipes the mark.
+class Exchange {
+ public:
+  DEVICE explicit Exchange(const Tensor& scratch) : scratch_(scratch) {}
+
+  DEVICE PartialRow* own_result() const { return result_of(blockIdx.x); }
+
+  // One thread calls it, after a barrier with all that wrote the result.
+  DEVICE void hand_on() const { ptx::store_release(flag_of(blockIdx.x), kReady); }
+
+  // Copies the results of the `count` blocks before this one that lie `stride` apart. They are
+  // dealt out to kWarps warps, which start each copy as soon as they can.
+  template <int kWarps>
+  DEVICE void fetch(PartialRow* target, int rows, int count, int stride, int warp) const {
+    auto child_of = [&](int lane) { return warp + kWarps * lane; };
+    auto block_of = [&](int lane) { return int(blockIdx.x) - (child_of(lane) + 1) * stride; };
+    bool is_awaited = child_of(lane_index()) < count;
+    while (__any_sync(kAllLanes, is_awaited)) {
+      u64* flag = flag_of(block_of(lane_index()));
+      bool is_ready = is_awaited && ptx::load_acquire(flag) == kReady;
+      if (is_ready) *flag = 0, is_awaited = false;
+      __syncwarp();
+      for (u32 ready = __ballot_sync(kAllLanes, is_ready); ready; ready &= ready - 1) {
+        int lane = __ffs(ready) - 1;
+        const u8* source = reinterpret_cast<const u8*>(result_of(block_of(lane)));
+        u32 address = ptx::shared_address(target + child_of(lane) * rows);
+#pragma unroll 1
+        for (int i = 16 * lane_index(); i < rows * int(sizeof(PartialRow)); i += 4 * 512) {
+#pragma unroll
+          for (int j = 0; j < 4 * 512; j += 512) {
+            if (i + j < rows * int(sizeof(PartialRow))) {
+              ptx::copy_async(address + i + j, source + i + j, true);
+            }
+          }
+        }
+      }
+    }
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+  }
+
+ private:
   static constexpr u64 kReady = 0xc6a4e1d35b7f2908;
   static constexpr int kFlagBytes = 128;
-  static constexpr int kQuads = kValueDim / 4;
-
-  static DEVICE void meet() { ptx::barrier_sync(kBarrier, kWorkers); }
 
   DEVICE u64* flag_of(int block) const {
     return reinterpret_cast<u64*>(static_cast<u8*>(scratch_.data) + block * scratch_.row_stride);
@@ -96,103 +189,57 @@ class Combiner {
     return reinterpret_cast<PartialRow*>(flag_of(block) + kFlagBytes / sizeof(u64));
   }
 
-  // The children are dealt out to the warps. A warp's lanes wait for one each.
-  DEVICE void fetch(PartialRow* target, int children, int stride) const {
-    constexpr int kWarps = kWorkers / 32;
-    int warp = worker_ / 32;
-    auto block_of = [&](int child) { return int(blockIdx.x) - (child + 1) * stride; };
-    if (int child = warp + kWarps * lane_index(); child < children) {
-      u64* flag = flag_of(block_of(child));
-      while (ptx::load_acquire(flag) != kReady) {
-      }
-      *flag = 0;
-    }
-    __syncwarp();
-    for (int child = warp; child < children; child += kWarps) {
-      const u8* source = reinterpret_cast<const u8*>(result_of(block_of(child)));
-      u32 address = ptx::shared_address(target + child * rows_);
-      for (int i = 16 * lane_index(); i < rows_ * int(sizeof(PartialRow)); i += 16 * 32) {
-        ptx::copy_async(address + i, source + i, true);
-      }
-    }
-    ptx::commit_copies();
-    ptx::wait_copies<0>();
-  }
-
-  // Gives every partial row its weight, and writes the merged rows' statistics.
-  DEVICE void weigh(int count, Goal goal) const {
-    for (int row = worker_; row < rows_; row += kWorkers) {
-      PartialRow* first = parts_ + row;
-      int query = piece_.rows.query(row), head = piece_.rows.head(row);
-      float sink = sink_of(call_, piece_.batch, head);
-      float peak = -infinity(), sum = 0;
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) peak = fmaxf(peak, first[i * rows_].peak);
-      float origin = peak == -infinity() ? 0 : peak;
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) {
-        PartialRow& part = first[i * rows_];
-        part.weight = ptx::exp2((part.peak - origin) * (unit_ * kLog2E));
-        sum = fmaf(part.weight, part.sum, sum);
-      }
-      if (goal == Goal::kOutput) {
-        bool is_live = query < piece_.visibility.queries;
-        RowTotal total = total_of(peak * unit_, is_live ? sum : 0, is_live ? sink : -infinity());
-        store_lse(call_, piece_.batch, head, query, total);
-        first->factor = total.factor * (kDropout ? call_.dropout_gain : 1);
-      } else {
-        PartialRow& merged = goal == Goal::kKeep ? *first : result_of(blockIdx.x)[row];
-        merged.peak = peak, merged.sum = sum;
-      }
-    }
-  }
-
-  DEVICE void merge(int count, Goal goal) const {
-    for (int item = worker_; item < rows_ * kQuads; item += kWorkers) {
-      int row = item / kQuads, column = item % kQuads * 4;
-      PartialRow* first = parts_ + row;
-      float4 merged = make_float4(0, 0, 0, 0);
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) {
-        const PartialRow& part = first[i * rows_];
-        float4 four = *reinterpret_cast<const float4*>(part.values + column);
-        merged =
-            make_float4(fmaf(part.weight, four.x, merged.x), fmaf(part.weight, four.y, merged.y),
-                        fmaf(part.weight, four.z, merged.z), fmaf(part.weight, four.w, merged.w));
-      }
-      if (goal == Goal::kOutput) {
-        store(piece_.batch.at<Element>(call_.out, piece_.rows.head(row), piece_.rows.query(row)) +
-                  column,
-              merged, first->factor);
-      } else {
-        PartialRow& target = goal == Goal::kKeep ? *first : result_of(blockIdx.x)[row];
-        *reinterpret_cast<float4*>(target.values + column) = merged;
-      }
-    }
-  }
-
-  // A row that saw nothing is zero, whatever the values that it passed over held.
-  template <class T>
-  static DEVICE void store(T* target, float4 x, float factor) {
-    x = factor == 0 ? make_float4(0, 0, 0, 0)
-                    : make_float4(x.x * factor, x.y * factor, x.z * factor, x.w * factor);
-    if constexpr (kSame<T, float>) {
-      *reinterpret_cast<float4*>(target) = x;
-    } else {
-      *reinterpret_cast<uint2*>(target) =
-          make_uint2(ptx::pack<T>(x.x, x.y), ptx::pack<T>(x.z, x.w));
-    }
-  }
-
-  const Call& call_;
-  const Piece& piece_;
   const Tensor& scratch_;
-  int stride_;
-  PartialRow* parts_;
-  int rows_;
-  u32 fan_in_;
-  float unit_;
-  int worker_;
 };
+
+// The shape of the tree. The blocks of neighbouring parts lie `stride` apart.
+struct Tree {
+  u32 stride;
+  Divisor fan_in;
+};
+
+// Finishes a piece from the kOwn partial results that the callers have just written in `parts`:
+// shared memory with room for `fan_in` - 1 more. kWorkers threads call it, in whole warps that meet
+// at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
+template <int kWorkers, int kBarrier, int kOwn, int kLanes>
+DEVICE void combine(const Piece& piece, const Destination* destinations, PartialRow* parts,
+                    const Exchange& exchange, const Tree& tree, float unit, float gain,
+                    int worker) {
+  constexpr int kAtOnce = MergedRow<kLanes>::kFours <= 2 ? 8 : 2;
+  int rows = piece.rows.count();
+  bool is_root = piece.split.after == 0;
+  // On each level of the tree: the parts that are left, and the blocks between them.
+  u32 before = piece.split.before, after = piece.split.after, stride = tree.stride;
+  auto is_parent = [&] { return before > 0 && after % tree.fan_in == 0; };
+  for (int own = kOwn;; own = 1, stride *= tree.fan_in.value) {
+    int children = is_parent() ? min(before, tree.fan_in.value - 1) : 0;
+    before = children ? before / tree.fan_in : 0, after = after / tree.fan_in;
+    bool goes_on = is_parent();
+    PartialRow* theirs = parts + kOwn * rows;
+    if (children) exchange.fetch<kWorkers / 32>(theirs, rows, children, stride, worker / 32);
+    ptx::barrier_sync(kBarrier, kWorkers);
+
+#pragma unroll 1
+    for (int first = worker / 32 * (32 / kLanes); first < rows; first += kWorkers / kLanes) {
+      int row = min(first + lane_index() / kLanes, rows - 1);
+      MergedRow<kLanes> merged;
+      merged.template absorb<kOwn>(parts + row, rows, own, unit * kLog2E);
+#pragma unroll 1
+      for (int i = 0; i < children; i += kAtOnce) {
+        merged.template absorb<kAtOnce>(theirs + i * rows + row, rows, children - i, unit * kLog2E);
+      }
+      __syncwarp();  // the row may be written in place
+      if (first + lane_index() / kLanes >= rows) continue;
+      if (is_root && !goes_on) {
+        merged.finish(destinations[row], unit, gain);
+      } else {
+        merged.write((goes_on ? parts : exchange.own_result())[row]);
+      }
+    }
+    ptx::barrier_sync(kBarrier, kWorkers);
+    if (!goes_on) break;
+  }
+  if (!is_root && worker == 0) exchange.hand_on();
+}
 
 }  // namespace sdpa

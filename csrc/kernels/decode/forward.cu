@@ -15,7 +15,7 @@ struct Params {
   Call call;
   Schedule schedule;
   Divisor page_size;
-  int fan_in;
+  Tree tree;
 };
 
 constexpr int kCrewThreads = 2 * kBlockQ;
@@ -27,12 +27,15 @@ struct Stage {
   Tile<Element, kSlice, kValueDim> values;
 };
 
-union Shared {
-  struct {
-    Tile<Element, kBlockQ, kHeadDim> queries;
-    Stage rings[kCrews][kStages];
-  } tiles;
-  PartialRow parts[kSharedBytes / sizeof(PartialRow)];
+struct Shared {
+  Destination destinations[kBlockQ];
+  union {
+    struct {
+      Tile<Element, kBlockQ, kHeadDim> queries;
+      Stage rings[kCrews][kStages];
+    } tiles;
+    PartialRow parts[(kSharedBytes - sizeof(destinations)) / sizeof(PartialRow)];
+  };
 };
 
 constexpr int kOutputs = decltype(Stage::values)::kWidth / 2;
@@ -65,7 +68,7 @@ class Loader {
     look_ahead();
   }
 
-  // Starts to copy the next slice, if there is one, and commits a group either way.
+  // Starts to copy the next slice, if there is one.
   DEVICE Block fill(Stage& stage) {
     Block slice = next_;
     if (slice.exists()) {
@@ -73,7 +76,6 @@ class Loader {
       stage.values.template load<kCrewThreads>(thread_, rows_of(call_.value));
       look_ahead();
     }
-    ptx::commit_copies();
     return slice;
   }
 
@@ -179,13 +181,6 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
   Shared& shared = ptx::shared_memory<Shared>();
   Stage* ring = shared.tiles.rings[seat.crew];
 
-  shared.tiles.queries.load<kThreads>(threadIdx.x, [&](int row) {
-    int query = rows.query(row);
-    return RowSource<Element>{piece.batch.at<const Element>(call.query, rows.head(row), query),
-                              row < rows.count() && query < piece.visibility.queries};
-  });
-  ptx::commit_copies();
-
   int first_key = piece.keys.begin + seat.crew * kSlice;
   BlockWalk walk(ceil_div(piece.keys.size(), kCrews * kSlice), [&](int index) {
     int key = first_key + index * (kCrews * kSlice);
@@ -199,11 +194,25 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
     for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
     queue[kStages - 1] = loader.fill(ring[stage]);
   };
+  // Keys come first: the sooner memory is busy, the sooner the call ends.
+  refill(0);
+  shared.tiles.queries.load<kThreads>(threadIdx.x, [&](int row) {
+    int query = rows.query(row);
+    return RowSource<Element>{piece.batch.at<const Element>(call.query, rows.head(row), query),
+                              row < rows.count() && query < piece.visibility.queries};
+  });
+  ptx::commit_copies();
 #pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) refill(stage);
+  for (int stage = 1; stage < kStages; ++stage) {
+    refill(stage);
+    ptx::commit_copies();
+  }
+  if (int row = threadIdx.x; row < rows.count()) {
+    shared.destinations[row] = Destination::of(call, piece, row);
+  }
 
   Attention attention(call, piece, seat.strip);
-  ptx::wait_copies<kStages>();
+  ptx::wait_copies<kStages - 1>();
   shared.tiles.queries.round<kThreads>(threadIdx.x);
   __syncthreads();
   auto queries = hold_if_small(rows_of(shared.tiles.queries, 16 * seat.strip));
@@ -216,14 +225,15 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
     attention.add(queries, ring[stage], loader.key_of(queue[0]), queue[0].cover);
     seat.meet_crew();
     refill(stage);
+    ptx::commit_copies();
   }
 
   __syncthreads();  // the partial results take the tiles' place
   write_strip(shared.parts + seat.crew * rows.count() + 16 * seat.strip,
               rows.count() - 16 * seat.strip, attention.out[0], attention.softmax);
-  Combiner<kThreads, 0>(call, piece, params.partials, params.schedule.team_size.value, shared.parts,
-                        params.fan_in, attention.rules.unit, threadIdx.x)
-      .run(kCrews);
+  combine<kThreads, 0, kCrews, kRowLanes>(
+      piece, shared.destinations, shared.parts, Exchange(params.partials), params.tree,
+      attention.rules.unit, kDropout ? call.dropout_gain : 1, threadIdx.x);
 }
 
 }  // namespace sdpa

@@ -55,7 +55,8 @@ struct Schedule {
   Divisor teams;        // for each pool
   Divisor query_tiles;  // for each batch entry
   u32 tile_queries, group;
-  u32 tasks, pool_size;
+  u32 tasks;
+  u32 pool_size;  // so few that a pool's cost times its teams stays below 2^31
   u32 task_cost;  // in steps: what starting and finishing a task costs
 
   // Calls `run(piece)` for each of the block's pieces. Every thread of the block takes part.
@@ -111,14 +112,16 @@ struct Schedule {
       return i < count ? int(task_cost + max(steps_of(whole(call, first_task + i)), 1u)) : 0;
     };
     int own = 0, total = 0;
+#pragma unroll 1
     for (int first = 0; first < count; first += 32) total += own = cost(first + lane_index());
     total = __reduce_add_sync(kAllLanes, total);
 
     // With little work, fewer teams: no stretch is empty, and equal tasks are cut alike.
-    u32 busy = min(teams.value, count * max(total / (count * (task_cost + 1)), 1u));
+    u32 busy = teams.value, least = count * (task_cost + 1);
+    if (total < busy * (task_cost + 1) + least) busy = min(busy, total / least * count);
     if (team >= busy) return;
-    Span stretch = {int(u64(team) * total / busy), int(u64(team + 1) * total / busy)};
-    auto team_at = [&](int step) { return int((u64(step + 1) * busy - 1) / total); };
+    Span stretch = {int(team * total / busy), int((team + 1) * total / busy)};
+    auto team_at = [&](int step) { return int(((step + 1) * busy - 1) / total); };
 
     int last = (count - 1) & -32;
     for (int first = last, end = total; end > stretch.begin; first -= 32) {
