@@ -105,19 +105,18 @@ def _paginate(w: Workload, page_size: int, inputs: Inputs) -> dict[str, Any]:
     }
 
 
+def our_arguments(w: Workload, inputs: Inputs) -> dict[str, Any]:
+    """The keywords of jax_sdpa.attention for a workload."""
+    offset = 0
+    if w.is_decode and w.causal:
+        offset = (inputs.lengths if w.lengths else w.kv_len) - w.q_len
+    beyond = {"query_offset": offset, "segment_ids": inputs.segments, "logits_soft_cap": w.soft_cap}
+    return standard_arguments(w, inputs) | beyond
+
+
 def _ours(page_size: int | None, options: dict[str, Any], w: Workload, train: bool):
     def attend(inputs: Inputs) -> jax.Array:
-        offset = 0
-        if w.is_decode and w.causal:
-            offset = (inputs.lengths if w.lengths else w.kv_len) - w.q_len
-        return jax_sdpa.attention(
-            *inputs[:3],
-            **standard_arguments(w, inputs),
-            query_offset=offset,
-            segment_ids=inputs.segments,
-            logits_soft_cap=w.soft_cap,
-            **options,
-        )
+        return jax_sdpa.attention(*inputs[:3], **our_arguments(w, inputs), **options)
 
     def attend_pages(inputs: Inputs) -> jax.Array:
         return jax_sdpa.paged_attention(*inputs[:3], inputs.page_table, inputs.lengths, **options)

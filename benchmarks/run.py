@@ -49,6 +49,27 @@ _PACKAGES = (
 )
 
 
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workloads", nargs="+", default=["*"], metavar="PATTERN", help="names, with wildcards")
+    add("--groups", nargs="+", default=workloads.GROUPS, choices=workloads.GROUPS)
+    add("--passes", nargs="+", default=["fwd", "train"], choices=["fwd", "train"])
+    add("--dtype", default="bfloat16", choices=list(checking.TOLERANCES))
+    add("--compile-only", action="store_true", help="fill the caches, and time nothing")
+
+
+def chosen_workloads(
+    parser: argparse.ArgumentParser, options: argparse.Namespace
+) -> list[workloads.Workload]:
+    try:
+        chosen = workloads.load(options.workloads, options.groups, options.dtype)
+    except ValueError as error:
+        parser.error(str(error))
+    if not any(name in options.passes for workload in chosen for name in workload.passes):
+        parser.error("no workload has one of those names, groups and passes")
+    return chosen
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.run",
@@ -56,10 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", default=["*"], metavar="PATTERN", help="names, with wildcards")
-    add("--groups", nargs="+", default=workloads.GROUPS, choices=workloads.GROUPS)
-    add("--passes", nargs="+", default=["fwd", "train"], choices=["fwd", "train"])
-    add("--dtype", default="bfloat16", choices=list(checking.TOLERANCES))
+    add_workload_options(parser)
     usual = [name for name, peer in PEERS.items() if peer.by_default]
     add("--peers", nargs="*", default=usual, choices=[*PEERS, "all"], help="default: %(default)s")
     add(
@@ -71,7 +89,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--output", type=pathlib.Path, default="results/benchmark.json", help="%(default)s")
     add("--kernels", action="store_true", help="print every contender's time by kernel")
-    add("--compile-only", action="store_true", help="fill the caches, and time nothing")
     return parser
 
 
@@ -103,7 +120,7 @@ def _save(run: dict[str, Any], path: pathlib.Path) -> None:
     path.with_suffix(".md").write_text(tables.markdown(run))
 
 
-def _require_gpu() -> None:
+def require_gpu() -> None:
     # PyTorch's peers need some of the card's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.default_backend() != "gpu":
@@ -113,16 +130,14 @@ def _require_gpu() -> None:
 def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    chosen = chosen_workloads(parser, options)
     try:
-        chosen = workloads.load(options.workloads, options.groups, options.dtype)
         ours = {tables.our_title(settings): parse_ours(settings) for settings in options.ours}
     except (TypeError, ValueError) as error:
         parser.error(str(error))
-    if not any(name in options.passes for workload in chosen for name in workload.passes):
-        parser.error("no workload has one of those names, groups and passes")
     if options.output.suffix != ".json":
         parser.error(f"--output must end in .json, got {options.output}")
-    _require_gpu()
+    require_gpu()
     options.output.parent.mkdir(parents=True, exist_ok=True)
 
     peers = _installed_peers(options.peers)

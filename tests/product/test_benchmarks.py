@@ -165,7 +165,7 @@ def test_the_command_writes_results_and_fails_when_we_do(cheap_method, monkeypat
     def broken(*args, **kwargs):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr(run, "_require_gpu", lambda: None)
+    monkeypatch.setattr(run, "require_gpu", lambda: None)
     monkeypatch.setattr(workloads, "load", lambda *selection: [DECODE])
     monkeypatch.setattr(jax_sdpa, "attention", broken)
     assert run.main(["--peers", "xla", "--output", str(tmp_path / "new" / "out.json")]) == 1

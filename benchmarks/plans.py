@@ -1,0 +1,106 @@
+"""Times the default plan of each workload beside every other candidate.
+
+The fwd rows vary the forward tiling, and the train rows the backward one.
+"""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from benchmarks import measure, run
+from benchmarks.contender import Contender, Variant, our_arguments
+from benchmarks.workloads import Inputs, Workload, input_shapes
+from jax_sdpa.arguments import abstract_operands, to_operands
+from jax_sdpa.cuda import backend, device, plan
+from jax_sdpa.cuda.tiling import Plan, Tiling
+from jax_sdpa.validation import check_call
+
+
+def candidates(w: Workload, train: bool) -> list[Plan]:
+    """The default plan, then those that differ from it in the pass under test."""
+    shapes = input_shapes(w)
+    problem, arguments = check_call(*shapes[:3], **our_arguments(w, shapes))
+    operands = abstract_operands(problem, arguments)
+    first, *others = plan.candidates(problem, operands, device.current_target())
+    return [first, *(x for x in others if (x.forward == first.forward) == train)]
+
+
+def _label(tiling: Tiling) -> str:
+    fields = [f"{name}={getattr(tiling, name)}" for name in ("stages", "pack", "splits")]
+    options = [f"{name}={value}" for name, value in tiling.options]
+    return " ".join([tiling.kernel, f"{tiling.block_q}x{tiling.block_kv}", *fields, *options])
+
+
+def _contender(index: int, w: Workload, train: bool) -> list[Variant]:
+    """The candidate of that rank, if there are so many."""
+    plans = candidates(w, train)
+    if index >= len(plans):
+        return []
+    chosen = plans[index]
+
+    def attend(inputs: Inputs) -> tuple[jax.Array, ...]:
+        problem, arguments = check_call(*inputs[:3], **our_arguments(w, inputs))
+        operands = to_operands(problem, arguments)
+        results = backend.forward(problem, operands, chosen.forward)
+        if not train:
+            return (results.out,)
+        problem = dataclasses.replace(problem, bias_gradient=w.bias is not None)
+        gradients = backend.backward(
+            problem, operands, results, inputs.d_out, None, chosen.backward
+        )
+        return (results.out, *(x for x in gradients if x is not None))
+
+    compiled = jax.jit(attend).lower(input_shapes(w)).compile()
+    label = _label(chosen.backward if train else chosen.forward)
+    return [Variant(lambda inputs: lambda: jax.block_until_ready(compiled(inputs)), label)]
+
+
+def report(row: dict[str, Any], show_all: bool = False) -> tuple[float, str]:
+    """The default's time over the best one, and the lines to print. It is NaN if a plan failed."""
+    title = f"{row['workload']['name']:<24}{row['pass']:<6}"
+    results = [x for x in row["results"].values() if x]
+    if failures := [x["failed"] for x in results if "failed" in x]:
+        return float("nan"), f"{title}{len(failures)} of {len(results)} plans failed: {failures[0]}"
+    default, ranked = results[0], sorted(results, key=lambda x: x["microseconds"])
+    ratio = default["microseconds"] / ranked[0]["microseconds"]
+    lines = [f"{title}{default['microseconds']:9.1f} us, {ratio:.3f} of the best of {len(results)}"]
+    for x in ranked if show_all else ranked[: ranked[0] is not default]:
+        lines.append(f"{'default' * (x is default):>30}{x['microseconds']:9.1f} us, {x['variant']}")
+    return ratio, "\n".join(lines)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.plans", description=__doc__)
+    run.add_workload_options(parser)
+    parser.add_argument("--all", action="store_true", help="print every candidate's time")
+    options = parser.parse_args(arguments)
+    chosen = run.chosen_workloads(parser, options)
+    run.require_gpu()
+
+    most = max(len(candidates(w, name == "train")) for w in chosen for name in w.passes)
+    contenders: dict[str, Contender] = {
+        str(index): functools.partial(_contender, index) for index in range(most)
+    }
+    prepared = measure.prepare(chosen, contenders, options.passes)
+    if options.compile_only:
+        return 0
+    ratios = []
+    for row in measure.measure(prepared):
+        ratio, text = report(row, options.all)
+        ratios.append(ratio)
+        print(text, flush=True)
+    if not all(ratio >= 1 for ratio in ratios):
+        return 1
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nThe default takes {mean:.3f} of the best plan's time, in geometric mean.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
