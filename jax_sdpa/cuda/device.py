@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 import jax
@@ -22,8 +23,9 @@ def native() -> ModuleType:
         return importlib.import_module("jax_sdpa._native")
     except ImportError as error:
         raise Unavailable(
-            f"jax_sdpa's native module is missing ({error}): on Linux, install a C++20 compiler "
-            "(such as g++ 11 or later) and the Python headers, then install jax_sdpa again"
+            f"jax_sdpa's native module is missing from {Path(__file__).parents[1]} ({error}): on "
+            "Linux, install a C++20 compiler (such as g++ 11 or later) and the Python headers, "
+            "then install jax_sdpa again, with pip install -e if that folder is a clone"
         ) from error
 
 
