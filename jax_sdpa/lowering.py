@@ -1,7 +1,6 @@
 """Chooses the back end of each pass, once the platform is known."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_sdpa import xla
+from jax_sdpa import sharding, xla
 from jax_sdpa.cuda import ffi  # noqa: F401  (registers the target that exported programs call)
 from jax_sdpa.problem import Operands, Problem, Sizes
 
@@ -18,10 +17,10 @@ from jax_sdpa.problem import Operands, Problem, Sizes
 KERNEL_PLATFORMS = {"cuda"}
 
 
-def register(primitive: Primitive, pass_name: str) -> None:
-    """Lowers `primitive` to the back ends' function of that name, on every platform."""
+def register(primitive: Primitive) -> None:
+    """Lowers `primitive` to its pass in a back end, on every platform."""
     for platform in ("cuda", "cpu", None):
-        rule = functools.partial(_lower, pass_name, platform)
+        rule = functools.partial(_lower, platform)
         mlir.register_lowering(primitive, rule, platform=platform)
 
 
@@ -40,7 +39,7 @@ def choose(
     if problem.implementation == "xla":
         return on_xla('implementation="xla" was asked for', False)
     if platform in KERNEL_PLATFORMS:
-        if _is_empty(Sizes.of(operands)):
+        if Sizes.of(operands).is_empty:
             return on_xla("an axis is empty", False)
         # Only programs for NVIDIA GPUs pay for importing the CUDA back end.
         from jax_sdpa.cuda import backend, plan
@@ -57,11 +56,6 @@ def choose(
     return on_xla(reason, platform in KERNEL_PLATFORMS)
 
 
-def _is_empty(sizes: Sizes) -> bool:
-    lengths = (sizes.queries, sizes.keys, sizes.heads, sizes.head_dim, sizes.value_dim)
-    return math.prod((*sizes.batch, *lengths)) == 0
-
-
 @functools.cache
 def warn_once(reason: str) -> None:
     warnings.warn(
@@ -72,26 +66,40 @@ def warn_once(reason: str) -> None:
     )
 
 
+def _fall_back(reason: str, unexpected: bool) -> Any:
+    if unexpected:
+        warn_once(reason)
+    return xla
+
+
+def _run_on_device(
+    problem: Problem, platform: str | None, arguments: sharding.Arguments
+) -> sharding.Outputs:
+    """Traces a pass on one device's arrays, whose shapes decide the back end and its plan."""
+
+    def run(backend: Any) -> sharding.Outputs:
+        if arguments.results is None:
+            return backend.forward(problem, arguments.operands)
+        return backend.backward(problem, *arguments)
+
+    return choose(problem, arguments.operands, platform, run, lambda *why: run(_fall_back(*why)))
+
+
+_router = sharding.Router(_run_on_device)
+
+
 def _lower(
-    pass_name: str,
-    platform: str | None,
-    ctx: mlir.LoweringRuleContext,
-    *values: Any,
-    problem: Problem,
-    tree: Any,
+    platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, problem: Problem, tree: Any
 ) -> Any:
     def traced(*arrays: jax.Array) -> list[jax.Array]:
-        operands, *others = tree.unflatten(arrays)
-
-        def run(backend: Any) -> Any:
-            return getattr(backend, pass_name)(problem, operands, *others)
-
-        def fall_back(reason: str, unexpected: bool) -> Any:
-            if unexpected:
-                warn_once(reason)
-            return run(xla)
-
-        return jax.tree.leaves(choose(problem, operands, platform, run, fall_back))
+        arguments = sharding.Arguments(*tree.unflatten(arrays))
+        operands = arguments.operands
+        # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
+        chosen = choose(
+            problem, operands, platform, lambda cuda: cuda.plan_for(problem, operands), _fall_back
+        )
+        outputs = _router.run(problem, platform, arguments, ctx.module_context, chosen is not xla)
+        return jax.tree.leaves(outputs)
 
     # Back ends work on local data, and need not track along which mesh axes it varies.
     avals: Any = ctx.avals_in

@@ -24,7 +24,7 @@ class Pass:
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = _refuse_derivative
-        lowering.register(primitive, name)
+        lowering.register(primitive)
 
     def __call__(self, problem: Problem, *arguments: Any) -> Any:
         arrays, tree = jax.tree.flatten(arguments)

@@ -12,6 +12,7 @@ operand may have size 1 on a batch axis, which broadcasts; results and gradients
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -120,6 +121,11 @@ class Sizes:
         batched = [x for x in operands._replace(residual_out=None) if x is not None]
         full_batch = jnp.broadcast_shapes(*(x.shape[: len(batch)] for x in batched))
         return cls(full_batch, queries, keys, heads, key_heads, head_dim, value_dim)
+
+    @property
+    def is_empty(self) -> bool:
+        lengths = (self.queries, self.keys, self.heads, self.head_dim, self.value_dim)
+        return math.prod((*self.batch, *lengths)) == 0
 
     @property
     def group(self) -> int:

@@ -1,5 +1,7 @@
 """Moves one number a row between [*b, T, N] and the caller's residual layout, in plain JAX."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -11,7 +13,13 @@ def store(problem: Problem, rows: jax.Array, buffer: jax.Array | None) -> jax.Ar
     residual = rows.transpose(problem.residual_axes(rows.ndim - 2))
     if buffer is None:
         return residual
-    return jax.lax.dynamic_update_slice(buffer, residual, _corner(problem, rows.ndim))
+    update = functools.partial(
+        jax.lax.dynamic_update_slice, start_indices=_corner(problem, rows.ndim)
+    )
+    if (sharding := jax.typeof(buffer).sharding).mesh.explicit_axes:
+        # The window need not be sharded like the buffer.
+        update = jax.sharding.auto_axes(update, out_sharding=sharding)
+    return update(buffer, residual)
 
 
 def load(problem: Problem, residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -15,7 +15,7 @@ Aval = Any
 def forward_types(problem: Problem, operands: Operands) -> Results:
     sizes = Sizes.of(operands)
     rows = (*sizes.batch, sizes.queries, sizes.heads)
-    spec = (*_batch_spec(operands), *operands.query.sharding.spec[-3:-1])
+    spec = (*_batch_spec(operands, operands.query), *operands.query.sharding.spec[-3:-1])
     make = _TypeMaker(operands)
     axes = problem.residual_axes(len(sizes.batch))
     if operands.residual_out is None:
@@ -30,17 +30,14 @@ def forward_types(problem: Problem, operands: Operands) -> Results:
 
 
 def backward_types(problem: Problem, operands: Operands, *others: Any) -> Gradients:
-    batch, batch_spec = Sizes.of(operands).batch, _batch_spec(operands)
+    batch = Sizes.of(operands).batch
     make = _TypeMaker((operands, others))
 
     def gradient(x: Aval, full_axes: int = len(batch)) -> Aval:
         if x is None:
             return None
         shape = (*batch[:full_axes], *x.shape[full_axes:])
-        spec = [
-            x.sharding.spec[axis] if size == x.shape[axis] else batch_spec[axis]
-            for axis, size in enumerate(shape)
-        ]
+        spec = (*_batch_spec(operands, x)[:full_axes], *x.sharding.spec[full_axes:])
         return make(shape, x.dtype, spec)
 
     return Gradients(
@@ -58,13 +55,20 @@ def varying_axes(avals: Any) -> frozenset[Any]:
     return frozenset().union(*(x.mat.varying for x in jax.tree.leaves(avals)))
 
 
-def _batch_spec(operands: Operands) -> list[Any]:
-    """How the batch axes are sharded: as the query, or on an axis it lacks, as another operand."""
+def _batch_spec(operands: Operands, model: Aval) -> list[Any]:
+    """How the batch axes are sharded: as `model`, or on an axis it lacks, as another operand."""
+
+    def names(*entries: Any) -> set[Any]:
+        return set(jax.tree.leaves(entries))
+
     arrays = jax.tree.leaves(operands._replace(residual_out=None))
-    return [
-        next((x.sharding.spec[axis] for x in arrays if x.shape[axis] != 1), None)
-        for axis in range(operands.query.ndim - 3)
-    ]
+    spec, batch_rank = list(model.sharding.spec), operands.query.ndim - 3
+    for axis in range(batch_rank):
+        if model.shape[axis] == 1:
+            entry = next((x.sharding.spec[axis] for x in arrays if x.shape[axis] != 1), None)
+            # A mesh axis splits only one axis of an array.
+            spec[axis] = None if names(entry) & names(*spec) else entry
+    return spec[:batch_rank]
 
 
 class _TypeMaker:

@@ -1,0 +1,172 @@
+"""Auto mesh axes, while lowering: a call that stands for a pass until XLA has chosen shardings.
+
+Its configuration is the Problem as JSON, and partitioner.py replaces it while XLA compiles.
+`jax.experimental.custom_partitioning` works alike, but names its callback by a memory address, so
+its programs miss the persistent compilation cache and cannot be exported.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_sdpa.config import Config
+from jax_sdpa.cuda import compiler, device
+from jax_sdpa.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.sharding import labels, shard
+from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE, Arguments, Outputs
+
+# Exported programs hold the JSON and the order of the operands. A field may be added, with a
+# default; any other change needs a new name here.
+TARGET_NAME = "jax_sdpa_partition_v1"
+
+_RULER = "r"
+
+
+@dataclasses.dataclass(frozen=True)
+class Placeholder:
+    """A call with no arrays. Its operands are `arguments`, the key head table, and any ruler.
+
+    Inside a shard_map, XLA describes shardings for one group of devices only, and numbers them in
+    an order of its own. The ruler is an array with one element on each device of the group, in
+    mesh order, so its sharding translates those numbers.
+    """
+
+    problem: Problem
+    platform: str
+    arguments: Arguments
+    output_labels: Outputs
+    device_groups: list[list[int]] | None  # the devices in mesh order, for each manual position
+
+    @property
+    def input_labels(self) -> list[str]:
+        ruler = [] if self.device_groups is None else [_RULER]
+        return [*jax.tree.leaves(labels.of_arguments(self.problem, self.arguments)), HEADS, *ruler]
+
+    def to_json(self) -> str:
+        operands, results, _, d_residual = self.arguments
+        return json.dumps(
+            {
+                "problem": dataclasses.asdict(self.problem),
+                "platform": self.platform,
+                "operands": _present(operands),
+                "results": results and _present(results),
+                "d_residual": d_residual is not None,
+                "outputs": self.output_labels._asdict(),
+                "device_groups": self.device_groups,
+                # Never read. It keeps JAX's compilation cache from serving stale kernels.
+                "build": [_source_digest(), compiler.fingerprint(), _card(self.platform)],
+            }
+        )
+
+    @classmethod
+    def from_json(cls, text: bytes, arrays: Iterator[Shaped]) -> "Placeholder":
+        fields = json.loads(text)
+        problem = fields["problem"]
+        start = problem["residual_start"]
+        problem.update(config=Config(**problem["config"]), residual_start=start and tuple(start))
+        arguments = Arguments(Operands(**{name: next(arrays) for name in fields["operands"]}))
+        if fields["results"]:
+            results = Results(**{name: next(arrays) for name in fields["results"]})
+            d_out = next(arrays)
+            d_residual = next(arrays) if fields["d_residual"] else None
+            arguments = Arguments(arguments.operands, results, d_out, d_residual)
+        outputs = (Gradients if fields["results"] else Results)(**fields["outputs"])
+        return cls(
+            Problem(**problem), fields["platform"], arguments, outputs, fields["device_groups"]
+        )
+
+
+def run(problem: Problem, platform: str, arguments: Arguments) -> Outputs:
+    """Traces the placeholder of a pass."""
+    types = arguments.output_types(problem)
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = Sizes.of(arguments.operands)
+    inputs = [*jax.tree.leaves(arguments), shard.key_head_table(sizes)]
+    groups = None
+    if mesh.manual_axes:
+        free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+        order = [mesh.axis_names.index(name) for name in (*mesh.manual_axes, *free)]
+        ids = np.arange(mesh.size).reshape(mesh.axis_sizes).transpose(order)
+        groups = ids.reshape(-1, np.prod(ids.shape[-len(free) :])).tolist()
+        one_each = NamedSharding(mesh, PartitionSpec(tuple(free)))
+        inputs.append(jax.lax.with_sharding_constraint(jnp.arange(len(groups[0])), one_each))
+    output_labels = labels.of_outputs(problem, arguments.operands, types)
+    call = Placeholder(problem, platform, arguments, output_labels, groups)
+    flat_types, structure = jax.tree.flatten(types)
+    rule = _sharding_rule(
+        sizes, [(inputs, call.input_labels), (flat_types, jax.tree.leaves(output_labels))]
+    )
+    outputs = _placeholder_p.bind(*inputs, text=call.to_json(), rule=rule, types=tuple(flat_types))
+    return jax.tree.unflatten(structure, outputs)
+
+
+def _present(arrays: Operands | Results) -> list[str]:
+    return [name for name, array in arrays._asdict().items() if array is not None]
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _card(platform: str) -> str | None:
+    try:
+        return repr(device.current_target()) if platform == "cuda" else None
+    except device.Unavailable:
+        return None
+
+
+def _sharding_rule(sizes: Sizes, sides: list[tuple[list[Shaped], list[str]]]) -> str:
+    """Shardy's rule, which carries a sharding along the axes that bear the same letter."""
+    factors: dict[object, tuple[str, int]] = {}
+
+    def factor(letter: str, length: int) -> str:
+        # With groups, key heads stay apart from query heads. Shardy would split them over part of
+        # a mesh axis, which no caller's array is, and then gather them.
+        if letter == KEY_HEADS and sizes.group == 1:
+            letter = HEADS
+        index = len(factors)
+        name = chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+        return factors.setdefault(index if letter == WHOLE else letter, (name, length))[0]
+
+    def mapping(array: Shaped, label: str) -> str:
+        return f"[{', '.join(map(factor, label, array.shape))}]"
+
+    inputs, outputs = (", ".join(map(mapping, *side)) for side in sides)
+    lengths = ", ".join(f"{name}={length}" for name, length in factors.values())
+    whole = ", ".join(name for key, (name, _) in factors.items() if isinstance(key, int))
+    return (
+        f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{lengths}}} "
+        f"need_replication={{{whole}}}, custom>"
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: ir.Value, text: str, rule: str, types: Any
+) -> Any:
+    return jax.ffi.ffi_lowering(
+        TARGET_NAME,
+        api_version=2,
+        backend_config=text,
+        skip_ffi_layout_processing=True,
+        extra_attributes={"sdy.sharding_rule": ir.Attribute.parse(rule)},
+    )(ctx, *values)
+
+
+_placeholder_p = Primitive("jax_sdpa_partition")
+_placeholder_p.multiple_results = True
+_placeholder_p.def_abstract_eval(lambda *_, types, **__: types)
+mlir.register_lowering(_placeholder_p, _lower)

@@ -1,0 +1,117 @@
+"""Chooses how a pass reaches the devices: directly, in a shard_map, or by the partitioner."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+import jax
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from jax_sdpa import residuals
+from jax_sdpa.cuda import device
+from jax_sdpa.problem import Problem, Results, Sizes
+from jax_sdpa.sharding import explicit, labels, partitioner, placeholder
+from jax_sdpa.sharding.labels import Arguments, Outputs
+
+
+class Router:
+    """Spreads a function that runs a pass on one device over any mesh. There is only one."""
+
+    def __init__(self, local_pass: partitioner.LocalPass) -> None:
+        self._local_pass = local_pass
+        # Now, because a deserialised program is compiled without being lowered here.
+        self._registered = partitioner.register(local_pass)
+
+    def run(
+        self,
+        problem: Problem,
+        platform: str | None,
+        arguments: Arguments,
+        module: mlir.ModuleContext,
+        uses_kernels: bool,
+    ) -> Outputs:
+        """Traces a pass from within its lowering rule."""
+        sizes = Sizes.of(arguments.operands)
+        mesh = explicit.mesh_of(arguments)
+        partitioned = _auto_devices(module, mesh) > 1 and self._can_partition(
+            platform, sizes, module, uses_kernels
+        )
+
+        def on_auto_axes(problem: Problem, shards: Arguments) -> Outputs:
+            if partitioned and platform is not None:
+                return placeholder.run(problem, platform, shards)
+            return self._local_pass(problem, platform, shards)
+
+        def on_all_axes(problem: Problem, arguments: Arguments) -> Outputs:
+            run_pass = functools.partial(on_auto_axes, problem)
+            return explicit.run(run_pass, problem, arguments, mesh) if mesh else run_pass(arguments)
+
+        if (mesh or partitioned) and _buffer_splits_differently(problem, arguments, sizes):
+            return _run_beside_buffer(on_all_axes, problem, arguments)
+        return on_all_axes(problem, arguments)
+
+    def _can_partition(
+        self, platform: str | None, sizes: Sizes, module: mlir.ModuleContext, uses_kernels: bool
+    ) -> bool:
+        if not uses_kernels:
+            # XLA can split plain JAX by itself, if with collectives inside the loops. That is
+            # better for an exported program, which then needs nothing from this package.
+            exported = module.lowering_parameters.for_export
+            return platform in self._registered and not exported and not sizes.is_empty
+        # With no GPU here, the program is for another process to compile.
+        if platform in self._registered or (self._registered and not device.has_gpu()):
+            return True
+        warnings.warn(
+            f"jax_sdpa cannot register its partitioner with JAX {jax.__version__}, so on Auto mesh "
+            "axes every device computes the whole call. Use Explicit axes or shard_map.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+
+
+def _auto_devices(module: mlir.ModuleContext, explicit_mesh: AbstractMesh | None) -> int:
+    """Over how many devices XLA may split the call as it likes."""
+    if explicit_mesh:
+        return math.prod(explicit_mesh.shape[name] for name in explicit_mesh.auto_axes)
+    context = module.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        shape = context.mesh.shape
+        return math.prod(size for name, size in shape.items() if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def _buffer_splits_differently(problem: Problem, arguments: Arguments, sizes: Sizes) -> bool:
+    """Whether the residual is a window of a buffer that has more batch entries or heads."""
+    buffer = arguments.results.residual if arguments.results else arguments.operands.residual_out
+    if buffer is None:
+        return False
+    lengths = labels.letter_sizes(sizes)
+    axes = zip(labels.of_residual(problem, sizes), buffer.shape, strict=True)
+    return any(lengths.get(letter, length) != length for letter, length in axes)
+
+
+def _run_beside_buffer(
+    run: Callable[[Problem, Arguments], Outputs],
+    problem: Problem,
+    arguments: Arguments,
+) -> Outputs:
+    """A device's rows may belong in another device's part of the buffer, so XLA moves them."""
+    plain = dataclasses.replace(problem, residual_layout="BTN", residual_start=None)
+    operands, results, d_out, d_residual = arguments
+    if results is None:
+        outputs = run(plain, Arguments(operands._replace(residual_out=None)))
+        assert isinstance(outputs, Results)
+        buffer = residuals.store(problem, outputs.residual, operands.residual_out)
+        return outputs._replace(residual=buffer)
+    rows = jax.typeof(results.out)
+    load = functools.partial(residuals.load, problem, shape=rows.shape[:-1])
+    if rows.sharding.mesh.explicit_axes:
+        load = jax.sharding.auto_axes(
+            load, out_sharding=rows.sharding.update(spec=jax.P(*rows.sharding.spec[:-1]))
+        )
+    results = results._replace(residual=load(results.residual))
+    return run(plain, Arguments(operands, results, d_out, jax.tree.map(load, d_residual)))
