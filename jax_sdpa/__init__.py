@@ -9,3 +9,6 @@ from jax_sdpa.explanation import explain as explain
 from jax_sdpa.merging import merge as merge
 from jax_sdpa.overriding import override as override
 from jax_sdpa.paged import paged_attention as paged_attention
+from jax_sdpa.parallel.api import context_parallel_attention as context_parallel_attention
+from jax_sdpa.parallel.order import unzigzag as unzigzag
+from jax_sdpa.parallel.order import zigzag as zigzag

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sdpa import primitives, residuals, result_types
 from jax_sdpa.problem import Gradients, Operands, Problem, Results
+
+Arrays = TypeVar("Arrays")
 
 CHECKPOINT_NAMES = ("jax_sdpa_out", "jax_sdpa_residual")
 
@@ -27,14 +29,19 @@ class _Saved:
 
 def attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """The output and the residual, both differentiable."""
+    return _attend(problem, vary_alike(reverse_only(operands)))
+
+
+def reverse_only(operands: Operands) -> Operands:
+    """Marks the differentiable operands, so that forward mode is refused with our reason."""
     differentiable = {
         name: jax.tree.map(primitives.reverse_only, getattr(operands, name))
         for name in (*Gradients._fields, "residual_out")
     }
-    return _attend(problem, vary_alike(operands._replace(**differentiable)))
+    return operands._replace(**differentiable)
 
 
-def vary_alike(operands: Operands) -> Operands:
+def vary_alike(operands: Arrays) -> Arrays:
     """Under shard_map, makes all operands vary along the same mesh axes.
 
     This must happen outside the custom VJP: its transpose is what sums the gradient of a
@@ -73,15 +80,21 @@ def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Op
         d_residual = None
     problem = dataclasses.replace(problem, bias_gradient=saved.bias_gradient)
     gradients = primitives.backward(problem, operands, results, d_out, d_residual)
-    named = {
-        name: _sum_to_shape(gradient, getattr(operands, name).shape)
-        for name, gradient in gradients._asdict().items()
-        if gradient is not None
-    }
+    named = to_cotangents(gradients, operands)
     if problem.residual_start is not None and d_residual is not None:
         overwritten = jnp.zeros_like(d_out[..., :0].sum(-1), jnp.float32)
-        named["residual_out"] = residuals.store(problem, overwritten, d_residual)
-    return (Operands(**named),)
+        named = named._replace(residual_out=residuals.store(problem, overwritten, d_residual))
+    return (named,)
+
+
+def to_cotangents(gradients: Gradients, operands: Operands) -> Operands:
+    """Gives each gradient its operand's shape and dtype."""
+    named = {}
+    for name, gradient in gradients._asdict().items():
+        if gradient is not None:
+            operand = getattr(operands, name)
+            named[name] = _sum_to_shape(gradient, operand.shape).astype(operand.dtype)
+    return Operands(**named)
 
 
 def _sum_to_shape(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,0 +1,231 @@
+"""Times each rank's compute in context-parallel causal attention, one rank at a time on one GPU.
+
+Transfers are left out: a rank meets its own shard in place of the others'. Everything else that a
+rank runs is timed, merges and reordering included. From these times it projects to real meshes.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import pathlib
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_sdpa
+from benchmarks import report, timing
+from jax_sdpa.arguments import to_operands
+from jax_sdpa.parallel.api import STRATEGIES
+from jax_sdpa.parallel.sequence import Ranks
+from jax_sdpa.validation import check_call
+
+PASSES = ("fwd", "train")
+# What one GPU is assumed to send in a second: within a host on NVLink, and between hosts.
+NVLINK_BYTES = 300e9
+NETWORK_BYTES = 40e9
+GPUS_PER_HOST = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    tokens: int = 131072
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+
+    def arrays(self, ranks: int) -> list[jax.ShapeDtypeStruct]:
+        """One rank's queries, keys, values and output cotangent."""
+        counts = (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        shapes = [(1, self.tokens // ranks, heads, self.head_dim) for heads in counts]
+        return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoneRank(Ranks):
+    """A rank with no peers. Barriers keep XLA from seeing that what arrives is what was sent."""
+
+    rank: Any = dataclasses.field(default=0, compare=False)
+
+    def index(self) -> jax.Array:
+        return self.rank
+
+    def shift(self, arrays: Any, steps: int) -> Any:
+        return jax.lax.optimization_barrier(arrays)
+
+    def gather(self, x: jax.Array, axis: int) -> jax.Array:
+        return jax.lax.optimization_barrier(jnp.concatenate([x] * self.count, axis))
+
+    def trade(self, x: jax.Array, split: int, join: int) -> jax.Array:
+        return jax.lax.optimization_barrier(jnp.concatenate(jnp.split(x, self.count, split), join))
+
+
+def unsharded(rank: jax.Array, *arrays: jax.Array, implementation: str) -> jax.Array:
+    return jax_sdpa.attention(*arrays, is_causal=True, implementation=implementation)
+
+
+def one_rank(
+    strategy: str, ranks: int, rank: jax.Array, *arrays: jax.Array, implementation: str
+) -> jax.Array:
+    problem, arguments = check_call(*arrays, is_causal=True, implementation=implementation)
+    # With all_to_all, every rank has the same work in contiguous order.
+    lone = LoneRank("context", ranks, strategy != "all_to_all", rank)
+    return STRATEGIES[strategy](lone, problem, to_operands(problem, arguments))[0]
+
+
+def run_pass(attend: Callable[..., jax.Array], name: str, rank: jax.Array, *arrays: jax.Array):
+    *operands, d_out = arrays
+    if name == "fwd":
+        return attend(rank, *operands)
+    out, pull_back = jax.vjp(functools.partial(attend, rank), *operands)
+    return out, pull_back(d_out)
+
+
+def prepare(
+    shape: Shape, meshes: Sequence[tuple[str, int]], every_rank: bool, implementation: str = "cuda"
+) -> dict[tuple[str, str, int, int], timing.Call]:
+    """A call for each pass, strategy, number of ranks and rank. The unsharded call has one rank."""
+
+    @functools.cache
+    def inputs(ranks: int) -> list[jax.Array]:
+        keys = jax.random.split(jax.random.key(0), 4)
+        return [
+            jax.random.normal(k, x.shape, x.dtype)
+            for k, x in zip(keys, shape.arrays(ranks), strict=True)
+        ]
+
+    def call(compiled: Any, ranks: int, rank: int) -> None:
+        jax.block_until_ready(compiled(np.int32(rank), *inputs(ranks)))
+
+    calls = {}
+    for name in PASSES:
+        for strategy, ranks in [("unsharded", 1), *meshes]:
+            attend = unsharded if ranks == 1 else functools.partial(one_rank, strategy, ranks)
+            attend = functools.partial(attend, implementation=implementation)
+            function = jax.jit(functools.partial(run_pass, attend, name))
+            compiled = function.lower(np.int32(0), *shape.arrays(ranks)).compile()
+            some = sorted({0, ranks // 2, ranks - 1})
+            for rank in range(ranks) if every_rank and ranks <= GPUS_PER_HOST else some:
+                calls[name, strategy, ranks, rank] = functools.partial(call, compiled, ranks, rank)
+    return calls
+
+
+def measure(calls: dict[Any, timing.Call], rounds: int) -> dict[Any, float]:
+    """Median milliseconds by the clock, which unlike CUPTI's kernels counts copies and gaps too."""
+    for call in {key[:3]: call for key, call in calls.items()}.values():
+        call()
+    samples: dict[Any, list[float]] = {key: [] for key in calls}
+    for index in range(rounds):
+        # A card slows as it draws power, so nobody always follows the same call.
+        for key in list(calls)[:: -1 if index % 2 else 1]:
+            start = time.perf_counter()
+            calls[key]()
+            samples[key].append(1e3 * (time.perf_counter() - start))
+    return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def summarize(shape: Shape, milliseconds: dict[tuple[str, str, int, int], float]) -> list[dict]:
+    """One row for each pass, strategy and number of ranks."""
+    rows = []
+    for name, strategy, ranks in dict.fromkeys(key[:3] for key in milliseconds if key[2] > 1):
+        times = {key[3]: x for key, x in milliseconds.items() if key[:3] == (name, strategy, ranks)}
+        whole, slowest = milliseconds[name, "unsharded", 1, 0], max(times.values())
+        row = {"pass": name, "strategy": strategy, "ranks": ranks, "rank_ms": times}
+        row |= {"unsharded_ms": whole, "ratio": slowest * ranks / whole}
+        if strategy == "ring":
+            forward = max(x for key, x in milliseconds.items() if key[:3] == ("fwd", "ring", ranks))
+            row["projected_ms"] = project(shape, ranks, forward, slowest - forward)
+        rows.append(row)
+    return rows
+
+
+def project(shape: Shape, ranks: int, forward_ms: float, backward_ms: float) -> float:
+    """A ring's time if each step takes the longer of its compute and its transfer."""
+    shard_bytes = 2 * shape.tokens // ranks * shape.kv_heads * shape.head_dim * 2
+    send_ms = 1e3 * shard_bytes / (NVLINK_BYTES if ranks <= GPUS_PER_HOST else NETWORK_BYTES)
+
+    def one_pass(compute_ms: float, step_transfer_ms: float) -> float:
+        step_ms = compute_ms / ranks
+        return step_ms + (ranks - 1) * max(step_ms, step_transfer_ms)
+
+    # The backward sends float32 gradients too, and at the end sends them home with no overlap.
+    backward = one_pass(backward_ms, 3 * send_ms) + send_ms if backward_ms else 0
+    return one_pass(forward_ms, send_ms) + backward
+
+
+def markdown(run: dict[str, Any]) -> str:
+    header = ["Pass", "Strategy", "Ranks", "Unsharded ms", "Fastest rank ms", "Slowest rank ms"]
+    header += ["Slowest / even share", "Projected ms", "Projected speed-up"]
+    lines = []
+    for row in run["rows"]:
+        times, projected = row["rank_ms"].values(), row.get("projected_ms")
+        measured = [f"{x:.1f}" for x in (row["unsharded_ms"], min(times), max(times))]
+        lines.append(
+            [row["pass"], row["strategy"], str(row["ranks"]), *measured, f"{row['ratio']:.2f}"]
+            + (
+                [f"{projected:.1f}", f"{row['unsharded_ms'] / projected:.1f}"]
+                if projected
+                else ["", ""]
+            )
+        )
+    sizes = "{tokens} causal tokens, {heads} heads, {kv_heads} key heads, head dim {head_dim}"
+    title = f"{sizes.format(**run['shape'])}, bfloat16, on one {run['device']}."
+    rule = ["---"] * 2 + ["--:"] * (len(header) - 2)
+    return "\n".join([title, "", *(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))])
+
+
+def _mesh(text: str) -> tuple[str, int]:
+    strategy, _, ranks = text.partition(":")
+    if strategy not in STRATEGIES or not ranks.isdigit() or int(ranks) < 2:
+        raise argparse.ArgumentTypeError(
+            f"expected one of {tuple(STRATEGIES)}, a colon and 2 or more ranks, got {text!r}"
+        )
+    return strategy, int(ranks)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.context_parallel", description=__doc__)
+    add = parser.add_argument
+    for field in dataclasses.fields(Shape):
+        add(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
+    usual = [("ring", 8), ("all_gather", 8), ("all_to_all", 8), ("ring", 64)]
+    add("--meshes", nargs="+", type=_mesh, default=usual, metavar="STRATEGY:RANKS")
+    add("--some-ranks", action="store_true", help="only the first, middle and last, as beyond 8")
+    add("--rounds", type=int, default=3)
+    add("--kernels", action="store_true", help="print each last rank's time by kernel")
+    add("--compile-only", action="store_true", help="fill the caches, and time nothing")
+    add("--output", type=pathlib.Path, default="results/context_parallel.json", help="%(default)s")
+    add("--page", type=pathlib.Path, help="a page whose context-parallel table is to be replaced")
+    options = parser.parse_args(arguments)
+    shape = Shape(*(getattr(options, field.name) for field in dataclasses.fields(Shape)))
+    if min(*dataclasses.astuple(shape), options.rounds) < 1:
+        parser.error("sizes and --rounds must be at least 1")
+    for strategy, ranks in options.meshes:
+        if shape.tokens % (2 * ranks) or (strategy == "all_to_all" and shape.heads % ranks):
+            parser.error(f"--tokens or --heads do not divide over {strategy}:{ranks}")
+    if jax.default_backend() != "gpu":
+        parser.error(f"this needs an NVIDIA GPU, and JAX found only {jax.devices()}")
+
+    calls = prepare(shape, options.meshes, not options.some_ranks)
+    if options.compile_only:
+        return
+    rows = summarize(shape, measure(calls, options.rounds))
+    run = {"device": jax.devices()[0].device_kind, "shape": dataclasses.asdict(shape), "rows": rows}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps(run, indent=1))
+    print(markdown(run))
+    if options.page:
+        report.replace_section(options.page, "context-parallel", markdown(run))
+    for key, call in calls.items():
+        if options.kernels and key[3] == key[2] - 1:
+            print(key, {name: round(x) for name, x in timing.kernel_times([call]).items()})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

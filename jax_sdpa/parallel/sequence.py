@@ -1,0 +1,101 @@
+"""How a sequence is laid out over devices, and the collectives that move it."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jax_sdpa.parallel import order
+from jax_sdpa.problem import Operands, Problem
+
+# For each operand that has a sequence axis, which axis it is.
+ROW_AXES = {"query": -3, "query_segments": -1}
+KEY_AXES = {"key": -3, "value": -3, "key_segments": -1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The devices along a bound axis, and the token order of their shards."""
+
+    axis_name: Hashable
+    count: int
+    is_zigzag: bool
+
+    def index(self) -> jax.Array:
+        return jax.lax.axis_index(self.axis_name)
+
+    def shift(self, arrays: Any, steps: int) -> Any:
+        """Sends arrays from each rank r to rank r + steps."""
+        pairs = [(rank, (rank + steps) % self.count) for rank in range(self.count)]
+        return jax.tree.map(lambda x: jax.lax.ppermute(x, self.axis_name, pairs), arrays)
+
+    def gather(self, x: jax.Array, axis: int) -> jax.Array:
+        return jax.lax.all_gather(x, self.axis_name, axis=axis % x.ndim, tiled=True)
+
+    def trade(self, x: jax.Array, split: int, join: int) -> jax.Array:
+        """Cuts one axis over the ranks, and puts another together."""
+        return jax.lax.all_to_all(x, self.axis_name, split % x.ndim, join % x.ndim, tiled=True)
+
+    def with_name_bound(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a backward rule, which under `grad(vmap(...))` JAX runs with no names bound."""
+        if bound_size(self.axis_name) is not None:
+            return function(*arguments)
+        trace = jax.make_jaxpr(function, axis_env=[(self.axis_name, self.count)], return_shape=True)
+        jaxpr, shapes = trace(*arguments)
+        results = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def starts(self, length: int) -> np.ndarray:
+        """[ranks, chunks]: where each chunk of each shard of this length lies in the sequence."""
+        if self.is_zigzag:
+            return order.chunks_of_shards(self.count) * (length // 2)
+        return np.arange(self.count, dtype=np.int32)[:, None] * length
+
+    def to_natural_order(self, x: jax.Array, axis: int) -> jax.Array:
+        return order.unzigzag(x, self.count, axis) if self.is_zigzag else x
+
+    def from_natural_order(self, x: jax.Array, axis: int) -> jax.Array:
+        return order.zigzag(x, self.count, axis) if self.is_zigzag else x
+
+
+def bound_size(axis_name: Hashable) -> int | None:
+    """The size of an axis that an enclosing shard_map, pmap or vmap binds."""
+    try:
+        return jax.lax.axis_size(axis_name)
+    except NameError:
+        return None
+
+
+def uses_positions(problem: Problem) -> bool:
+    return problem.window_left is not None or problem.window_right is not None
+
+
+def map_along(function: Callable[..., Any], operands: Operands, axes: dict[str, int]) -> Operands:
+    """Replaces those of the named operands that are present by `function(operand, axis)`."""
+    present = {name: x for name in axes if (x := getattr(operands, name)) is not None}
+    return operands._replace(**{name: function(x, axes[name]) for name, x in present.items()})
+
+
+def halves_as_batch(operands: Operands, halved: dict[str, int]) -> Operands:
+    """Adds a last batch axis, which holds the two chunks of the named operands."""
+    batch_rank = operands.query.ndim - 3
+
+    def halve(x: jax.Array, axis: int) -> jax.Array:
+        return x.reshape(*x.shape[:batch_rank], 2, x.shape[axis] // 2, *x.shape[batch_rank + 2 :])
+
+    expanded = jax.tree.map(lambda x: jax.lax.expand_dims(x, [batch_rank]), operands)
+    return map_along(halve, expanded, halved)
+
+
+def join_halves(out: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Undoes `halves_as_batch` on the results."""
+    axis = out.ndim - 4
+    return jax.lax.collapse(out, axis, axis + 2), jax.lax.collapse(residual, axis, axis + 2)
+
+
+def per_example(x: jax.Array, operands: Operands) -> jax.Array:
+    """`x`, which is a scalar or has the last batch axis, with all batch axes."""
+    return jax.lax.broadcast_to_rank(x, operands.query.ndim - 3)
