@@ -128,7 +128,8 @@ def _check_shapes(query: Shaped, key: Shaped, value: Shaped) -> Sizes:
     rank = batch_rank_of(query, key, value) + 3
     *batch, queries, heads, head_dim = padded_shape(query, rank)
     *key_batch, keys, key_heads, _ = padded_shape(key, rank)
-    if key_batch != batch:
+    # Like jax.nn, a call with one batch axis may leave out leading axes of size 1.
+    if key_batch != batch or (rank > 4 and len(query.shape) != len(key.shape)):
         raise ValueError(
             f"key must have query's batch axes, got query {describe(query)} and key {describe(key)}"
         )

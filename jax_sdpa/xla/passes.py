@@ -1,6 +1,5 @@
 """The two passes. Each loops over blocks of queries, and within that over the keys they may see."""
 
-import math
 from typing import Any
 
 import jax
@@ -31,7 +30,7 @@ def forward(problem: Problem, operands: Operands) -> Results:
         jnp.full(row_shape, -jnp.inf, jnp.float32),
         jnp.zeros(row_shape, jnp.float32),
     )
-    if math.prod(row_shape):
+    if 0 not in row_shape:
         end = scorer.visibility.query_end()
         results = Axis.cut(sizes.queries).loop(0, end, query_step, results)
     return Results(
@@ -65,7 +64,7 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> tuple[jax.A
             largest = jnp.where(real[..., None, :], largest, -jnp.inf)
     total = (largest != -jnp.inf).astype(scorer.dtype)
     out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
-    if sizes.keys:
+    if sizes.keys != 0:
         begin, end = scorer.visibility.key_range(rows)
         state: tuple[jax.Array, ...] = (largest, total, out)
         largest, total, out = Axis.cut(sizes.keys).loop(begin, end, key_step, state)
@@ -135,7 +134,7 @@ def backward(
 
         # Inside the loop, `query` is the gradient of this block's scaled queries.
         inner = sums._replace(query=jnp.zeros_like(query))
-        if sizes.keys:
+        if sizes.keys != 0:
             inner = Axis.cut(sizes.keys).loop(*scorer.visibility.key_range(rows), key_step, inner)
         d_query = (inner.query * scorer.scale).swapaxes(-2, -3).astype(sums.query.dtype)
         sums = inner._replace(query=rows.add(sums.query, d_query, -3))
@@ -147,7 +146,7 @@ def backward(
         return sums
 
     sums = _zero_gradients(problem, operands, scorer.dtype)
-    if math.prod(row_shape):
+    if 0 not in row_shape:
         sums = Axis.cut(sizes.queries).loop(0, scorer.visibility.query_end(), query_step, sums)
     return Gradients(
         *(

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ from jax import lax
 from jax_sdpa.checks import INT32
 from jax_sdpa.problem import Operands, Problem, Sizes
 from jax_sdpa.xla.blocks import Block
+
+# Beyond any axis's end, yet twice this fits an int32.
+_FAR = 2**30 - 1
 
 
 class Visibility:
@@ -26,8 +30,8 @@ class Visibility:
         self._highest = None if right is None else self._diagonal(problem.query_offset + right)
 
     def _diagonal(self, static: int) -> jax.Array:
-        """`static` plus the offset operand, clamped to the score matrix without overflowing."""
-        low, high = -self._sizes.queries, self._sizes.keys
+        """`static` plus the offset operand, saturating where it would overflow."""
+        low, high = -_FAR, _FAR
         offset = self._operands.query_offset
         if offset is None:
             return jnp.full((1,) * len(self._sizes.batch), min(max(static, low), high), jnp.int32)
@@ -46,7 +50,21 @@ class Visibility:
             begin = jnp.maximum(rows.start + self._lowest.min(), 0)
         if self._highest is not None:
             end = jnp.minimum(rows.start + rows.size + self._highest.max(), end)
+        for seen in self._maybe_seen(rows):
+            positions = lax.iota(jnp.int32, seen.size)
+            begin = jnp.maximum(jnp.where(seen, positions, _FAR).min(), begin)
+            end = jnp.minimum(jnp.where(seen, positions + 1, 0).max(), end)
         return begin, end
+
+    def _maybe_seen(self, rows: Block) -> Iterator[jax.Array]:
+        """For the segments and the mask, bool [S]: false for keys hidden from all of `rows`."""
+        operands = self._operands
+        if operands.query_segments is not None:
+            ids, key_ids = rows.take(operands.query_segments, -1), operands.key_segments
+            lowest, highest = ids.min(-1, keepdims=True), ids.max(-1, keepdims=True)
+            yield _any_along_keys((lowest <= key_ids) & (key_ids <= highest))
+        if operands.mask is not None and operands.mask.shape[-1] != 1:
+            yield _any_along_keys(rows.take(operands.mask, -2))
 
     def real_queries(self, rows: Block) -> jax.Array | None:
         """Bool [*b, rows], false on padding. None where there is none."""
@@ -77,6 +95,10 @@ class Visibility:
         if operands.mask is not None:
             terms.append(keys.take(rows.take(operands.mask, -2), -1))
         return functools.reduce(operator.and_, terms) if terms else None
+
+
+def _any_along_keys(x: jax.Array) -> jax.Array:
+    return x.any(tuple(range(x.ndim - 1)))
 
 
 def _longest(lengths: jax.Array | None, size: int) -> Any:

@@ -9,7 +9,16 @@ from jax_sdpa import xla
 from jax_sdpa.arguments import to_operands
 from jax_sdpa.validation import check_call
 from jax_sdpa.xla.scores import Scorer
-from tests.harness import Backend, check, coin, cotangents, inputs, jit, with_gradients
+from tests.harness import (
+    Backend,
+    assert_accurate,
+    check,
+    coin,
+    cotangents,
+    inputs,
+    jit,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 XLA = Backend("xla")
@@ -42,8 +51,10 @@ def test_decode_does_not_copy_the_cache():
         ({"is_causal": True}, 8 * 9 // 2),
         ({"local_window_size": (64, 0), "query_offset": np.int32(-64)}, 2 * 7 - 1),
         ({"query_seq_lengths": np.int32([65]), "key_value_seq_lengths": np.int32([192])}, 2 * 3),
+        ({"segment_ids": np.arange(512)[None] // 128}, 4 * 2 * 2),
+        ({"mask": np.eye(512, k=64, dtype=bool)}, 7),
     ],
-    ids=["causal", "window", "lengths"],
+    ids=["causal", "window", "lengths", "segments", "mask"],
 )
 def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
     visited, scores = [], Scorer.scores
@@ -73,3 +84,12 @@ def test_strict_numpy_promotion():
     call |= {"dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         check(XLA, **call)
+
+
+@pytest.mark.parametrize("shapes", ["b, 70, _, _", "b, t, _, _"])
+def test_export_with_symbolic_shapes(shapes):
+    call = inputs(70, H=8)
+    run, given = with_gradients(XLA.attention, call | {"is_causal": True}), cotangents(call)
+    specs = jax.export.symbolic_args_specs((call, given["d_out"]), shapes)
+    results = jax.export.export(jax.jit(run))(*specs).call(call, given["d_out"])
+    assert_accurate(results, **call, is_causal=True, d_out=given["d_out"])
