@@ -46,12 +46,6 @@ def run(program, inputs, target=TARGETS["sm90"], seed=None):
 
 def call(program, inputs, target, seed=None):
     """The emulator's `ffi.run`. A kernel's fault is a JaxRuntimeError when the result is used."""
-    for launch in program.launches:
-        if launch.shared_bytes > target.shared_bytes:
-            raise KernelError(
-                f"{launch.kernel.name} asks for {launch.shared_bytes} bytes of shared memory, and "
-                f"an {target.name} has {target.shared_bytes}"
-            )
     kernels = encode.kernels(program)
     _register()
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -66,6 +60,7 @@ def call(program, inputs, target, seed=None):
         kernels="\n".join(kernel.name for kernel in kernels),
         libraries="\n".join(paths),
         multiprocessors=np.int64(target.multiprocessors),
+        shared_bytes=np.int64(target.shared_bytes),
         seed=np.int64(seed),
     )
 

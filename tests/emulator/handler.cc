@@ -16,6 +16,11 @@ namespace {
 namespace ffi = xla::ffi;
 namespace launcher = sdpa::launcher;
 
+struct Card {
+  int64_t multiprocessors;
+  int64_t shared_bytes;
+};
+
 std::vector<std::string> lines_of(std::string_view text) {
   std::istringstream stream{std::string(text)};
   std::vector<std::string> lines;
@@ -71,21 +76,30 @@ void load_kernel(const std::string& path, Launch& launch) {
   launch.params_bytes = *static_cast<const int*>(dlsym(library, "emulator_params_bytes"));
 }
 
-void shape_grid(const launcher::Launch& described, int multiprocessors, Launch& launch) {
-  constexpr int kRegisterFile = 65536;
+void shape_grid(const launcher::Launch& described, const Card& card, Launch& launch) {
+  constexpr int64_t kRegisterFile = 65536, kResidentThreads = 2048, kReservedBytes = 1024;
   launcher::require(described.threads % 32 == 0 && described.threads <= 1024,
                     "a block needs whole warps, and 1024 threads at most");
-  launch.blocks = described.blocks(multiprocessors);
+  if (described.shared_bytes > card.shared_bytes) {
+    throw std::runtime_error("it asks for " + std::to_string(described.shared_bytes) +
+                             " bytes of shared memory, and the card has " +
+                             std::to_string(card.shared_bytes));
+  }
+  launch.blocks = described.blocks(card.multiprocessors);
   launch.threads = described.threads;
   launch.shared_bytes = described.shared_bytes;
-  const int resident_threads = described.threads * described.blocks_per_multiprocessor;
-  launch.registers = std::min(kRegisterFile / resident_threads, 255) / 8 * 8;
+  const int together =
+      std::min({described.blocks_per_multiprocessor, kResidentThreads / described.threads,
+                (card.shared_bytes + kReservedBytes) / (described.shared_bytes + kReservedBytes)});
+  launch.resident_blocks = together * card.multiprocessors;
+  launch.registers = std::min<int>(kRegisterFile / (together * described.threads), 255) / 8 * 8;
 }
 
 // `buffers`, `kernels` and `libraries` have a name on each line.
 ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results,
                std::string_view description, std::string_view buffers, std::string_view kernels,
-               std::string_view libraries, int64_t multiprocessors, int64_t seed) {
+               std::string_view libraries, int64_t multiprocessors, int64_t shared_bytes,
+               int64_t seed) {
   static std::mutex one_machine;
   const std::lock_guard lock(one_machine);
   std::string subject = "a launch";
@@ -115,7 +129,7 @@ ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results,
     launcher::Parameters parameters;
     for (const launcher::Launch& described : program.launches) {
       subject = lines_of(kernels)[described.kernel];
-      shape_grid(described, multiprocessors, launch);
+      shape_grid(described, {multiprocessors, shared_bytes}, launch);
       if (!launch.blocks) continue;
       load_kernel(paths[described.kernel], launch);
       launcher::make_parameters(program, described, tensors, encode_map, parameters);
@@ -152,4 +166,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(emulator_handler, emulator::run,
                                   .Attr<std::string_view>("kernels")
                                   .Attr<std::string_view>("libraries")
                                   .Attr<int64_t>("multiprocessors")
+                                  .Attr<int64_t>("shared_bytes")
                                   .Attr<int64_t>("seed"));

@@ -56,8 +56,8 @@ def is_caught(name):
     if run_tests(REPOSITORY, failed[1]).returncode:
         print(f"{name}: UNKNOWN, because {failed[1]} fails without the mutation too")
         return False
-    reason = report.partition("FAILURES")[2].splitlines()[1:6]
-    print(f"{name}: caught by {failed[1]}", *(f"    {line}" for line in reason), sep="\n")
+    reason = re.search(r"^E +(.*)", report, re.MULTILINE)
+    print(f"{name}: caught by {failed[1]}\n    {reason[1] if reason else report}")
     return True
 
 

@@ -32,6 +32,13 @@ def program(
     mapped = {tensor_map.buffer for tensor_map in maps}
     kernel = Kernel(name, str(KERNELS / f"{name}.cu"), tuple((constants or {}).items()))
     tensors = tuple(key for key in buffers if key not in mapped)
+    # rules.cu counts on the registers of two blocks to a multiprocessor.
+    per_multiprocessor = max(blocks, 2)
     return Program(
-        buffers, (Launch(kernel, threads, shared_bytes, 2, maps, tensors, scalars, blocks),)
+        buffers,
+        (
+            Launch(
+                kernel, threads, shared_bytes, per_multiprocessor, maps, tensors, scalars, blocks
+            ),
+        ),
     )

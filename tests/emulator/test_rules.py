@@ -30,6 +30,7 @@ MESSAGES = {
     "division_by_zero": "division by zero",
     "unwritten_output": None,
     "unwritten_shared": None,
+    "unwritten_register": None,
     "read_without_barrier": "race .* no barrier",
     "overwrite_without_barrier": "race .* no barrier",
     "arrive_orders_nothing_for_itself": "race .* no barrier",
@@ -55,7 +56,9 @@ MESSAGES = {
     "descriptors_differ": "disagree on a wgmma's form or descriptors",
     "too_many_registers": "wait to grow from 128 registers to 240",
     "flag_never_raised": "block 0, threads 0-0 wait for a word of global memory to change",
+    "waits_for_a_later_block": "deadlock",
 }
+BLOCKS = {"flag_never_raised": 3, "waits_for_a_later_block": 150}
 RULES = [case for case in CASES if case != "running_order"]
 
 
@@ -67,7 +70,7 @@ def program_of(case, broken):
         threads=256,
         scalars=struct.pack("<2i", CASES.index(case), broken),
         shared_bytes=10240,
-        blocks=3 if case == "flag_never_raised" else 1,
+        blocks=BLOCKS.get(case, 1),
     )
 
 
@@ -112,7 +115,7 @@ def test_the_seed_decides_the_schedule():
     [
         ({"scalars": bytes(72)}, "its Params has 296 bytes, but the launch gives 384"),
         ({"shared_bytes": 9216}, "lays out 10240 bytes of shared memory"),
-        ({"shared_bytes": 232449}, "an emulated H100 has 232448"),
+        ({"shared_bytes": 232449}, "the card has 232448"),
         ({"threads": 48}, "whole warps"),
     ],
 )

@@ -111,6 +111,12 @@ CASE(unwritten_shared) {
   c.copy_shared();
 }
 
+CASE(unwritten_register) {
+  float value[1];
+  if (!c.broken) value[0] = c.in[c.t];
+  c.out[c.t] = value[0];
+}
+
 CASE(read_without_barrier) {
   c.shared.values[c.t] = c.in[c.t];
   if (!c.broken) __syncthreads();
@@ -312,6 +318,16 @@ CASE(flag_never_raised) {
     __syncthreads();
     c.copy();
   }
+}
+
+// Of more blocks than fit at once, each waits for its neighbour: the earlier one, or the later.
+CASE(waits_for_a_later_block) {
+  u32 turn = c.broken ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  if (turn == gridDim.x - 1) c.copy();
+  if (c.t != 0) return;
+  while (load_acquire(c.scratch) + 1 != turn) {
+  }
+  add_release(c.scratch, 1);
 }
 
 // Not a rule: gives the order in which threads ran.

@@ -128,23 +128,21 @@ void wait_stores(int pending, bool only_read) {
     store.data.assign(source, source + store.bytes);
     finish_touch(store.address, store.bytes, Access::kBulkRead);
   }
-  if (!only_read) write_stores(*self, due);
+  if (only_read) return;
+  while (self->stores_written < due) write(self->stores[self->stores_written++]);
 }
 
-// Writes the first `count` of a thread's stores, whose sources have been read.
-void write_stores(Thread& thread, u32 count) {
-  for (; thread.stores_written < count; ++thread.stores_written) {
-    Store& store = thread.stores[thread.stores_written];
-    const std::vector<u8> data = std::move(store.data);
-    if (store.add) {
-      const float* const terms = reinterpret_cast<const float*>(data.data());
-      float* const sums = reinterpret_cast<float*>(store.target);
-      for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
-    } else {
-      std::memcpy(store.target, data.data(), store.bytes);
-    }
-    ++machine->global_writes;
+// Ends a store whose source has been read.
+void write(Store& store) {
+  const std::vector<u8> data = std::move(store.data);
+  if (store.add) {
+    const float* const terms = reinterpret_cast<const float*>(data.data());
+    float* const sums = reinterpret_cast<float*>(store.target);
+    for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
+  } else {
+    std::memcpy(store.target, data.data(), store.bytes);
   }
+  ++machine->global_writes;
 }
 
 // The next block may get this shared memory while the copy engine still uses it.

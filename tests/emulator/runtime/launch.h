@@ -34,6 +34,7 @@ struct Launch {
   u64 params_bytes;
   std::vector<Region> regions;
   int blocks;
+  int resident_blocks;  // how many the card holds at once
   int threads;
   int shared_bytes;
   int registers;  // of each thread, at the start

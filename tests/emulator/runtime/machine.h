@@ -22,6 +22,8 @@ constexpr int kLanes = 32;
 constexpr int kWarpgroupThreads = 128;
 constexpr int kChunk = 16;          // bytes; what swizzles and the race detector work in
 constexpr u32 kSharedStart = 1024;  // the shared address of dynamic shared memory
+constexpr u64 kSharedReach =
+    1 << 20;  // an access this near a block's shared memory is meant for it
 constexpr u64 kStackBytes = 1 << 18;
 
 // Whatever touches shared memory is an agent: a warp, a warpgroup's wgmmas, or the copies that
@@ -159,9 +161,8 @@ struct Thread {
   u32 meeting_mask;
   void* slot;
 
-  const void* polled_word = nullptr;
-  u64 polled_value;
-  u32 proxy_fence = 0;  // Machine::proxy_fences after this thread's last
+  u64 polled_at = ~0ull;  // Machine::global_writes at this thread's last poll
+  u32 proxy_fence = 0;    // Machine::proxy_fences after this thread's last
 
   Groups copy_groups, store_groups, wgmma_groups;
   std::vector<Copy> copies;
@@ -201,7 +202,7 @@ struct Block {
 
 struct Machine {
   Launch launch;
-  std::vector<Block> blocks;
+  std::vector<Block> blocks;  // the resident ones
   std::map<u32, std::string> locations;
   u64 random;
   u64 global_writes = 0;
@@ -263,7 +264,7 @@ void leave_barriers();
 // copies.cc
 void land(const Load& load);
 void leave_copies();
-void write_stores(Thread& thread, u32 count);
+void write(Store& store);
 
 // matmul.cc
 void leave_wgmmas();

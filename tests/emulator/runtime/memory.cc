@@ -26,8 +26,9 @@ bool within(const void* pointer, u64 bytes, const void* start, u64 size) {
 
 bool on_stack(const void* pointer) { return within(pointer, 0, self->stack, kStackBytes); }
 
-// Also true some way past the end, so that an overrun is reported as one of shared memory.
-bool near_shared(const void* pointer) { return within(pointer, 0, self->block->shared, 1 << 20); }
+bool near_shared(const void* pointer) {
+  return within(pointer, 0, self->block->shared, kSharedReach);
+}
 
 [[noreturn]] void fail_out_of_bounds(const u8* pointer, u64 bytes, const char* verb) {
   const Launch& launch = machine->launch;
@@ -160,15 +161,15 @@ u64 poll(const void* word, u32 bytes) {
     std::memcpy(&bits, word, bytes);
     return bits;
   };
-  if (self->polled_word == word && self->polled_value == value()) {
+  if (self->polled_at == machine->global_writes) {
     self->warp->polling = true;
     self->warp->polled_at = machine->global_writes;
     bool slept = false;
     wait_until([&] { return std::exchange(slept, true); },
                [&] { return text("for a word of global memory to change from %#llx", value()); });
   }
-  self->polled_word = word;
-  return self->polled_value = value();
+  self->polled_at = machine->global_writes;
+  return value();
 }
 
 #pragma GCC visibility push(default)

@@ -51,6 +51,7 @@ std::string location(u32 site) {
 std::string who_waits() {
   std::string report = "deadlock";
   for (Block& block : machine->blocks) {
+    if (!block.live_warps) continue;
     const auto state = [&](int index) -> std::string {
       const Thread& thread = block.threads[index];
       if (!(thread.warp->alive >> thread.lane & 1)) return "have exited";

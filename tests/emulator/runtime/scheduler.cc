@@ -1,7 +1,8 @@
 // Starts a launch, and chooses who runs next.
 //
 // The warp with the highest priority runs until it must wait. Priorities are random and change
-// seldom, so some warps get far ahead of others.
+// seldom, so some warps get far ahead of others. Blocks that do not fit at once start in order, as
+// others end.
 
 #include <sys/mman.h>
 
@@ -11,6 +12,9 @@
 namespace emulator {
 namespace {
 
+// A stack is two mappings, and Linux gives a process about 65,000.
+constexpr int kMaxThreads = 16384;
+constexpr int kFrameBytes = 16384;  // more than a kernel's frames take
 constexpr u32 kPatience = 1u << 28;
 // How often polling threads may look again with nothing else to run and nothing written.
 constexpr int kIdleRounds = 10000;
@@ -39,18 +43,17 @@ Warp* best_warp(bool wake_all_polling) {
   return best;
 }
 
-Warp& next_warp() {
+// Null after a deadlock.
+Warp* next_warp() {
   lanes_descend = random_bits() & 1;
-  if (Warp* warp = best_warp(false)) return *warp;
+  if (Warp* warp = best_warp(false)) return warp;
   if (idle_since != machine->global_writes) idle_rounds = 0;
   idle_since = machine->global_writes;
   if (++idle_rounds < kIdleRounds) {
-    if (Warp* warp = best_warp(true)) return *warp;
+    if (Warp* warp = best_warp(true)) return warp;
   }
-  for (Block& block : machine->blocks) {
-    if (block.live_warps) stop(who_waits());
-  }
-  stop("");
+  machine->failure = who_waits();
+  return nullptr;
 }
 
 void run(Warp& warp, void** suspended) {
@@ -62,40 +65,50 @@ void run(Warp& warp, void** suspended) {
   if (self != previous) emulator_switch(suspended, self->stack_pointer);
 }
 
+void run_next_warp() {
+  Warp* const warp = next_warp();
+  if (!warp) stop(machine->failure);
+  run(*warp, &self->stack_pointer);
+}
+
 void thread_main() {
   machine->launch.enter(machine->launch.params);
   leave_wgmmas();
   Warp& warp = *self->warp;
   warp.alive &= ~(1u << self->lane);
-  warp.runnable |= warp.meeting;
+  warp.runnable = (warp.runnable | warp.meeting) & warp.alive;
   if (!warp.alive) {
     --self->block->live_warps;
     leave_barriers();
   }
   leave_copies();
+  if (!self->block->live_warps) stop("");
   sleep();
 }
 
-// A stack has a guard page below it and its register marks (memory.cc) above. Stacks are kept
-// between launches, because touching new pages costs more than most launches do.
-u8* stack_for(size_t thread) {
+// Address space that is kept between launches, because touching new pages costs more than most
+// launches do. Each piece has a guard below it.
+u8* piece_of(std::vector<u8*>& pool, size_t index, u64 bytes) {
   constexpr u64 kGuardBytes = 1 << 16;
-  static std::vector<u8*> stacks;
-  if (thread == stacks.size()) {
-    void* memory = mmap(nullptr, kGuardBytes + 2 * kStackBytes, PROT_READ | PROT_WRITE,
+  if (index == pool.size()) {
+    void* memory = mmap(nullptr, kGuardBytes + bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) throw std::bad_alloc();
     mprotect(memory, kGuardBytes, PROT_NONE);
-    stacks.push_back(static_cast<u8*>(memory) + kGuardBytes);
+    pool.push_back(static_cast<u8*>(memory) + kGuardBytes);
   }
-  return stacks[thread];
+  return pool[index];
 }
 
-void start_block(Block& block, int index, u8* shared) {
+// Bytes of 0xff are NaN in every float type. Shared memory and registers start so.
+void start_block(int place, int index) {
+  static std::vector<u8*> shared_memories, stacks;
   const Launch& launch = machine->launch;
-  block.index = index;
-  block.shared = shared;
-  block.history.resize(launch.shared_bytes / kChunk + 1);
+  Block& block = machine->blocks[place];
+  std::vector<History> history = std::move(block.history);
+  history.assign(launch.shared_bytes / kChunk + 1, {});
+  block = {index, piece_of(shared_memories, place, kSharedReach), std::move(history)};
+  std::memset(block.shared, 0xff, launch.shared_bytes);
   block.threads.resize(launch.threads);
   block.live_warps = launch.threads / kLanes;
   block.warps.resize(block.live_warps);
@@ -115,9 +128,12 @@ void start_block(Block& block, int index, u8* shared) {
     thread.index = i;
     thread.lane = i % kLanes;
     thread.awaited_wgmma = last_wgmma_id;
-    thread.stack = stack_for(index * launch.threads + i);
+    // The stack's marks (memory.cc) lie above it.
+    thread.stack = piece_of(stacks, place * launch.threads + i, 2 * kStackBytes);
     // Staggered, or the lanes' frames would compete for the same cache sets.
-    thread.stack_pointer = new_fiber(thread.stack + kStackBytes - thread.lane * 192, thread_main);
+    u8* const top = thread.stack + kStackBytes - thread.lane * 192;
+    std::memset(top - kFrameBytes, 0xff, kFrameBytes);
+    thread.stack_pointer = new_fiber(top, thread_main);
   }
 }
 
@@ -127,33 +143,28 @@ std::string run_launch(const Launch& launch) {
   Machine state{launch};
   machine = &state;
   state.random = launch.seed * 0x9e3779b97f4a7c15ull + 1;
+  state.blocks.resize(
+      std::min({launch.blocks, launch.resident_blocks, kMaxThreads / launch.threads}));
+  int started = 0;
+  for (; started < int(state.blocks.size()); ++started) start_block(started, started);
 
-  // Bytes of 0xff are NaN in every float type. The gaps keep a stray access out of a neighbour.
-  struct alignas(1024) Page {
-    u8 bytes[1024];
-  };
-  constexpr int kPagesPerBlock = 1024;
-  std::allocator<Page> allocator;
-  Page* const pages = allocator.allocate(launch.blocks * kPagesPerBlock);
-  state.blocks.resize(launch.blocks);
-  for (int i = 0; i < launch.blocks; ++i) {
-    u8* const shared = reinterpret_cast<u8*>(pages + i * kPagesPerBlock);
-    std::memset(shared, 0xff, launch.shared_bytes);
-    start_block(state.blocks[i], i, shared);
-  }
-
-  self = nullptr;
-  idle_rounds = 0;
-  run(next_warp(), &host_stack_pointer);
-  if (state.failure.empty()) {
-    for (Block& block : state.blocks) {
-      for (Thread& thread : block.threads) write_stores(thread, thread.stores.size());
+  std::vector<Store> unwritten;
+  for (int ended = 0; ended < launch.blocks; ++ended) {
+    self = nullptr;
+    idle_rounds = 0;
+    if (Warp* warp = next_warp()) run(*warp, &host_stack_pointer);
+    if (!state.failure.empty()) return state.failure;
+    for (const Thread& thread : self->block->threads) {
+      unwritten.insert(unwritten.end(), thread.stores.begin() + thread.stores_written,
+                       thread.stores.end());
     }
+    if (started < launch.blocks) start_block(self->block - state.blocks.data(), started++);
   }
-  allocator.deallocate(pages, launch.blocks * kPagesPerBlock);
-  return state.failure;
+  for (Store& store : unwritten) write(store);
+  return "";
 }
 
+// Returns to run_launch, for good or, with no failure, because the running block has ended.
 void stop(std::string failure) {
   machine->failure = std::move(failure);
   void* abandoned;
@@ -166,7 +177,7 @@ void sleep() {
   warp.runnable &= ~(1u << self->lane);
   if (warp.runnable) return run(warp, &self->stack_pointer);
   if (random_bits() % 8 == 0) warp.priority = random_bits();
-  run(next_warp(), &self->stack_pointer);
+  run_next_warp();
 }
 
 void wake(u32 warps) {
@@ -179,7 +190,7 @@ void wake(u32 warps) {
 void maybe_preempt() {
   if (random_bits() & 1) return;
   self->warp->priority = random_bits();
-  run(next_warp(), &self->stack_pointer);
+  run_next_warp();
 }
 
 u32 thread_index() { return self->index; }
