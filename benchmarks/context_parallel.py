@@ -56,8 +56,8 @@ class LoneRank(Ranks):
     def index(self) -> jax.Array:
         return self.rank
 
-    def shift(self, arrays: Any, steps: int) -> Any:
-        return jax.lax.optimization_barrier(arrays)
+    def shift(self, x: jax.Array, steps: int) -> jax.Array:
+        return jax.lax.optimization_barrier(x)
 
     def gather(self, x: jax.Array, axis: int) -> jax.Array:
         return jax.lax.optimization_barrier(jnp.concatenate([x] * self.count, axis))

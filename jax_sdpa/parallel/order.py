@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -19,12 +20,12 @@ def zigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> Any:
       num_shards: W. Twice this must divide the sequence's length.
       axis: The sequence axis.
     """
-    return _permute_chunks(x, chunks_of_shards(_check_count(num_shards)).ravel(), axis)
+    return _reorder(x, _check_count(num_shards), axis, inverse=False)
 
 
 def unzigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> Any:
     """The inverse of `zigzag`, with the same arguments."""
-    return _permute_chunks(x, chunks_of_shards(_check_count(num_shards)).ravel().argsort(), axis)
+    return _reorder(x, _check_count(num_shards), axis, inverse=True)
 
 
 def chunks_of_shards(num_shards: int) -> np.ndarray:
@@ -41,14 +42,14 @@ def _check_count(num_shards: Any) -> int:
     return int(num_shards)
 
 
-def _permute_chunks(x: Any, order: np.ndarray, axis: Any) -> Any:
+def _reorder(x: Any, num_shards: int, axis: Any, inverse: bool) -> Any:
     x = checks.array("x", x)
     if not isinstance(axis, numbers.Integral):
         raise TypeError(f"axis must be a static int, got {checks.describe(axis)}")
     if not -x.ndim <= int(axis) < x.ndim:
         raise ValueError(f"axis={axis} is not an axis of x, which is {checks.describe(x)}")
     axis = int(axis) % x.ndim
-    count, length = len(order), x.shape[axis]
+    count, length = 2 * num_shards, x.shape[axis]
     if length % count:
         raise ValueError(
             f"zigzag order cuts a sequence into 2 * num_shards = {count} chunks, but axis {axis} "
@@ -56,8 +57,12 @@ def _permute_chunks(x: Any, order: np.ndarray, axis: Any) -> Any:
         )
 
     def permute(x: Any) -> Any:
-        chunks = x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :])
-        return chunks[(slice(None),) * axis + (order,)].reshape(x.shape)
+        # With no indexing by array, whose gradient would be a scatter.
+        xp: Any = np if isinstance(x, np.ndarray) else jnp
+        grid = (num_shards, 2) if inverse else (2, num_shards)
+        chunks = x.reshape(*x.shape[:axis], *grid, length // count, *x.shape[axis + 1 :])
+        first, second = xp.moveaxis(chunks, axis + inverse, 0)
+        return xp.stack([first, xp.flip(second, axis)], axis + (not inverse)).reshape(x.shape)
 
     if isinstance(x, jax.Array) and (sharding := jax.typeof(x).sharding).spec[axis] is not None:
         return jax.jit(jax.sharding.auto_axes(permute, out_sharding=sharding))(x)

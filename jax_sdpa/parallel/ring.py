@@ -1,8 +1,8 @@
-"""The ring: keys and values travel from rank to rank, so that no device holds more than a shard."""
+"""The ring: keys and values travel from rank to rank, and no device holds more than two shards."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_sdpa import autodiff, primitives
 from jax_sdpa.merging import merge
-from jax_sdpa.parallel import sequence
+from jax_sdpa.parallel import parcel, sequence
 from jax_sdpa.parallel.schedule import Schedule, Sweep, Visit
 from jax_sdpa.parallel.sequence import KEY_AXES, ROW_AXES, Ranks
 from jax_sdpa.problem import Gradients, Operands, Problem, Results
 from jax_sdpa.sharding.shard import widen
 
-Pair = tuple[jax.Array, jax.Array]
-State = TypeVar("State")
+Pair = tuple[jax.Array, jax.Array]  # an output and a residual, or their cotangents
+Sums = Any  # Results in the forward pass, and Gradients in the backward
 
 # With two steps in the loop's body, XLA makes one pass over the float32 sums for both, and receives
 # into two buffers in turn instead of copying. More would only keep more partial results alive.
@@ -34,30 +34,43 @@ def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
 
 
 def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Pair:
-    def add(total: Pair, visit: Visit, rows: Operands, keys: Operands) -> Pair:
-        def merged() -> Pair:
-            part = primitives.forward(visit.problem, _operands_of(visit, rows, keys))
-            return merge([total[0], part.out], [total[1], part.residual])
+    def run(visit: Visit, call: Operands) -> Results:
+        def nothing() -> Results:
+            return Results(jnp.zeros_like(own.out), jnp.full_like(own.residual, -jnp.inf))
 
-        return _if_needed(visit, merged, lambda: total)
+        return _if_needed(visit, lambda: primitives.forward(visit.problem, call), nothing)
 
-    def step(total: Pair, keys: Operands, source: jax.Array) -> Pair:
-        for visit in schedule.visits(rank, source):
-            total = add(total, visit, swapped, keys)
-        return total
+    def add(total: Results, part: Results) -> Results:
+        return Results(*merge([total.out, part.out], [total.residual, part.residual]))
 
-    keys = _keys_of(operands)
-    sent = {sweep: schedule.ranks.shift(keys, sweep.direction) for sweep in schedule.sweeps()}
-    first, *others = schedule.own_visits(rank)
-    own = primitives.forward(first.problem, operands)
-    total = widen(own.out), own.residual
-    for visit in others:
-        total = add(total, visit, operands, keys)
-    swapped = sequence.map_along(functools.partial(_swap, schedule), operands, ROW_AXES)
-    total = _swap_pair(schedule, total)
-    for sweep, visiting in sent.items():
-        total = _sweep(schedule.ranks, sweep, rank, visiting, step, total)
-    return _swap_pair(schedule, (total[0].astype(own.out.dtype), total[1]))
+    ring = _Ring(schedule, rank, operands)
+    own = primitives.forward(schedule.problem, operands)
+    total = Results(*_swap_pair(schedule, (widen(own.out), own.residual)))
+    total = ring.add_other_visits(total, run, add)
+    return _swap_pair(schedule, (total.out.astype(own.out.dtype), total.residual))
+
+
+def _backward(
+    schedule: Schedule, operands: Operands, rank: jax.Array, results: Pair, cotangents: Pair
+) -> Operands:
+    """Given the merged results, each visit's gradients are its exact share of the whole."""
+
+    def run(visit: Visit, call: Operands) -> Gradients:
+        def gradients() -> Gradients:
+            part = primitives.backward(visit.problem, call, swapped_results, *swapped_cotangents)
+            return _cross(part, ("key", "value")) if visit.crossed else part
+
+        return _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, summed))
+
+    ring = _Ring(schedule, rank, operands, travelling=("key", "value"))
+    own = primitives.backward(schedule.problem, operands, Results(*results), *cotangents)
+    swapped_results = Results(*_swap_pair(schedule, results))
+    swapped_cotangents = _swap_pair(schedule, cotangents)
+    summed = own._replace(query=_swap(schedule, own.query, -3), sinks=None)
+    add = functools.partial(jax.tree.map, jnp.add)
+    sums = ring.add_other_visits(jax.tree.map(widen, summed), run, add)
+    sums = sums._replace(query=_swap(schedule, sums.query, -3), sinks=own.sinks)
+    return autodiff.to_cotangents(sums, operands)
 
 
 def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tuple[Pair, Any]:
@@ -67,119 +80,126 @@ def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tu
 
 
 def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Operands, None]:
-    return schedule.ranks.with_name_bound(
-        functools.partial(_backward, schedule), *saved, cotangents
-    ), None
-
-
-def _backward(
-    schedule: Schedule, operands: Operands, rank: jax.Array, results: Pair, cotangents: Pair
-) -> Operands:
-    """Given the merged results, each visit's gradients are its exact share of the whole.
-
-    The sums for a shard of keys follow it round the ring one step behind, so they travel while the
-    next kernel runs.
-    """
-    ranks = schedule.ranks
-
-    def add(sums: Gradients, visit: Visit, rows: Any, keys: Operands) -> Gradients:
-        def gradients() -> Gradients:
-            call = _operands_of(visit, rows[0], keys)
-            part = primitives.backward(visit.problem, call, Results(*rows[1]), *rows[2])
-            return _cross(part, ("key", "value")) if visit.crossed else part
-
-        # The sums stay out of the branch, or the kernel would wait for their transfer.
-        part = _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, like))
-        return jax.tree.map(jnp.add, sums, part)
-
-    def step(direction: int, sums: Gradients, keys: Operands, source: jax.Array) -> Gradients:
-        sums = _shift_sums(ranks, sums, direction)
-        for visit in schedule.visits(rank, source):
-            sums = add(sums, visit, swapped, keys)
-        return sums
-
-    keys = _keys_of(operands)
-    sent = {sweep: ranks.shift(keys, sweep.direction) for sweep in schedule.sweeps()}
-    first, *others = schedule.own_visits(rank)
-    own = primitives.backward(first.problem, operands, Results(*results), *cotangents)
-    like = own._replace(sinks=None)
-    sums = jax.tree.map(widen, like)
-    for visit in others:
-        sums = add(sums, visit, (operands, results, cotangents), keys)
-    swapped = (
-        sequence.map_along(functools.partial(_swap, schedule), operands, ROW_AXES),
-        _swap_pair(schedule, results),
-        _swap_pair(schedule, cotangents),
-    )
-    sums = sums._replace(query=_swap(schedule, sums.query, -3))
-    for sweep, visiting in sent.items():
-        sums = _sweep(ranks, sweep, rank, visiting, functools.partial(step, sweep.direction), sums)
-        if sweep == list(sent)[-1]:  # nothing more is added, so the way home costs half
-            sums = jax.tree.map(lambda x, model: x.astype(model.dtype), sums, like)
-        sums = _shift_sums(ranks, sums, -sweep.direction * sweep.steps)
-    sums = sums._replace(query=_swap(schedule, sums.query, -3), sinks=own.sinks)
-    return autodiff.to_cotangents(sums, operands)
+    backward = functools.partial(_backward, schedule)
+    return schedule.ranks.with_name_bound(backward, *saved, cotangents), None
 
 
 _attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 _attend.defvjp(_forward_rule, _backward_rule)
 
 
-def _sweep(
-    ranks: Ranks,
-    sweep: Sweep,
-    rank: jax.Array,
-    visiting: Operands,
-    step: Callable[[State, Operands, jax.Array], State],
-    state: State,
-) -> State:
-    """Runs `step` on each shard of keys that arrives, starting with `visiting`."""
+class _Ring:
+    """One pass round the ring. Making it sends the first keys, so do that before the own visit.
 
-    def source(distance: Any) -> jax.Array:
-        return (rank - sweep.direction * distance) % ranks.count
+    The sums named in `travelling` belong to a shard of keys. They follow it one step behind, in one
+    parcel with the next shard, so that they too travel while a kernel runs.
+    """
 
-    def body(carry: tuple[State, Operands], distance: jax.Array) -> tuple[Any, None]:
-        state, keys = carry
-        following = ranks.shift(keys, sweep.direction)
-        return (step(state, keys, source(distance)), following), None
+    def __init__(
+        self,
+        schedule: Schedule,
+        rank: jax.Array,
+        operands: Operands,
+        travelling: tuple[str, ...] = (),
+    ) -> None:
+        self._schedule, self._ranks, self._rank = schedule, schedule.ranks, rank
+        self._travelling = travelling
+        self._keys = operands.key, operands.value
+        words = parcel.pack(self._keys)
+        self._sent = {x: self._ranks.shift(words, x.direction) for x in schedule.sweeps()}
+        # Ids are too small to be worth a transfer in every step.
+        ids = operands.key_segments
+        self._all_ids = None if ids is None else self._ranks.gather(ids[None], 0)
+        # Sinks count once, in the own visit.
+        rows = operands._replace(sinks=None)
+        self._rows = sequence.map_along(functools.partial(_swap, schedule), rows, ROW_AXES)
 
-    if sweep.steps > 1:
-        distances = jnp.arange(1, sweep.steps, dtype=jnp.int32)
-        (state, visiting), _ = jax.lax.scan(body, (state, visiting), distances, unroll=UNROLL)
-    return step(state, visiting, source(sweep.steps))
+    def add_other_visits(
+        self, sums: Sums, run: Callable[[Visit, Operands], Sums], add: Callable[[Sums, Sums], Sums]
+    ) -> Sums:
+        """Adds `run` of each visit after the first to `sums`, which has its rows swapped."""
+        for visit in self._schedule.crossed_own_visits(self._rank):
+            sums = add(sums, run(visit, _operands_of(visit, self._rows)))
+        for sweep, arrived in self._sent.items():
+            sums = self._sweep(sweep, arrived, sums, run, add)
+            if self._travelling:
+                home = [getattr(sums, name) for name in self._travelling]
+                if sweep == list(self._sent)[-1]:  # nothing more is added, so send half the bytes
+                    home = [x.astype(self._keys[0].dtype) for x in home]
+                words = self._ranks.shift(parcel.pack(home), -sweep.direction * sweep.steps)
+                home = parcel.unpack(words, home)
+                sums = sums._replace(**dict(zip(self._travelling, home, strict=True)))
+        return sums
+
+    def _sweep(
+        self,
+        sweep: Sweep,
+        arrived: jax.Array,
+        sums: Sums,
+        run: Callable[[Visit, Operands], Sums],
+        add: Callable[[Sums, Sums], Sums],
+    ) -> Sums:
+        names = self._travelling
+        models = [getattr(sums, name) for name in names]
+        cut = parcel.width(self._keys)
+
+        def visit_all(words: jax.Array, distance: Any) -> list[Sums]:
+            source = (self._rank - sweep.direction * distance) % self._ranks.count
+            key, value = parcel.unpack(words, self._keys)
+            ids = None if self._all_ids is None else self._all_ids[source]
+            operands = self._rows._replace(key=key, value=value, key_segments=ids)
+            visits = self._schedule.visits(self._rank, source)
+            return [run(visit, _operands_of(visit, operands)) for visit in visits]
+
+        def put_in_parcel(sums: Sums, keys: jax.Array) -> tuple[Sums, jax.Array]:
+            words = parcel.pack([keys, *(getattr(sums, name) for name in names)])
+            return sums._replace(**dict.fromkeys(names)), words
+
+        def take_and_add(sums: Sums, words: jax.Array, parts: list[Sums]) -> Sums:
+            taken = dict(zip(names, parcel.unpack(words, models), strict=True))
+            return functools.reduce(add, parts, sums._replace(**taken))
+
+        def step(carry: tuple[Sums, jax.Array], distance: jax.Array) -> tuple[Any, None]:
+            sums, words = carry
+            following = self._ranks.shift(words, sweep.direction)
+            # Or XLA would wait for this transfer first, and hide two steps' kernels in the next.
+            parts, words = jax.lax.optimization_barrier((visit_all(words, distance), following))
+            return put_in_parcel(
+                take_and_add(sums, words[..., cut:], parts), words[..., :cut]
+            ), None
+
+        sums, words = put_in_parcel(sums, arrived)
+        if sweep.steps > 1:
+            distances = jnp.arange(1, sweep.steps, dtype=jnp.int32)
+            (sums, words), _ = jax.lax.scan(step, (sums, words), distances, unroll=UNROLL)
+        last = self._ranks.shift(words[..., cut:], sweep.direction) if names else words
+        return take_and_add(sums, last, visit_all(words, sweep.steps))
 
 
-def _keys_of(operands: Operands) -> Operands:
-    return Operands(None, operands.key, operands.value, key_segments=operands.key_segments)
-
-
-def _operands_of(visit: Visit, rows: Operands, keys: Operands) -> Operands:
-    """A later visit's operands. Sinks count once, in the first visit."""
+def _operands_of(visit: Visit, operands: Operands) -> Operands:
     if visit.crossed:
-        keys = _cross(keys, tuple(KEY_AXES))
-    extra = {name: sequence.per_example(x, rows) for name, x in visit.extra.items()}
-    return rows._replace(sinks=None, **{name: getattr(keys, name) for name in KEY_AXES}, **extra)
+        operands = _cross(operands, tuple(KEY_AXES))
+    extra = {name: sequence.per_example(x, operands) for name, x in visit.extra.items()}
+    return operands._replace(**extra)
 
 
 def _cross(arrays: Any, names: tuple[str, ...]) -> Any:
     """Swaps the chunks that lie on the last batch axis."""
-    axes = {name: KEY_AXES[name] - 1 for name in names}
-    return sequence.map_along(jnp.flip, arrays, axes)
+    return sequence.map_along(jnp.flip, arrays, {name: KEY_AXES[name] - 1 for name in names})
 
 
 def _swap(schedule: Schedule, x: jax.Array, axis: int) -> jax.Array:
-    return jnp.roll(x, schedule.length // 2, axis) if schedule.swaps_rows else x
+    if not schedule.swaps_rows:
+        return x
+    # A reversal fuses with the sums around it, which jnp.roll's concatenation does not.
+    axis %= x.ndim
+    halves = x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
+    return jnp.flip(halves, axis).reshape(x.shape)
 
 
 def _swap_pair(schedule: Schedule, pair: Pair) -> Pair:
-    """For an output and a residual, or their cotangents."""
     return _swap(schedule, pair[0], -3), _swap(schedule, pair[1], -2)
 
 
-def _shift_sums(ranks: Ranks, sums: Gradients, steps: int) -> Gradients:
-    key, value = ranks.shift((sums.key, sums.value), steps)
-    return sums._replace(key=key, value=value)
-
-
-def _if_needed(visit: Visit, run: Callable[[], State], skip: Callable[[], State]) -> State:
+def _if_needed(visit: Visit, run: Callable[[], Sums], skip: Callable[[], Sums]) -> Sums:
     return run() if visit.needed is None else jax.lax.cond(visit.needed, run, skip)

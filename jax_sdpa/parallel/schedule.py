@@ -67,11 +67,10 @@ class Schedule:
         both = Sweep(1, int(distances[gap])), Sweep(-1, count - int(distances[gap + 1]))
         return [sweep for sweep in both if sweep.steps]
 
-    def own_visits(self, rank: jax.Array) -> list[Visit]:
-        """The calls on a rank's own keys. The first covers every row."""
+    def crossed_own_visits(self, rank: jax.Array) -> list[Visit]:
+        """The calls on a rank's own keys that remain after the plain one."""
         own = np.eye(self.ranks.count, dtype=bool)
-        crossed = self._chunk_visits(rank, rank, own, True) if self.chunks_are_batch else []
-        return [Visit(self.problem, {}), *crossed]
+        return self._chunk_visits(rank, rank, own, True) if self.chunks_are_batch else []
 
     def visits(self, rank: jax.Array, source: jax.Array) -> list[Visit]:
         """The calls on the keys of another rank, `source`."""

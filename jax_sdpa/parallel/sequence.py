@@ -27,10 +27,10 @@ class Ranks:
     def index(self) -> jax.Array:
         return jax.lax.axis_index(self.axis_name)
 
-    def shift(self, arrays: Any, steps: int) -> Any:
-        """Sends arrays from each rank r to rank r + steps."""
+    def shift(self, x: jax.Array, steps: int) -> jax.Array:
+        """Sends `x` from each rank r to rank r + steps."""
         pairs = [(rank, (rank + steps) % self.count) for rank in range(self.count)]
-        return jax.tree.map(lambda x: jax.lax.ppermute(x, self.axis_name, pairs), arrays)
+        return jax.lax.ppermute(x, self.axis_name, pairs)
 
     def gather(self, x: jax.Array, axis: int) -> jax.Array:
         return jax.lax.all_gather(x, self.axis_name, axis=axis % x.ndim, tiled=True)

@@ -111,7 +111,7 @@ def test_odd_ring_in_float32():
 
 
 def shifts(function, *arrays):
-    """How many times each device sends its keys."""
+    """How many transfers each device makes."""
 
     def count(jaxpr):
         total = 0
@@ -121,7 +121,7 @@ def shifts(function, *arrays):
             total += equation.primitive.name == "ppermute"
         return total
 
-    return count(jax.make_jaxpr(function)(*arrays).jaxpr) // 2
+    return count(jax.make_jaxpr(function)(*arrays).jaxpr)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_global_arrays_with_data_and_tensor_parallelism(kinds, strategy):
         set(collectives(compiled))
         == {"all-reduce"}
         | {
-            "ring": {"collective-permute"},
+            "ring": {"collective-permute", "all-gather"},
             "all_gather": {"all-gather", "reduce-scatter"},
             "all_to_all": {"all-to-all", "all-gather"},
         }[strategy]
@@ -227,8 +227,8 @@ def test_saving_our_names_spares_the_forward_ring():
         return shifts(jax.grad(loss), inputs(32, H=16))
 
     saving = jax.checkpoint_policies.save_only_these_names(*jax_sdpa.CHECKPOINT_NAMES)
-    # Three steps forward; backward, three for the keys and four for their gradients.
-    assert (sends(saving), sends(None)) == (10, 13)
+    # Three steps forward. The backward takes two more, for the keys' gradients to get home.
+    assert (sends(saving), sends(None)) == (8, 11)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
