@@ -77,7 +77,7 @@ def backward(
     job = _conform(problem, operands)
     tiling = tiling or plan_for(problem, operands).backward
     if tiling is None:
-        raise Unsupported("a paged call has no backward pass")
+        raise Unsupported("no backward tile fits the card's shared memory")
     sizes = job.sizes
     shape = (*sizes.batch, sizes.queries, sizes.heads, sizes.value_dim)
     out, d_out = (_widen(x, shape) for x in (results.out, d_out))

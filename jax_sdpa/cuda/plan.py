@@ -62,10 +62,8 @@ def candidates(problem: Problem, operands: Operands, target: Target) -> list[Pla
     # The kernel that the rules pass over seldom wins, and each of its tilings takes time to try.
     rivals = [x for x in forward if x.kernel != forward[0].kernel]
     forward = [x for x in forward if x not in rivals[_RIVALS:]]
-    if operands.page_table is not None:
-        return [Plan(tiling, None, reason) for tiling in forward]
-    backward = FAMILIES[name].backward_tilings(job)
-    return [Plan(tiling, backward[0], reason) for tiling in forward] + [
+    backward = [] if operands.page_table is not None else FAMILIES[name].backward_tilings(job)
+    return [Plan(tiling, next(iter(backward), None), reason) for tiling in forward] + [
         Plan(forward[0], tiling, reason) for tiling in backward[1:]
     ]
 
@@ -138,7 +136,9 @@ def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], st
     if job.operands.page_table is not None:
         name, reason = "sm80", "on every card, the sm80 kernel reads pages for many queries"
     whole = FAMILIES[name].forward_tilings(job)
-    if sizes.queries <= decode.FEW_QUERIES or not whole:
+    if not whole:
+        return decode.forward_tilings(job), f"no {name} tile fits the card's shared memory"
+    if sizes.queries <= decode.FEW_QUERIES:
         return decode.forward_tilings(job) + whole, "there are few queries"
     default = whole[0]
     rows = sizes.queries * default.pack

@@ -82,7 +82,7 @@ class Tiling:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How both passes of a call run. A paged call has no backward pass."""
+    """How both passes of a call run. `backward` is None for a paged call, or if no tile fits."""
 
     forward: Tiling
     backward: Tiling | None

@@ -74,6 +74,19 @@ def test_any_number_of_splits_is_honoured(kernel, T, num_splits):
     assert not any(decode.is_balanced(x.forward) for x in plans_of(job))
 
 
+def test_where_no_backward_tile_fits_the_forward_pass_still_has_a_plan():
+    job = job_of(dataclasses.replace(device.H100, shared_bytes=65536), **shapes(1, 300, H=256))
+    assert plans_of(job)[0].forward.kernel == "decode" and plans_of(job)[0].backward is None
+
+
+def test_pages_that_the_kernels_cannot_cut_are_refused():
+    job = job_of(**shapes(1, 48))
+    pages = stand_in(1, 9, 24, 2, 64, dtype=job.dtype)
+    operands = job.operands._replace(key=pages, value=pages, page_table=stand_in(2, 2))
+    with pytest.raises(plan.Unsupported, match="page sizes that 16 divides, not 24"):
+        plan.choose(job.problem, operands, job.target)
+
+
 def test_more_parts_than_a_launch_takes_are_refused():
     job = job_of(**shapes(2**16, 2**16, B=64), config=Config(num_splits=4000))
     with pytest.raises(plan.BadConfig, match=r"num_splits=4000 cannot be honoured: it makes \d+"):
