@@ -82,7 +82,7 @@ def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Op
     gradients = primitives.backward(problem, operands, results, d_out, d_residual)
     named = to_cotangents(gradients, operands)
     if problem.residual_start is not None and d_residual is not None:
-        overwritten = jnp.zeros_like(d_out[..., :0].sum(-1), jnp.float32)
+        overwritten = jnp.zeros_like(residuals.load(problem, d_residual, d_out.shape[:-1]))
         named = named._replace(residual_out=residuals.store(problem, overwritten, d_residual))
     return (named,)
 

@@ -45,6 +45,8 @@ def choose(
         from jax_sdpa.cuda import backend, plan
 
         try:
+            if not all(isinstance(n, int) for x in jax.tree.leaves(operands) for n in x.shape):
+                raise plan.Unsupported("the kernels need known shapes, not symbolic ones")
             return on_kernels(backend)
         except plan.Unsupported as unsupported:
             reason = str(unsupported)

@@ -45,6 +45,13 @@ def test_one_program_for_several_platforms():
     assert_accurate({"out": exported.call(**call)}, **call)
 
 
+def test_symbolic_shapes_fall_back():
+    specs = jax.export.symbolic_args_specs(inputs(9), "b, _, _, _")
+    with pytest.warns(RuntimeWarning, match="not symbolic ones"):
+        exported = jax.export.export(jax.jit(jax_sdpa.attention), platforms=("cuda",))(**specs)
+    assert "jax_sdpa_launch" not in exported.mlir_module()
+
+
 @on_kernels
 def test_fallback_warns_once_and_is_right(backend):
     with pytest.warns(RuntimeWarning, match="XLA path.*not 264") as caught:
