@@ -12,10 +12,13 @@ struct Scores {
   float unit;
   float cap, over_cap;
 
+  static DEVICE float unit_of(const Call& call) {
+    return kBias ? 1 : kSoftCap ? call.soft_cap : kScaleFirst ? 1 : call.fixed_scale;
+  }
+
   static DEVICE Scores of(const Call& call, const Batch& batch) {
     float scale = kScaleFirst ? batch.value_or(call.scale, call.fixed_scale) : call.fixed_scale;
-    float unit = kBias ? 1 : kSoftCap ? call.soft_cap : kScaleFirst ? 1 : scale;
-    return {scale, unit, call.soft_cap, kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
+    return {scale, unit_of(call), call.soft_cap, kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
   }
 
   // `bias(i)` gives the bias of value i. With a soft cap, `slope` gets the cap's derivative.

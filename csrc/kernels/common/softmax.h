@@ -39,18 +39,11 @@ DEVICE void store_lse(const Call& call, const Batch& batch, int head, int query,
   if constexpr (kBias) *batch.at<float>(call.lse_error, head, query) = total.lse_error;
 }
 
-// 2^x to 1e-4 without the special function unit, and exactly 0 for x <= -127.
-DEVICE float polynomial_exp2(float x) {
-  constexpr float kRounder = 12582912;  // adding it leaves the nearest integer in the low bits
-  x = fmaxf(x, -127);
-  float rounded = x + kRounder;
-  float rest = x - (rounded - kRounder);
-  float power = fmaf(fmaf(fmaf(0.05500893f, rest, 0.24221096f), rest, 0.69328293f), rest, 1);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
-}
-
 // Weights are relative to a peak that moves only when a value passes it by a wide margin, so most
 // blocks need no maximum across lanes and no rescaling. A row's result never depends on other rows.
+//
+// Both ways to add a block take values whose logits are `unit` times them. They return, alike in
+// the whole warp, whether what was accumulated so far must be multiplied by `factor`.
 struct Softmax {
   float peak[2];
   float sum[2];  // this thread's part
@@ -60,40 +53,44 @@ struct Softmax {
     sum[0] = sum[1] = 0;
   }
 
-  // Turns values, whose logits are `unit` times them, into weights. Returns, alike in the whole
-  // warp, whether what was accumulated so far must be multiplied by `factor`.
+  // Turns the values into weights in place.
   template <bool kFirst = false, int kCount>
   DEVICE bool update(float (&values)[kCount], float unit, float (&factor)[2]) {
-    bool moved = follow<kFirst>(values, unit, factor);
-    weigh(values, unit);
-    return moved;
-  }
-
-  // The first half of `update`: it moves the peak if need be.
-  template <bool kFirst, int kCount>
-  DEVICE bool follow(float (&values)[kCount], float unit, float (&factor)[2]) {
     float rate = unit * kLog2E;
     float margin = kHeadroom * ptx::reciprocal(rate);
     if constexpr (kFirst) reset();
     bool moved = kFirst || agreed(may_pass_peak(values, rate, margin));
-    if (moved) move_peak(values, rate, margin, factor);
+    if (moved) move_peak(values, rate, {margin, margin}, factor);
+    add_weights(values, rate, 0, sum, [&](int i, float first, float second) {
+      values[i] = first, values[i + 1] = second;
+    });
     return moved;
   }
 
-  // The second half.
-  template <int kPolynomial = 0, int kCount>
-  DEVICE void weigh(float (&values)[kCount], float unit) {
+  // Hands the weights to `take(i, weight i, weight i + 1)`. With the values still there it needs
+  // no maximum beforehand: if a weight turns out too large, it moves the peak and starts again.
+  template <bool kFirst, int kCount, class Take>
+  DEVICE bool try_update(float (&values)[kCount], float unit, float (&factor)[2], Take take) {
     float rate = unit * kLog2E;
-    float offset[2];
+    if constexpr (kFirst) guess_peak(values);
+    // A row with no usable peak overflows as soon as it sees anything.
+    constexpr float kOverflow = 3e38f;
+    float added[2] = {sum[0], sum[1]};
+    add_weights(values, rate, kOverflow, added, take);
+    bool too_large[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) offset[r] = is_far(peak[r], rate) ? 0 : -peak[r] * rate;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      float exponent = fmaf(values[i], rate, offset[row_of(i)]);
-      bool by_polynomial = kPolynomial && i % max(kPolynomial, 1) == 0;
-      values[i] = by_polynomial ? polynomial_exp2(exponent) : ptx::exp2(exponent);
-      sum[row_of(i)] += values[i];
+    for (int r = 0; r < 2; ++r) {
+      // Only a bias makes logits so low that they escape the overflow.
+      too_large[r] = added[r] - sum[r] > kLargestWeight || (kBias && is_far(peak[r], rate));
     }
+    if (!agreed(too_large[0] || too_large[1])) {
+      sum[0] = added[0], sum[1] = added[1];
+      return false;
+    }
+    auto margin = [&](int r) { return quad_max(too_large[r]) ? 0 : infinity(); };
+    move_peak(values, rate, {margin(0), margin(1)}, factor);
+    add_weights(values, rate, 0, sum, take);
+    return true;
   }
 
   // The whole warp calls it.
@@ -103,6 +100,7 @@ struct Softmax {
 
  private:
   static constexpr float kHeadroom = 8;  // in powers of two, well inside fp16's range
+  static constexpr float kLargestWeight = kSame<Element, f16> ? 1 << 14 : 1 << 24;
 
   // Folding the peak into one multiply-add rounds peak * rate, which shows when that is large.
   static DEVICE bool is_far(float peak, float rate) { return fabsf(peak * rate) > 256; }
@@ -124,25 +122,64 @@ struct Softmax {
     return may;
   }
 
+  // The greatest of every kStep-th value of a row.
+  template <int kStep = 4, int kCount>
+  static DEVICE float row_max(const float (&values)[kCount], int r) {
+    float even = values[2 * r], odd = values[2 * r + 1];
+#pragma unroll
+    for (int i = kStep + 2 * r; i < kCount; i += kStep) {
+      even = fmaxf(even, values[i]);
+      odd = fmaxf(odd, values[i + 1]);
+    }
+    return quad_max(fmaxf(even, odd));
+  }
+
+  // Any visible value will do as a first peak, and the two ends of a block usually have one.
   template <int kCount>
-  DEVICE void move_peak(float (&values)[kCount], float rate, float margin, float (&factor)[2]) {
+  DEVICE void guess_peak(const float (&values)[kCount]) {
+    reset();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) peak[r] = row_max<kCount - 4>(values, r);
+    if (agreed(fminf(peak[0], peak[1]) == -infinity())) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        float top = row_max(values, r);
+        if (peak[r] == -infinity()) peak[r] = top;
+      }
+    }
+  }
+
+  // `far_offset` is added to the exponents of a row whose peak is far.
+  template <int kCount, class Take>
+  DEVICE void add_weights(const float (&values)[kCount], float rate, float far_offset,
+                          float (&total)[2], Take take) const {
+    float offset[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) offset[r] = is_far(peak[r], rate) ? far_offset : -peak[r] * rate;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      float first = ptx::exp2(fmaf(values[i], rate, offset[row_of(i)]));
+      float second = ptx::exp2(fmaf(values[i + 1], rate, offset[row_of(i)]));
+      total[row_of(i)] = total[row_of(i)] + first + second;
+      take(i, first, second);
+    }
+  }
+
+  // It also subtracts a far peak from its row's values.
+  template <int kCount>
+  DEVICE void move_peak(float (&values)[kCount], float rate, const float (&margin)[2],
+                        float (&factor)[2]) {
     float shift[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float even = values[2 * r], odd = values[2 * r + 1];
-#pragma unroll
-      for (int i = 4 + 2 * r; i < kCount; i += 4) {
-        even = fmaxf(even, values[i]);
-        odd = fmaxf(odd, values[i + 1]);
-      }
-      float top = quad_max(fmaxf(even, odd));
-      bool passes = top > peak[r] + margin;
+      float top = row_max(values, r);
+      bool passes = top > peak[r] + margin[r];
       factor[r] = passes ? ptx::exp2((peak[r] - top) * rate) : 1;
       if (passes) peak[r] = top;
       sum[r] *= factor[r];
       shift[r] = is_far(peak[r], rate) && peak[r] != -infinity() ? peak[r] : 0;
     }
-    if (__any_sync(kAllLanes, shift[0] != 0 || shift[1] != 0)) {
+    if (agreed(shift[0] != 0 || shift[1] != 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] -= shift[row_of(i)];
     }

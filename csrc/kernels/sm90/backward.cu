@@ -15,114 +15,126 @@ class Consumer {
         call_(params.call),
         shared_(shared),
         group_(group),
-        turns_(group),
         d_query_(params, shared, group) {}
 
   DEVICE void run() {
     // The first step has no step before it, so it finds the query gradient of zeros and drops it.
-    if constexpr (kDeferred) d_query_.publish({});
-    while (next_step()) {
-      shared_.key_ring.wait(key_cursor_);
-      if constexpr (kWithKeys) shared_.value_ring.wait(value_cursor_);
-      for (bool accumulate = false; !run_step(accumulate); accumulate = true) next_step();
+    if constexpr (kDeferred) {
+      d_query_.write(0, {});
+      d_query_.hand_in(0);
+    }
+    await_step(0);
+    while (agreed(next_.cover != Cover::kEmpty)) {
+      shared_.key_ring.wait(tile_);
+      if constexpr (kWithKeys) shared_.value_ring.wait(tile_);
+      for (bool accumulate = false; !run_step(accumulate);) accumulate = true;
       store(tile());
-      ++tile_index_;
-      key_cursor_.advance();
+      ++tile_;
     }
     if (kDeferred && owed_.sum) {
-      d_query_.start(shared_.keys[owed_cursor_.stage()]);
-      d_query_.finish<0>();
+      start_query_gradient(tile_ - 1);
+      d_query_.finish<0>(step_);
       d_query_.add_to(owed_);
     }
     if constexpr (kWithKeys) d_query_.close();
-    turns_.close();
   }
 
  private:
-  DEVICE bool next_step() {
-    shared_.query_ring.wait(query_cursor_);
-    return agreed(step().cover != Cover::kEmpty);
+  // Shared memory answers slowly while matmuls run, so a step is awaited and read ahead of need.
+  DEVICE void await_step(u32 index) {
+    shared_.query_ring.wait(index);
+    const Step& step = shared_.steps[index % kStages];
+    next_ = {step.cover, step.is_last};
   }
 
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
-    const QueryTile& queries = shared_.queries[query_cursor_.stage()];
-    const OutTile& d_out = shared_.d_out[d_out_cursor_.stage()];
-    turns_.take();
-    start_matmul<kHeadDim>(scores_, shared_.keys[key_cursor_.stage()].rows_from(64 * group_),
+    const QueryTile& queries = shared_.queries[step_ % kStages];
+    const OutTile& d_out = shared_.d_out[step_ % kStages];
+    if constexpr (kReadAhead) read_stat(lse_, kLse);
+    start_matmul<kHeadDim>(scores_, shared_.keys[tile_ % kKeyStages].rows_from(64 * group_),
                            queries.rows_from(0));
-    shared_.d_out_ring.wait(d_out_cursor_);
+    shared_.d_out_ring.wait(step_);
     if constexpr (kWithKeys) {
+      if constexpr (kReadAhead > 1) read_stat(delta_, kDelta);
       start_matmul<kValueDim>(d_weights_, shared_.values.get().rows_from(64 * group_),
                               d_out.rows_from(0));
     }
-    if constexpr (kPingPong == 1) turns_.pass();
-    bool is_last = agreed(step().is_last);
+    bool is_last = agreed(next_.is_last);
     weigh();
-    if constexpr (kPingPong == 2) turns_.pass();
-    if constexpr (kWithValues && kEarlyValues) {
-      pack_weights();
-      start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
-    }
 
     if constexpr (kWithKeys) {
-      finish_matmuls<kWithValues && kEarlyValues>(d_weights_);
-      if (is_last) shared_.value_ring.release(value_cursor_);
-      if constexpr (!kWithValues) shared_.d_out_ring.release(d_out_cursor_);
+      finish_matmuls<0>(d_weights_);
+      if (is_last) shared_.value_ring.release(tile_);
+      if constexpr (!kWithValues) shared_.d_out_ring.release(step_);
       differentiate();
-      if constexpr (kWithValues && !kEarlyValues) pack_weights();
-      if constexpr (kPingPong == 3) turns_.pass();
       add_gradients(queries, d_out, accumulate, is_last);
     } else {
-      if constexpr (kPingPong == 3) turns_.pass();
-      shared_.query_ring.release(query_cursor_);
-      if (is_last) shared_.key_ring.release(owed_cursor_);
+      pack_weights();
+      start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
+      shared_.query_ring.release(step_);
+      if (is_last) shared_.key_ring.release(tile_);
       finish_matmuls<0>(d_value_, weights_);
-      shared_.d_out_ring.release(d_out_cursor_);
+      shared_.d_out_ring.release(step_);
+      await_step(step_ + 1);
     }
+    ++step_;
     return is_last;
   }
 
   DEVICE void add_gradients(const QueryTile& queries, const OutTile& d_out, bool accumulate,
                             bool is_last) {
-    constexpr bool kLateValues = kWithValues && !kEarlyValues;
     QueryGradient::Target target = {step().query_sum, step().adders, step().earlier};
-    if constexpr (kDeferred) d_query_.start(shared_.keys[owed_cursor_.stage()]);
-    if constexpr (kLateValues) start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
-    d_query_.wait_for_room();
-    d_query_.publish(d_scores_);
+    if constexpr (kWithValues) pack_weights();
+    if constexpr (kOrder == 0 && kDeferred) {
+      start_query_gradient(accumulate ? tile_ : tile_ - (owed_.sum != nullptr));
+    }
+    if constexpr (kWithValues) start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
+    if constexpr (kOrder == 1 && kDeferred) {
+      start_query_gradient(accumulate ? tile_ : tile_ - (owed_.sum != nullptr));
+    }
+    d_query_.write(step_ + kDeferred, d_scores_);
     start_matmul(d_key_, d_scores_, queries.columns_from(0), accumulate);
+    d_query_.hand_in(step_ + kDeferred);
 
     if constexpr (kDeferred) {
-      d_query_.finish<1 + kLateValues>();
+      d_query_.finish<1 + (kWithValues && kOrder == 0)>(step_);
       // In a tile's first step, that was the last use of the keys before.
-      if (owed_.sum && !accumulate) shared_.key_ring.release(owed_cursor_);
+      if (owed_.sum && !accumulate) shared_.key_ring.release(tile_ - 1);
       if (owed_.sum) d_query_.add_to(owed_);
       owed_ = target;
+      if constexpr (kAhead) await_step(step_ + 1);
       release_step<0>();
+      if constexpr (!kAhead) await_step(step_ + 1);
     } else {
-      d_query_.start(shared_.keys[owed_cursor_.stage()]);
+      start_query_gradient(tile_);
       release_step<1>();
-      d_query_.finish<0>();
-      if (is_last) shared_.key_ring.release(owed_cursor_);
+      d_query_.finish<0>(step_);
+      if (is_last) shared_.key_ring.release(tile_);
       d_query_.add_to(target);
+      await_step(step_ + 1);
     }
+  }
+
+  DEVICE void start_query_gradient(u32 tile) {
+    d_query_.await(step_);
+    d_query_.start(step_, shared_.keys[tile % kKeyStages]);
   }
 
   template <int kPending>
   DEVICE void release_step() {
     finish_matmuls<kPending>(d_key_, d_scores_);
-    shared_.query_ring.release(query_cursor_);
+    shared_.query_ring.release(step_);
     if constexpr (kWithValues) {
       ptx::pin(d_value_);
       ptx::pin(weights_);
-      shared_.d_out_ring.release(d_out_cursor_);
+      shared_.d_out_ring.release(step_);
     }
   }
 
   // Turns the scores into the forward pass's probabilities.
   DEVICE void weigh() {
-    Cover cover = step().cover;
+    Cover cover = next_.cover;
     bool partial = agreed(cover != Cover::kFull);
     Bits<kScores> visible;
     if (partial) visible = tile().visibility.visible<kScores>(call_, batch(), fragment(), cover);
@@ -131,19 +143,24 @@ class Consumer {
     finish_matmuls<kWithKeys>(scores_);
     Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
-      const ScoreTile& bias = shared_.biases.get()[query_cursor_.stage()];
+      const ScoreTile& bias = shared_.biases.get()[step_ % kStages];
       scores.transform(scores_, StagedBias<true, ScoreTile, BiasElement>{bias, strip()}, slope_);
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope_);
     }
     if (partial) visible.fill_unset(scores_, -infinity());
-    in_place(call_, [&] {
+    // The condition always holds. Without it ptxas moves the exponentials below the wait for the
+    // next matmul, which they are meant to overlap.
+    if (!kHold || call_.queries() > 0) {
+      if constexpr (!kReadAhead) read_stat(lse_, kLse);
+      float error[kScores / 2] = {};
+      if constexpr (kBias) read_stat(error, kLseError);
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
-        scores_[i] =
-            probability(scores_[i], scores.unit, stat(kLse, i), kBias ? stat(kLseError, i) : 0);
+        scores_[i] = probability(scores_[i], scores.unit, lse_[slot_of(i)], error[slot_of(i)]);
       }
-    });
+      if constexpr (kWithKeys && kReadAhead == 1) read_stat(delta_, kDelta);
+    }
   }
 
   DEVICE void pack_weights() {
@@ -156,12 +173,13 @@ class Consumer {
 
   DEVICE void differentiate() {
     if constexpr (kDropout) kept_.fill_unset(d_weights_, 0);
+    if constexpr (!kReadAhead) read_stat(delta_, kDelta);
     float d_scores[kScores];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       float d_weight = kDropout ? d_weights_[i] * call_.dropout_gain : d_weights_[i];
       float weight = kSoftCap ? scores_[i] * slope_[i] : scores_[i];
-      d_scores[i] = weight * (d_weight - stat(kDelta, i));
+      d_scores[i] = weight * (d_weight - delta_[slot_of(i)]);
     }
     pack_values<Element>(d_scores_, d_scores);
   }
@@ -195,16 +213,20 @@ class Consumer {
     }
   }
 
-  DEVICE const Tile& tile() const { return shared_.tiles[tile_index_ % kTileRecords]; }
-  DEVICE const Step& step() const { return shared_.steps[query_cursor_.stage()]; }
+  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
+  DEVICE const Step& step() const { return shared_.steps[step_ % kStages]; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
   // The first of this warp's 16 keys.
   DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
 
-  DEVICE float stat(Stat which, int i) const {
-    const float* row = shared_.stats[query_cursor_.stage()][which];
-    float2 pair = *reinterpret_cast<const float2*>(row + strip_column(slot_of(i) / 2 * 2));
-    return i % 2 ? pair.y : pair.x;
+  template <int kSlots>
+  DEVICE void read_stat(float (&values)[kSlots], Stat which) const {
+    const float* row = shared_.stats[step_ % kStages][which];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; slot += 2) {
+      float2 pair = *reinterpret_cast<const float2*>(row + strip_column(slot));
+      values[slot] = pair.x, values[slot + 1] = pair.y;
+    }
   }
 
   DEVICE Fragment<true> fragment() const {
@@ -215,19 +237,17 @@ class Consumer {
   }
 
   static constexpr int kScores = kBlockQ / 2;
-  // Starting the value gradient before the score gradients exist takes registers.
-  static constexpr bool kEarlyValues = !kWithKeys || (kEarly && !kSoftCap);
 
   const Params& params_;
   const Call& call_;
   Shared& shared_;
   int group_;
-  Turns<kPingPong ? kConsumers : 1> turns_;
-  Cursor<kKeyStages> key_cursor_;
-  Cursor<kKeyStages> owed_cursor_;  // the oldest keys not yet released
-  Cursor<1> value_cursor_;
-  Cursor<kStages> query_cursor_, d_out_cursor_;
-  u32 tile_index_ = 0;
+  u32 tile_ = 0, step_ = 0;
+  struct {
+    Cover cover;
+    int is_last;
+  } next_;  // of the step awaited last
+  float lse_[kScores / 2], delta_[kScores / 2];
   QueryGradient d_query_;
   QueryGradient::Target owed_ = {};
   Bits<kScores> kept_;

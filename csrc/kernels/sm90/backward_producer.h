@@ -22,7 +22,7 @@ class Producer {
       run_tile(tile, queue);
     }
     shared_.query_ring.fill(
-        query_cursor_, 0, [&](int stage) { shared_.steps[stage].cover = Cover::kEmpty; },
+        steps_, 0, [&](int stage) { shared_.steps[stage].cover = Cover::kEmpty; },
         [](int, ptx::Barrier&) {});
   }
 
@@ -95,7 +95,9 @@ class Producer {
       load_d_out(batch, step);
       if (is_first && kWithKeys) load_values(tile, batch);
       block = following;
+      ++steps_;
     }
+    ++tiles_;
   }
 
   // How many tiles of lower rank visit the step's block.
@@ -125,15 +127,14 @@ class Producer {
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch) {
     shared_.key_ring.fill(
-        key_cursor_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
+        tiles_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
           shared_.keys[stage].load(params_.key_map, 0, tile.key_head, tile.first_key(),
                                    batch.map_index(call_.key), full);
         });
-    ++tiles_;
   }
 
   DEVICE void load_values(const Tile& tile, const Batch& batch) {
-    shared_.value_ring.fill(value_cursor_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
+    shared_.value_ring.fill(tiles_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
       shared_.values.get().load(params_.value_map, 0, tile.key_head, tile.first_key(),
                                 batch.map_index(call_.value), full);
     });
@@ -141,7 +142,7 @@ class Producer {
 
   DEVICE void load_queries(const Tile& tile, const Batch& batch, const Step& step, int position) {
     shared_.query_ring.fill(
-        query_cursor_, QueryTile::kBytes + kStagedBias * ScoreTile::kBytes + sizeof(shared_.stats[0]),
+        steps_, QueryTile::kBytes + kStagedBias * ScoreTile::kBytes + sizeof(shared_.stats[0]),
         [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
@@ -161,7 +162,7 @@ class Producer {
   }
 
   DEVICE void load_d_out(const Batch& batch, const Step& step) {
-    shared_.d_out_ring.fill(d_out_cursor_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    shared_.d_out_ring.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
       shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
                                 batch.map_index(gradients_.d_out), full);
     });
@@ -192,10 +193,7 @@ class Producer {
   const Call& call_;
   const Gradients& gradients_;
   Shared& shared_;
-  Cursor<kKeyStages> key_cursor_;
-  Cursor<1> value_cursor_;
-  Cursor<kStages> query_cursor_, d_out_cursor_;
-  u32 tiles_ = 0;
+  u32 tiles_ = 0, steps_ = 0;
 };
 
 }  // namespace sdpa

@@ -17,9 +17,10 @@ class Consumer {
       turns_.take();
       start_scores<true>();
       turns_.pass();
-      weigh<true, 0>();
-      await_step();
-      pack_values<Element>(weights_, scores_);
+      look_ahead();
+      finish_matmuls<0>(scores_);
+      prepare_scores();
+      weigh<true>();
       while (run_tile()) {
       }
     }
@@ -27,128 +28,169 @@ class Consumer {
   }
 
  private:
+  // Where a finished tile's rows go, and what normalises them.
+  struct Ending {
+    Element* rows[2];
+    float factor[2];
+    bool padding[2];
+  };
+
   // Starts with the weights of the tile's first block. Tells whether another tile follows.
   DEVICE bool run_tile() {
     bool accumulate = false;
-    for (; !ends_tile_; accumulate = true) overlap<false>(accumulate);
-    Softmax finished = softmax_;
-    u32 index = tile_index_++;
-    bool more = has_step();
-    if (more) {
-      overlap<true>(accumulate);
-    } else {
-      start_output(accumulate);
-      finish_matmuls<0>(output_, weights_);
+    for (; !ends_tile_; accumulate = true) {
+      await_step();
+      start_both<false>(accumulate);
+      look_ahead();
+      finish_both();
+      if (weigh<false>()) scale_rows(output_, factor_);
     }
-    store(shared_.tiles[index % kTileRecords], finished);
-    return more;
-  }
-
-  // Adds the previous block to the output while it finds this block's weights.
-  template <bool kFirst>
-  DEVICE void overlap(bool accumulate) {
-    turns_.take();
-    start_scores<kFirst>();
-    start_output(accumulate);
-    turns_.pass();
-    bool moved = weigh<kFirst, 1>();
     await_step();
-    finish_matmuls<0>(output_, weights_);
-    shared_.value_ring.release(value_cursor_);
-    if (!kFirst && moved) scale_rows(output_, factor_);
-    pack_values<Element>(weights_, scores_);
+    ++tile_;
+    if (!has_step()) {
+      start_output(accumulate);
+      Ending ending = end_tile();
+      finish_matmuls<0>(output_, weights_);
+      store(ending);
+      return false;
+    }
+    start_both<true>(accumulate);
+    Ending ending = end_tile();
+    look_ahead();
+    finish_both();
+    store(ending);
+    weigh<true>();
+    return true;
   }
 
   DEVICE void await_step() {
-    shared_.key_ring.wait(key_cursor_);
-    step_ = shared_.steps[key_cursor_.stage()];
+    shared_.key_ring.wait(block_);
+    step_ = shared_.steps[BlockRing::stage(block_)];
   }
 
   DEVICE bool has_step() const { return agreed(step_.cover != Cover::kEmpty); }
 
   template <bool kFirst>
+  DEVICE void start_both(bool accumulate) {
+    turns_.take();
+    start_scores<kFirst>();
+    if constexpr (kPingPong == 2) turns_.pass();
+    start_output(accumulate);
+    if constexpr (kPingPong != 2) turns_.pass();
+  }
+
+  template <bool kFirst>
   DEVICE void start_scores() {
-    if constexpr (kFirst) shared_.query_ring.wait(query_cursor_);
-    const QueryTile& queries = shared_.queries[query_cursor_.stage()];
-    auto keys = shared_.keys[key_cursor_.stage()].rows_from(0);
-    if constexpr (kQueryInRegisters) {
-      if constexpr (kFirst) {
-#pragma unroll
-        for (int i = 0; i < kQueryWords; i += 4) queries.read_square(query_ + i, strip(), 4 * i);
-        shared_.query_ring.release(query_cursor_);
-      }
-      start_matmul(scores_, query_, keys);
-    } else {
-      start_matmul<kHeadDim>(scores_, queries.rows_from(64 * group_), keys);
-    }
+    if constexpr (kFirst) shared_.query_ring.wait(tile_);
+    start_matmul<kHeadDim>(scores_, shared_.queries[QueryRing::stage(tile_)].rows_from(64 * group_),
+                           shared_.keys[BlockRing::stage(block_)].rows_from(0));
   }
 
   DEVICE void start_output(bool accumulate) {
-    shared_.value_ring.wait(value_cursor_);
-    start_matmul(output_, weights_, shared_.values[value_cursor_.stage()].columns_from(0), accumulate);
+    shared_.value_ring.wait(block_ - 1);
+    start_matmul(output_, weights_, shared_.values[BlockRing::stage(block_ - 1)].columns_from(0),
+                 accumulate);
   }
 
-  // Turns the scores into weights once all but kPending matmuls are done. Tells whether the output
-  // must be scaled by factor_.
-  template <bool kFirst, int kPending>
-  DEVICE bool weigh() {
-    const Tile& tile = shared_.tiles[tile_index_ % kTileRecords];
-    bool partial = agreed(step_.cover != Cover::kFull);
+  // What can be done for a block before its scores arrive.
+  DEVICE void look_ahead() {
+    partial_ = agreed(step_.cover != Cover::kFull);
     ends_tile_ = agreed(step_.is_last);
-    Bits<kScores> visible, kept;
-    if (partial) {
-      visible = tile.visibility.visible<kScores>(call_, batch(tile), fragment(tile), step_.cover);
+    if (partial_) {
+      visible_ = tile().visibility.visible<kScores>(call_, batch(), fragment(), step_.cover);
     }
-    if constexpr (kDropout) kept = kept_by_dropout<kScores>(call_, batch(tile), fragment(tile));
-
-    finish_matmuls<kPending>(scores_);
-    if (!kQueryInRegisters && ends_tile_) shared_.query_ring.release(query_cursor_);
-    Scores scores = Scores::of(call_, batch(tile));
-    transform(scores, tile);
-    if (partial) visible.fill_unset(scores_, -infinity());
-    bool moved = softmax_.follow<kFirst>(scores_, scores.unit, factor_);
-    in_place(call_, [&] { softmax_.weigh<kPolynomial>(scores_, scores.unit); });
-    if constexpr (kDropout) kept.fill_unset(scores_, 0);
-    return moved;
+    if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(call_, batch(), fragment());
   }
 
-  DEVICE void transform(const Scores& scores, const Tile& tile) {
+  DEVICE void finish_both() {
+    u32 added = block_ - 1;
+    finish_matmuls<1>(scores_);
+    prepare_scores();
+    finish_matmuls<0>(output_, weights_);
+    shared_.value_ring.release(added);
+  }
+
+  DEVICE void prepare_scores() {
+    if (ends_tile_) shared_.query_ring.release(tile_);
+    Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
-      const BiasTile& bias = shared_.biases.get()[key_cursor_.stage()];
+      const BiasTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
       scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, strip()});
-      shared_.key_ring.release(key_cursor_);
+      shared_.key_ring.release(block_);
     } else {
-      shared_.key_ring.release(key_cursor_);
-      scores.transform(scores_, BiasReader(call_, batch(tile), tile.visibility, fragment(tile)));
+      shared_.key_ring.release(block_);
+      scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()));
     }
+    ++block_;
+    if (partial_) visible_.fill_unset(scores_, -infinity());
   }
 
-  DEVICE void store(const Tile& tile, const Softmax& softmax) {
-    Batch entry = batch(tile);
-    float unit = Scores::of(call_, entry).unit;
+  // Tells whether the output must be scaled by factor_.
+  template <bool kFirst>
+  DEVICE bool weigh() {
+    return softmax_.try_update<kFirst>(scores_, unit(), factor_, [&](int i, float a, float b) {
+      if (kDropout && !kept_[i]) a = 0;
+      if (kDropout && !kept_[i + 1]) b = 0;
+      weights_[i / 2] = ptx::pack<Element>(a, b);
+    });
+  }
+
+  // Writes the previous tile's LSE while its last matmul runs.
+  DEVICE Ending end_tile() {
+    Ending ending;
+    const Tile& ended = shared_.tiles[(tile_ - 1) % kTileRecords];
+    Batch entry(call_, ended.batch);
+    int query[2], head[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int row = strip() + strip_row(r);
-      int query = tile.query(row), head = tile.head(row);
-      bool exists = row < kTokens * kPack && query < call_.queries();
-      RowTotal total = softmax.finish(r, unit, sink_of(call_, entry, head));
-      bool padding = exists && query >= tile.visibility.queries;
-      if (__any_sync(kAllLanes, padding) && padding) {
-        total = {0, -infinity(), 0};
-        clear_row(output_, r);
-      }
-      float factor = kDropout ? total.factor * call_.dropout_gain : total.factor;
-      store_row(exists ? entry.at<Element>(call_.out, head, query) : nullptr, output_, r, factor,
-                kValueDim);
-      if (exists && lane_index() % 4 == 0) store_lse(call_, entry, head, query, total);
+      query[r] = row < kTokens * kPack ? ended.query(row) : call_.queries();
+      head[r] = ended.head(row);
+      ending.padding[r] = query[r] >= ended.visibility.queries;
     }
+    RowTotal total[2];
+    if (call_.sinks.data) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        total[r] = softmax_.finish(r, unit(), sink_of(call_, entry, head[r]));
+      }
+    } else {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) total[r] = softmax_.finish(r, unit(), -infinity());
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (ending.padding[r]) total[r] = {0, -infinity(), 0};
+      ending.factor[r] = kDropout ? total[r].factor * call_.dropout_gain : total[r].factor;
+      Element* row = entry.at<Element>(call_.out, head[r], query[r]);
+      ending.rows[r] = query[r] < call_.queries() ? row : nullptr;
+      if (ending.rows[r] && lane_index() % 4 == 0) {
+        store_lse(call_, entry, head[r], query[r], total[r]);
+      }
+    }
+    return ending;
   }
 
+  DEVICE void store(const Ending& ending) {
+    // A padded query may be NaN, which a factor of zero would not clear.
+    if (call_.query_lengths.data) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        if (ending.padding[r]) clear_row(output_, r);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) store_row(ending.rows[r], output_, r, ending.factor[r], kValueDim);
+  }
+
+  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
+  DEVICE float unit() const { return Scores::unit_of(call_); }
   // The first of this warp's 16 rows.
   DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
-  DEVICE Batch batch(const Tile& tile) const { return Batch(call_, tile.batch); }
+  DEVICE Batch batch() const { return Batch(call_, tile().batch); }
 
-  DEVICE Fragment<false> fragment(const Tile& tile) const {
+  DEVICE Fragment<false> fragment() const {
+    const Tile& tile = this->tile();
     int upper = strip() + strip_row(0), lower = strip() + strip_row(1);
     return {{tile.query(upper), tile.query(lower)},
             {tile.head(upper), tile.head(lower)},
@@ -156,20 +198,17 @@ class Consumer {
   }
 
   static constexpr int kScores = kBlockKV / 2;
-  static constexpr int kQueryWords = round_up(kHeadDim, 16) / 4;
 
   const Call& call_;
   Shared& shared_;
   int group_;
   Turns<kPingPong ? kConsumers : 1> turns_;
-  Cursor<kQueryStages> query_cursor_;
-  Cursor<kStages> key_cursor_, value_cursor_;
-  u32 tile_index_ = 0;
-  Step step_;       // the next one to weigh
-  bool ends_tile_;  // whether the one before it was its tile's last
+  u32 tile_ = 0, block_ = 0;
+  Step step_;
+  bool ends_tile_, partial_;
+  Bits<kScores> visible_, kept_;
   Softmax softmax_;
   float factor_[2];
-  u32 query_[kQueryWords];
   float scores_[kScores];
   u32 weights_[kScores / 2];
   float output_[round_up(kValueDim, 16) / 2];

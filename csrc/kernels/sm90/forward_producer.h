@@ -19,7 +19,7 @@ class Producer {
       run_tile(tile_of(ticket), queue);
     }
     shared_.key_ring.fill(
-        key_cursor_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
+        blocks_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
         [](int, ptx::Barrier&) {});
     load_owed_values();
   }
@@ -43,12 +43,14 @@ class Producer {
     Batch batch(call_, tile.batch);
     Span rows = {tile.first_query, tile.first_query + kTokens};
     Span seen = tile.visibility.keys_seen_by(rows);
-    // Blocks count down from the last visible key, so none reaches past the live length, where a
+    // The last block ends at the last visible key, so none reaches past the live length, where a
     // NaN would spoil even a product with zero. TMA reads zeros below key 0.
     int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
-    BlockWalk walk(seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV), [&](int index) {
+    int blocks = seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV);
+    int begin = end - blocks * kBlockKV;
+    BlockWalk walk(blocks, [&](int index) {
       return tile.visibility.cover(call_, batch, {tile.first_head, tile.first_head + kPack}, rows,
-                                   {end - (index + 1) * kBlockKV, end - index * kBlockKV});
+                                   {begin + index * kBlockKV, begin + (index + 1) * kBlockKV});
     });
 
     Block block = walk.next();
@@ -61,18 +63,19 @@ class Producer {
     while (block.exists()) {
       Block following = walk.next();
       if (!following.exists()) queue.request();
-      int first_key = end - (block.index + 1) * kBlockKV;
+      int first_key = begin + block.index * kBlockKV;
       load_keys(tile, batch, {first_key, block.cover, !following.exists()});
       // Consumers need a block's values one step after its keys.
       load_owed_values();
       owed_ = {batch.map_index(call_.value), key_head_, first_key};
+      ++blocks_;
       block = following;
     }
   }
 
   DEVICE void load_queries(const Tile& tile, const Batch& batch) {
     shared_.query_ring.fill(
-        query_cursor_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
+        tiles_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
         [&](int) { shared_.tiles[tiles_ % kTileRecords] = tile; },
         [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, tile.first_head, tile.first_query,
@@ -83,7 +86,7 @@ class Producer {
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch, Step step) {
     shared_.key_ring.fill(
-        key_cursor_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes, [&](int stage) { shared_.steps[stage] = step; },
+        blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes, [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
           shared_.keys[stage].load(params_.key_map, 0, key_head_, step.first_key, batch.map_index(call_.key),
                           full);
@@ -96,8 +99,8 @@ class Producer {
   }
 
   DEVICE void load_owed_values() {
-    if (owed_.batch < 0) return;
-    shared_.value_ring.fill(value_cursor_, ValueTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    if (blocks_ == 0) return;
+    shared_.value_ring.fill(blocks_ - 1, ValueTile::kBytes, [&](int stage, ptx::Barrier& full) {
       shared_.values[stage].load(params_.value_map, 0, owed_.head, owed_.key, owed_.batch, full);
     });
   }
@@ -124,13 +127,11 @@ class Producer {
   const Params& params_;
   const Call& call_;
   Shared& shared_;
-  Cursor<kQueryStages> query_cursor_;
-  Cursor<kStages> key_cursor_, value_cursor_;
-  u32 tiles_ = 0;
+  u32 tiles_ = 0, blocks_ = 0;
   int key_head_;
   struct {
     int batch, head, key;
-  } owed_ = {-1, 0, 0};
+  } owed_ = {0, 0, 0};
 };
 
 }  // namespace sdpa

@@ -42,6 +42,9 @@ using KeyTile = SharedTile<kBlockKV, kHeadDim>;
 using ValueTile = SharedTile<kBlockKV, kValueDim>;
 using BiasTile = SharedTile<kBlockQ, kBlockKV>;
 
+using QueryRing = Ring<kQueryStages>;
+using BlockRing = Ring<kStages>;
+
 // A consumer stores a tile after the next one's first step, when the producer can be this many
 // tiles further.
 constexpr int kTileRecords = 8;
@@ -54,8 +57,8 @@ struct Shared {
   Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
   Step steps[kStages];  // and so do these
   Tile tiles[kTileRecords];
-  Ring<kQueryStages> query_ring;
-  Ring<kStages> key_ring, value_ring;
+  QueryRing query_ring;
+  BlockRing key_ring, value_ring;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

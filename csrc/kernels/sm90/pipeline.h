@@ -2,76 +2,58 @@
 #pragma once
 
 #include "common/basics.h"
-#include "common/call.h"
 #include "ptx/barrier.h"
 
 namespace sdpa {
 
 constexpr int kWarpgroup = 128;
 
-// A place in a ring of stages. The producer and each consumer keep their own.
-template <int kStages>
-class Cursor {
- public:
-  DEVICE int stage() const { return kWraps ? count_ % kStages : count_ - lap() * kStages; }
-  DEVICE u32 lap() const { return kWraps ? count_ / kStages % 2 : count_ >= kStages; }
-  DEVICE void advance() { count_ = !kWraps && count_ == 2 * kStages - 1 ? 0 : count_ + 1; }
-
- private:
-  static constexpr bool kWraps = (kStages & (kStages - 1)) == 0;
-  u32 count_ = 0;
-};
-
-// The barriers of a ring of stages that `writers` warps fill and `readers` warps read.
+// The barriers of a ring of stages that `writers` warps fill and `readers` warps read. Whole warps
+// call its functions. Each counts the items for itself, from 0.
 template <int kStages>
 struct Ring {
   ptx::Barrier full[kStages], empty[kStages];
 
+  static DEVICE int stage(u32 item) { return item % kStages; }
+
   DEVICE void init(int readers, int writers = 1) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writers);
-      empty[stage].init(readers);
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(writers);
+      empty[i].init(readers);
     }
   }
 
-  // The producer's warp calls it. Once the stage is free, one lane runs `write(stage)` for plain
-  // stores and then `load(stage, barrier)`, which starts copies of `bytes` in all.
+  // Once the item's stage is free, one lane runs `write(stage)` for plain stores and then
+  // `load(stage, barrier)`, which starts copies of `bytes` in all.
   template <class Write, class Load>
-  DEVICE void fill(Cursor<kStages>& cursor, u32 bytes, Write write, Load load) {
-    wait_until_free(cursor);
+  DEVICE void fill(u32 item, u32 bytes, Write write, Load load) {
+    wait_until_free(item);
     // No lane may still be waiting when the stage comes round again.
     __syncwarp();
     if (ptx::elect_one()) {
-      write(cursor.stage());
-      full[cursor.stage()].arrive_expecting(bytes);
-      load(cursor.stage(), full[cursor.stage()]);
+      write(stage(item));
+      full[stage(item)].arrive_expecting(bytes);
+      load(stage(item), full[stage(item)]);
     }
-    cursor.advance();
   }
 
   template <class Load>
-  DEVICE void fill(Cursor<kStages>& cursor, u32 bytes, Load load) {
-    fill(cursor, bytes, [](int) {}, load);
+  DEVICE void fill(u32 item, u32 bytes, Load load) {
+    fill(item, bytes, [](int) {}, load);
   }
 
-  DEVICE void wait_until_free(const Cursor<kStages>& cursor) {
-    empty[cursor.stage()].wait(cursor.lap() ^ 1);
-  }
+  DEVICE void wait_until_free(u32 item) { empty[stage(item)].wait(lap(item) ^ 1); }
+  // For a warp that wrote its part of the stage itself.
+  DEVICE void hand_in(u32 item) { arrive(full[stage(item)]); }
+  DEVICE void wait(u32 item) { full[stage(item)].wait(lap(item)); }
+  DEVICE void release(u32 item) { arrive(empty[stage(item)]); }
 
-  // A warp calls it after writing its part of the stage itself.
-  DEVICE void hand_in(Cursor<kStages>& cursor) {
+ private:
+  static DEVICE u32 lap(u32 item) { return item / kStages % 2; }
+
+  static DEVICE void arrive(ptx::Barrier& barrier) {
     __syncwarp();
-    if (ptx::elect_one()) full[cursor.stage()].arrive();
-    cursor.advance();
-  }
-
-  DEVICE void wait(const Cursor<kStages>& cursor) { full[cursor.stage()].wait(cursor.lap()); }
-
-  // A reader's warp calls it.
-  DEVICE void release(Cursor<kStages>& cursor) {
-    __syncwarp();
-    if (ptx::elect_one()) empty[cursor.stage()].arrive();
-    cursor.advance();
+    if (ptx::elect_one()) barrier.arrive();
   }
 };
 
@@ -100,13 +82,6 @@ struct Turns {
     if (group == 0) take();
   }
 };
-
-// Runs `work` here and no later. ptxas would move arithmetic below a wait for a matmul, which it is
-// meant to overlap, unless it is under a condition that might be false.
-template <class Work>
-DEVICE void in_place(const Call& call, Work work) {
-  if (!kHold || call.queries() > 0) work();
-}
 
 // Runs `produce()` in the block's first warp and `consume(group)` in the warpgroups after the
 // first, which get nearly all the registers.

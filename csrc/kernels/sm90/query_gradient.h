@@ -18,29 +18,34 @@ class QueryGradient {
   DEVICE QueryGradient(const Params& params, Shared& shared, int group)
       : strip_stride_(params.gradients.query_sum.columns), shared_(shared), group_(group) {}
 
-  DEVICE void wait_for_room() { shared_.score_ring.wait_until_free(write_cursor_); }
-
-  // Hands in this warp's 16 keys of the transposed score gradients.
-  DEVICE void publish(const u32 (&d_scores)[kBlockQ / 4]) {
-    Ring<kScoreStages>& ring = shared_.score_ring;
-    ScoreTile& tile = shared_.d_scores.get()[write_cursor_.stage()];
+  // Writes this warp's 16 keys of the transposed score gradients.
+  DEVICE void write(u32 step, const u32 (&d_scores)[kBlockQ / 4]) {
+    shared_.score_ring.wait_until_free(step);
+    ScoreTile& tile = shared_.d_scores.get()[step % kScoreStages];
 #pragma unroll
-    for (int i = 0; i < kBlockQ / 4; i += 4) tile.write_square<true>(d_scores + i, 4 * i, 16 * warp());
-    ptx::fence_async_shared();
-    ring.hand_in(write_cursor_);
+    for (int i = 0; i < kBlockQ / 4; i += 4) {
+      tile.write_square<true>(d_scores + i, 4 * i, 16 * warp());
+    }
   }
 
-  // Starts the matmul for the oldest score gradients that were published.
-  DEVICE void start(const KeyTile& keys) {
-    shared_.score_ring.wait(read_cursor_);
-    start_matmul<kBlockKV>(piece_, shared_.d_scores.get()[read_cursor_.stage()].rows_from(first_row()),
+  // The fence is slow, so this is best done with a matmul running.
+  DEVICE void hand_in(u32 step) {
+    ptx::fence_async_shared();
+    shared_.score_ring.hand_in(step);
+  }
+
+  DEVICE void await(u32 step) { shared_.score_ring.wait(step); }
+
+  // Starts the matmul once the step was awaited.
+  DEVICE void start(u32 step, const KeyTile& keys) {
+    start_matmul<kBlockKV>(piece_, shared_.d_scores.get()[step % kScoreStages].rows_from(first_row()),
                            keys.columns_from(first_column()));
   }
 
   template <int kPending>
-  DEVICE void finish() {
+  DEVICE void finish(u32 step) {
     finish_matmuls<kPending>(piece_);
-    shared_.score_ring.release(read_cursor_);
+    shared_.score_ring.release(step);
   }
 
   DEVICE void add_to(const Target& target) {
@@ -109,7 +114,6 @@ class QueryGradient {
   int strip_stride_;
   Shared& shared_;
   int group_;
-  Cursor<kScoreStages> write_cursor_, read_cursor_;
   u32* unreported_ = nullptr;
   float piece_[kPieceColumns / 2];
 };

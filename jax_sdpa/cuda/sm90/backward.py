@@ -40,8 +40,8 @@ def fit(job: Job, block_q: int) -> Tiling | None:
                 "kKeyStages": key_stages,
                 "kStagedBias": staged_bias,
                 "kStagedSum": False,
-                "kEarly": False,
-                "kHold": True, "kPingPong": 0,
+                "kReadAhead": 2 * (block_q == 64), "kOrder": 0, "kAhead": stages > 1,
+                "kHold": True, 
                 "kProducerRegisters": 24,
                 "two_launches": sizes.head_dim + sizes.value_dim > 256,
             }

@@ -27,13 +27,11 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
     registers = round_up(sizes.value_dim, 16) // 2 + 3 * block_kv // 4
     if registers > {64: 200, 128: 200, 192: 128}[block_q]:
         return None
-    for stages, query_stages in ((4, 3), (3, 2), (2, 2), (2, 1)):
+    for stages, query_stages in ((4, 3), (4, 2), (3, 2), (2, 2), (2, 1)):
         options = {
             "kQueryStages": query_stages,
-            "kQueryInRegisters": False,
             "kStagedBias": pack == 1 and memory.can_stage_bias(job),
-            "kPolynomial": 0,
-            "kHold": True, "kPingPong": True,
+            "kPingPong": 1,
             "kProducerRegisters": 32 if block_q == 192 else 40,
         }
         tiling = Tiling("sm90", block_q, block_kv, stages, pack, 1, tuple(options.items()))
