@@ -35,10 +35,9 @@ class TileQueue {
   // Starts to draw the next ticket, so that other work hides the round trip.
   DEVICE void request() {
     if (!kInOrder && count_ <= int(gridDim.x)) return;
-    if (lane_index() == 0) {
-      while (!ready_) ready_ = ptx::load_acquire(&state_->flag) == kReady;
-      drawn_ = atomicAdd(&state_->drawn, 1u);
-    }
+    while (!ready_) ready_ = agreed(ptx::load_acquire(&state_->flag) == kReady);
+    // Not atomicAdd: the compiler would share that among the lanes, and wait for it here.
+    if (lane_index() == 0) drawn_ = atomicInc(&state_->drawn, ~0u);
   }
 
   DEVICE int take() {

@@ -91,6 +91,7 @@ struct alignas(16) Visibility {
     const IdSet* cells = reinterpret_cast<const IdSet*>(batch.at<int>(summary));
     int last = (tokens.end - 1) / kSegmentCell;
     IdSet ids = cells[last];
+#pragma unroll 1
     for (int cell = tokens.begin / kSegmentCell; cell < last; ++cell) ids.add(cells[cell]);
     return ids;
   }
@@ -99,8 +100,11 @@ struct alignas(16) Visibility {
                            Span columns) {
     u8 found = 0;
     if (summary.heads == 1) heads = {0, 1};
+#pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
+#pragma unroll 1
       for (int i = rows.begin / kMaskCell; i * kMaskCell < rows.end; ++i) {
+#pragma unroll 1
         for (int j = columns.begin / kMaskCell; j * kMaskCell < columns.end; ++j) {
           found |= *batch.at<const u8>(summary, head, i, j);
         }

@@ -18,11 +18,6 @@ class Consumer {
         d_query_(params, shared, group) {}
 
   DEVICE void run() {
-    // The first step has no step before it, so it finds the query gradient of zeros and drops it.
-    if constexpr (kDeferred) {
-      d_query_.write(0, {});
-      d_query_.hand_in(0);
-    }
     await_step(0);
     while (agreed(next_.cover != Cover::kEmpty)) {
       shared_.key_ring.wait(tile_);
@@ -31,19 +26,23 @@ class Consumer {
       store(tile());
       ++tile_;
     }
-    if (kDeferred && owed_.sum) {
-      start_query_gradient(tile_ - 1);
-      d_query_.finish<0>(step_);
-      d_query_.add_to(owed_);
+    if (kDeferred && step_ > 0) {
+      d_query_.start(step_ - 1, shared_.keys[(tile_ - 1) % kKeyStages]);
+      d_query_.finish<0>(step_ - 1);
+      hand_in_piece(step_ - 1);
     }
-    if constexpr (kWithKeys) d_query_.close();
+    // The adding thread wakes to find the last, empty step.
+    if constexpr (kWithKeys && kStagedSum) {
+      piece_ring().wait_until_free(step_);
+      piece_ring().hand_in(step_);
+    }
   }
 
  private:
   // Shared memory answers slowly while matmuls run, so a step is awaited and read ahead of need.
   DEVICE void await_step(u32 index) {
     shared_.query_ring.wait(index);
-    const Step& step = shared_.steps[index % kStages];
+    const Step& step = shared_.steps[index % kRecords];
     next_ = {step.cover, step.is_last};
   }
 
@@ -68,10 +67,17 @@ class Consumer {
       if (is_last) shared_.value_ring.release(tile_);
       if constexpr (!kWithValues) shared_.d_out_ring.release(step_);
       differentiate();
-      add_gradients(queries, d_out, accumulate, is_last);
+      if constexpr (kWithValues) pack_weights();
+      if constexpr (!kDeferred) {
+        add_at_once(accumulate, is_last);
+      } else if (step_ > 0) {
+        add_deferred<true>(accumulate);
+      } else {
+        add_deferred<false>(accumulate);
+      }
     } else {
       pack_weights();
-      start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
+      start_values(accumulate);
       shared_.query_ring.release(step_);
       if (is_last) shared_.key_ring.release(tile_);
       finish_matmuls<0>(d_value_, weights_);
@@ -82,43 +88,64 @@ class Consumer {
     return is_last;
   }
 
-  DEVICE void add_gradients(const QueryTile& queries, const OutTile& d_out, bool accumulate,
-                            bool is_last) {
-    QueryGradient::Target target = {step().query_sum, step().adders, step().earlier};
-    if constexpr (kWithValues) pack_weights();
-    if constexpr (kOrder == 0 && kDeferred) {
-      start_query_gradient(accumulate ? tile_ : tile_ - (owed_.sum != nullptr));
-    }
-    if constexpr (kWithValues) start_matmul(d_value_, weights_, d_out.columns_from(0), accumulate);
-    if constexpr (kOrder == 1 && kDeferred) {
-      start_query_gradient(accumulate ? tile_ : tile_ - (owed_.sum != nullptr));
-    }
-    d_query_.write(step_ + kDeferred, d_scores_);
-    start_matmul(d_key_, d_scores_, queries.columns_from(0), accumulate);
-    d_query_.hand_in(step_ + kDeferred);
-
-    if constexpr (kDeferred) {
-      d_query_.finish<1 + (kWithValues && kOrder == 0)>(step_);
-      // In a tile's first step, that was the last use of the keys before.
-      if (owed_.sum && !accumulate) shared_.key_ring.release(tile_ - 1);
-      if (owed_.sum) d_query_.add_to(owed_);
-      owed_ = target;
-      if constexpr (kAhead) await_step(step_ + 1);
-      release_step<0>();
-      if constexpr (!kAhead) await_step(step_ + 1);
+  // Finds this step's key and value gradients and the previous step's query gradient.
+  template <bool kAnyBefore>
+  DEVICE void add_deferred(bool accumulate) {
+    const KeyTile& keys = shared_.keys[(accumulate ? tile_ : tile_ - 1) % kKeyStages];
+    if constexpr (kAnyBefore && kOrder == 0) d_query_.start(step_ - 1, keys);
+    if constexpr (kWithValues) start_values(accumulate);
+    if constexpr (kAnyBefore && kOrder == 1) d_query_.start(step_ - 1, keys);
+    start_keys(accumulate);
+    if constexpr (kAnyBefore) {
+      d_query_.finish<1 + (kWithValues && kOrder == 0)>(step_ - 1);
+      if (!accumulate) shared_.key_ring.release(tile_ - 1);
+      // One fence serves both stores.
+      if constexpr (kFences == 2) hand_in_scores();
+      hand_in_piece(step_ - 1);
+      if constexpr (kFences == 1) shared_.score_ring.hand_in(step_);
     } else {
-      start_query_gradient(tile_);
-      release_step<1>();
-      d_query_.finish<0>(step_);
-      if (is_last) shared_.key_ring.release(tile_);
-      d_query_.add_to(target);
-      await_step(step_ + 1);
+      hand_in_scores();
     }
+    if constexpr (kAhead) await_step(step_ + 1);
+    release_step<0>();
+    if constexpr (!kAhead) await_step(step_ + 1);
   }
 
-  DEVICE void start_query_gradient(u32 tile) {
-    d_query_.await(step_);
-    d_query_.start(step_, shared_.keys[tile % kKeyStages]);
+  DEVICE void add_at_once(bool accumulate, bool is_last) {
+    if constexpr (kWithValues) start_values(accumulate);
+    start_keys(accumulate);
+    hand_in_scores();
+    d_query_.start(step_, shared_.keys[0]);
+    release_step<1>();
+    d_query_.finish<0>(step_);
+    if (is_last) shared_.key_ring.release(tile_);
+    if constexpr (kStagedSum) {
+      hand_in_piece(step_);
+    } else {
+      d_query_.add(step_);
+    }
+    await_step(step_ + 1);
+  }
+
+  DEVICE void start_values(bool accumulate) {
+    start_matmul(d_value_, weights_, shared_.d_out[step_ % kStages].columns_from(0), accumulate);
+  }
+
+  DEVICE void start_keys(bool accumulate) {
+    d_query_.write_scores(step_, d_scores_);
+    start_matmul(d_key_, d_scores_, shared_.queries[step_ % kStages].columns_from(0), accumulate);
+  }
+
+  // Fences are slow, so they come after a matmul has started.
+  DEVICE void hand_in_scores() {
+    ptx::fence_async_shared();
+    shared_.score_ring.hand_in(step_);
+  }
+
+  DEVICE void hand_in_piece(u32 step) {
+    d_query_.stage(step);
+    ptx::fence_async_shared();
+    piece_ring().hand_in(step);
   }
 
   template <int kPending>
@@ -198,7 +225,7 @@ class Consumer {
   template <int kCount>
   DEVICE void store(const Tile& tile, const float (&values)[kCount], float factor, int columns,
                     const Tensor& gradient, const Tensor& sum) {
-    if (params_.splits > 1) {
+    if (params_.splits.value > 1) {
       float* target = sum_of(sum, batch(), tile.key_head, (tile.position + strip()) / 16);
 #pragma unroll
       for (int j = 0; j < columns / 8; ++j) ptx::add_floats(target + j * kSumStep, values + 4 * j);
@@ -213,8 +240,9 @@ class Consumer {
     }
   }
 
-  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
-  DEVICE const Step& step() const { return shared_.steps[step_ % kStages]; }
+  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kRecords]; }
+  DEVICE const Step& step() const { return shared_.steps[step_ % kRecords]; }
+  DEVICE Ring<1>& piece_ring() const { return shared_.piece_rings[group_]; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
   // The first of this warp's 16 keys.
   DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
@@ -249,7 +277,6 @@ class Consumer {
   } next_;  // of the step awaited last
   float lse_[kScores / 2], delta_[kScores / 2];
   QueryGradient d_query_;
-  QueryGradient::Target owed_ = {};
   Bits<kScores> kept_;
   float scores_[kScores], slope_[kScores], d_weights_[kScores];
   u32 weights_[kScores / 2], d_scores_[kScores / 2];
@@ -269,10 +296,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.query_ring.init(kWarps);
     shared.d_out_ring.init(kWarps);
     shared.score_ring.init(kWarps, kWarps);
+    for (Ring<1>& ring : shared.piece_rings) ring.init(1, 4);
     ptx::fence_async_shared();
   }
   __syncthreads();
   run_roles<kConsumers, kProducerRegisters>(
-      [&] { Producer(params, shared).run(); },
+      [&](int warp) {
+        if (warp == 0) {
+          Producer(params, shared).run();
+        } else if (kWithKeys && kStagedSum && warp <= kConsumers) {
+          add_staged_pieces(params, shared, Piece{warp - 1});
+        }
+      },
       [&](int group) { Consumer(params, shared, group).run(); });
 }

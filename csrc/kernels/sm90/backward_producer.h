@@ -2,7 +2,6 @@
 // them and loads those, as one stream of steps.
 #pragma once
 
-#include "common/scheduler.h"
 #include "sm90/backward_shared.h"
 
 namespace sdpa {
@@ -13,33 +12,31 @@ class Producer {
       : params_(params), call_(params.call), gradients_(params.gradients), shared_(shared) {}
 
   DEVICE void run() {
-    Queue queue(params_.queue, streams() * ranks());
-    for (int ticket = queue.first(); ticket < streams() * ranks(); ticket = queue.take()) {
-      Tile& tile = shared_.tiles[tiles_ % kTileRecords];
+    Queue queue(params_.queue, params_.order.tickets);
+    for (int ticket = queue.first(); ticket < params_.order.tickets; ticket = queue.take()) {
+      Tile& tile = shared_.tiles[tiles_ % kRecords];
       __syncwarp();
       if (ptx::elect_one()) tile = tile_of(ticket);
       __syncwarp();
       run_tile(tile, queue);
     }
     shared_.query_ring.fill(
-        steps_, 0, [&](int stage) { shared_.steps[stage].cover = Cover::kEmpty; },
+        steps_, 0, [&](int) { shared_.steps[steps_ % kRecords].cover = Cover::kEmpty; },
         [](int, ptx::Barrier&) {});
   }
 
  private:
-  using Queue = TileQueue<kDeterministic && kWithKeys>;
+  using Queue = TileQueue<kDeterministic>;
 
   DEVICE int ranks() const { return ceil_div(call_.keys(), kBlockKV); }
 
-  DEVICE int streams() const { return call_.batch_size() * call_.key_heads() * params_.splits; }
-
   DEVICE Tile tile_of(int ticket) const {
-    Place place = place_of(ticket, streams(), ranks(), params_.section_width);
-    int parts = call_.key_heads() * params_.splits;
+    Place place = params_.order.place(ticket);
+    int stream = params_.streams.remainder(place.stream);
     Tile tile;
-    tile.batch = place.stream / parts;
-    tile.key_head = place.stream % parts / params_.splits;
-    tile.first_head = place.stream % parts * params_.heads;
+    tile.batch = params_.streams.quotient(place.stream);
+    tile.key_head = params_.splits.quotient(stream);
+    tile.first_head = stream * params_.heads.value;
     tile.visibility = Visibility::of(call_, Batch(call_, tile.batch));
     tile.position = place.rank * kBlockKV;
     tile.origin = origin_of(call_.key_lengths, tile.visibility.keys, kBlockKV);
@@ -57,16 +54,16 @@ class Producer {
   struct Visit {
     int position, head;
   };
-  DEVICE Visit visit_of(const Tile& tile, u32 index) const {
-    int nth = index / params_.heads + tile.start;
+  DEVICE Visit visit_of(const Tile& tile, int index) const {
+    int nth = params_.heads.quotient(index) + tile.start;
     if (nth >= tile.blocks) nth -= tile.blocks;
     return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * kBlockQ,
-            tile.first_head + int(index % params_.heads)};
+            tile.first_head + params_.heads.remainder(index)};
   }
 
   DEVICE void run_tile(const Tile& tile, Queue& queue) {
     Batch batch(call_, tile.batch);
-    BlockWalk walk(tile.blocks * params_.heads, [&](int index) {
+    BlockWalk walk(uniform(tile.blocks) * params_.heads.value, [&](int index) {
       auto [position, head] = visit_of(tile, index);
       int query = tile.query_origin + position;
       return tile.visibility.cover(call_, batch, {head, head + 1}, {query, query + kBlockQ},
@@ -80,39 +77,18 @@ class Producer {
       return;
     }
     prefetch_tile(tile, batch);
-    for (bool is_first = true; block.exists(); is_first = false) {
-      Block following = walk.next();
-      if (!following.exists()) queue.request();
-      auto [position, head] = visit_of(tile, block.index);
-      Step step = {batch.at<float>(gradients_.query_sum, head, position / 16), block.cover,
-                   !following.exists(), head, tile.query_origin + position};
-      if constexpr (kDeterministic && kWithKeys) {
-        step.adders = batch.at<u32>(gradients_.adders, head, position / 16);
-        step.earlier = earlier_tiles(tile, batch, step);
-      }
-      load_queries(tile, batch, step, position);
-      if (is_first) load_keys(tile, batch);
-      load_d_out(batch, step);
-      if (is_first && kWithKeys) load_values(tile, batch);
+    Block following = walk.next();
+    load_queries(tile, block, following, queue);
+    load_keys(tile, batch);
+    load_d_out(tile);
+    if constexpr (kWithKeys) load_values(tile, batch);
+    while (following.exists()) {
       block = following;
-      ++steps_;
+      following = walk.next();
+      load_queries(tile, block, following, queue);
+      load_d_out(tile);
     }
     ++tiles_;
-  }
-
-  // How many tiles of lower rank visit the step's block.
-  DEVICE int earlier_tiles(const Tile& tile, const Batch& batch, const Step& step) const {
-    Span queries = {step.first_query, step.first_query + kBlockQ};
-    int lowest = (tile.visibility.keys_seen_by(queries).begin - tile.origin) / kBlockKV;
-    int own = tile.position / kBlockKV;
-    if constexpr (!kHasLookups) return own - lowest;
-    int count = 0;
-    for (int rank = lowest + lane_index(); rank < own; rank += 32) {
-      int key = tile.origin + rank * kBlockKV;
-      count += tile.visibility.cover(call_, batch, {step.head, step.head + 1}, queries,
-                                     {key, key + kBlockKV}) != Cover::kEmpty;
-    }
-    return __reduce_add_sync(kAllLanes, count);
   }
 
   // Their stages come free only just before they are needed.
@@ -140,11 +116,16 @@ class Producer {
     });
   }
 
-  DEVICE void load_queries(const Tile& tile, const Batch& batch, const Step& step, int position) {
+  DEVICE void load_queries(const Tile& tile, Block block, Block following, Queue& queue) {
+    if (!following.exists()) queue.request();
+    auto [position, head] = visit_of(tile, block.index);
+    Step step = {block.cover, !following.exists(), u16(tiles_ % kRecords), head,
+                 tile.query_origin + position};
     shared_.query_ring.fill(
         steps_, QueryTile::kBytes + kStagedBias * ScoreTile::kBytes + sizeof(shared_.stats[0]),
-        [&](int stage) { shared_.steps[stage] = step; },
+        [&](int) { shared_.steps[steps_ % kRecords] = step; },
         [&](int stage, ptx::Barrier& full) {
+          Batch batch(call_, tile.batch);
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
                        batch.map_index(call_.query), full);
           if constexpr (kStagedBias) {
@@ -155,22 +136,24 @@ class Producer {
 #pragma unroll
           for (int stat = 0; stat < kStats; ++stat) {
             ptx::load_bytes(ptx::shared_address(shared_.stats[stage][stat]),
-                            batch.at<float>(gradients_.row_stats, step.head, stat, position),
+                            batch.at<float>(gradients_.row_stats, step.head, stat, step.first_query - tile.query_origin),
                             kBlockQ * sizeof(float), full);
           }
         });
   }
 
-  DEVICE void load_d_out(const Batch& batch, const Step& step) {
+  DEVICE void load_d_out(const Tile& tile) {
     shared_.d_out_ring.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
+      const Step& step = shared_.steps[steps_ % kRecords];
       shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
-                                batch.map_index(gradients_.d_out), full);
+                                Batch(call_, tile.batch).map_index(gradients_.d_out), full);
     });
+    ++steps_;
   }
 
   // A tile that nothing sees never reaches the consumers.
   DEVICE void store_empty(const Tile& tile, const Batch& batch) const {
-    if (params_.splits > 1) return;
+    if (params_.splits.value > 1) return;
     if constexpr (kWithKeys) store_zeros<kHeadDim>(gradients_.d_key, tile, batch);
     if constexpr (kWithValues) store_zeros<kValueDim>(gradients_.d_value, tile, batch);
   }

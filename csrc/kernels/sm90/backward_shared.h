@@ -7,6 +7,7 @@
 
 #include "common/gradients.h"
 #include "common/scores.h"
+#include "sm90/order.h"
 #include "sm90/pipeline.h"
 #include "sm90/tiles.h"
 
@@ -28,9 +29,10 @@ struct Params {
   Gradients gradients;
   Tensor queue;
   Call call;
-  int section_width;
-  int splits;  // how many tiles share out the query heads of a key head
-  int heads;   // how many of them a tile gets
+  Order order;
+  Divisor splits;   // how many streams share out the query heads of a key head
+  Divisor streams;  // in a batch entry
+  Divisor heads;    // in a stream
   Sweep sweep;
 };
 
@@ -40,6 +42,7 @@ constexpr int kBlockKV = 64 * kConsumers;
 // With a second stage of keys, a step's query gradient waits for the next step, even across tiles.
 // The warpgroups then need not meet, and one's matmuls cover the other's arithmetic.
 constexpr bool kDeferred = kWithKeys && kKeyStages > 1;
+static_assert(kStagedSum || !kDeferred);
 constexpr int kScoreStages = kDeferred ? 2 : 1;
 
 struct Tile {
@@ -60,13 +63,10 @@ struct Tile {
 
 // One block of one head's queries for the current tile. An empty cover ends the kernel.
 struct alignas(16) Step {
-  float* query_sum;  // the block's first strip
   Cover cover;
-  int is_last;  // of its tile
+  u16 is_last;  // of its tile
+  u16 tile;     // its record
   int head, first_query;
-  // For ordered sums: how many tiles have added to the block, and how many add before this one.
-  u32* adders;
-  int earlier;
 };
 
 using QueryTile = SharedTile<kBlockQ, kHeadDim>;
@@ -79,8 +79,9 @@ using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
 constexpr int kPieceColumns = KeyTile::kSlabs > 2 ? 128 : 64;
 static_assert(kBlockQ == 64 || (kBlockQ == 128 && KeyTile::kSlabs == 1));
 
-constexpr int kTileRecords = 4;
-static_assert(kTileRecords >= kKeyStages + 2);
+// Records outlive the stages that they come with.
+constexpr int kRecords = 8;
+static_assert(kRecords >= kStages + 5);
 
 struct Shared {
   KeyTile keys[kKeyStages];
@@ -88,16 +89,18 @@ struct Shared {
   OutTile d_out[kStages];
   Optional<ValueTile, kWithKeys> values;
   Optional<ScoreTile[kScoreStages], kWithKeys> d_scores;
-  // These three travel with the queries.
+  // Biases and stats travel with the queries.
   Optional<ScoreTile[kStages], kStagedBias> biases;
   alignas(16) float stats[kStages][kStats][kBlockQ];
-  Step steps[kStages];
-  Optional<float4[4 * kConsumers][kPieceColumns / 8][32], kWithKeys && kStagedSum> pieces;
-  Tile tiles[kTileRecords];
+  // A step's query gradient, laid out like its sum.
+  Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kWithKeys && kStagedSum> pieces;
+  Step steps[kRecords];
+  Tile tiles[kRecords];
   Ring<kKeyStages> key_ring;
   Ring<1> value_ring;
   Ring<kStages> query_ring, d_out_ring;
   Ring<kScoreStages> score_ring;
+  Ring<1> piece_rings[kConsumers];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -74,9 +74,8 @@ class Consumer {
   DEVICE void start_both(bool accumulate) {
     turns_.take();
     start_scores<kFirst>();
-    if constexpr (kPingPong == 2) turns_.pass();
     start_output(accumulate);
-    if constexpr (kPingPong != 2) turns_.pass();
+    turns_.pass();
   }
 
   template <bool kFirst>
@@ -202,7 +201,7 @@ class Consumer {
   const Call& call_;
   Shared& shared_;
   int group_;
-  Turns<kPingPong ? kConsumers : 1> turns_;
+  Turns<kTakeTurns ? kConsumers : 1> turns_;
   u32 tile_ = 0, block_ = 0;
   Step step_;
   bool ends_tile_, partial_;
@@ -228,6 +227,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   run_roles<kConsumers, kProducerRegisters>(
-      [&] { Producer(params, shared).run(); },
+      [&](int warp) { if (warp == 0) Producer(params, shared).run(); },
       [&](int group) { Consumer(params, shared, group).run(); });
 }

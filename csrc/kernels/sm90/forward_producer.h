@@ -2,7 +2,6 @@
 // as one stream of steps.
 #pragma once
 
-#include "common/scheduler.h"
 #include "sm90/forward_shared.h"
 
 namespace sdpa {
@@ -13,10 +12,13 @@ class Producer {
       : params_(params), call_(params.call), shared_(shared) {}
 
   DEVICE void run() {
-    int count = streams() * ranks();
-    TileQueue<> queue(params_.queue, count);
-    for (int ticket = queue.first(); ticket < count; ticket = queue.take()) {
-      run_tile(tile_of(ticket), queue);
+    TileQueue<> queue(params_.queue, params_.order.tickets);
+    for (int ticket = queue.first(); ticket < params_.order.tickets; ticket = queue.take()) {
+      Tile& tile = shared_.tiles[tiles_ % kTileRecords];
+      __syncwarp();
+      if (ptx::elect_one()) tile = tile_of(ticket);
+      __syncwarp();
+      run_tile(tile, queue);
     }
     shared_.key_ring.fill(
         blocks_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
@@ -25,32 +27,32 @@ class Producer {
   }
 
  private:
-  DEVICE int streams() const { return call_.batch_size() * call_.key_heads(); }
-  DEVICE int packs() const { return call_.group() / kPack; }
-  DEVICE int ranks() const { return ceil_div(call_.queries(), kTokens) * packs(); }
-
   // Late queries come first, because a causal call gives them the most keys.
-  DEVICE Tile tile_of(int ticket) {
-    Place place = place_of(ticket, streams(), ranks(), params_.section_width);
-    int batch = place.stream / call_.key_heads();
-    key_head_ = place.stream % call_.key_heads();
-    return {Visibility::of(call_, Batch(call_, batch)), batch,
-            key_head_ * call_.group() + place.rank % packs() * kPack,
-            (ceil_div(call_.queries(), kTokens) - 1 - place.rank / packs()) * kTokens};
+  DEVICE Tile tile_of(int ticket) const {
+    Place place = params_.order.place(ticket);
+    Tile tile;
+    tile.batch = params_.key_heads.quotient(place.stream);
+    tile.key_head = params_.key_heads.remainder(place.stream);
+    tile.first_head =
+        (tile.key_head * params_.packs.value + params_.packs.remainder(place.rank)) * kPack;
+    tile.first_query = params_.last_start - params_.packs.quotient(place.rank) * kTokens;
+    tile.visibility = Visibility::of(call_, Batch(call_, tile.batch));
+    Span seen = tile.visibility.keys_seen_by({tile.first_query, tile.first_query + kTokens});
+    // The last block ends at the last visible key, so none reaches past the live length, where a
+    // NaN would spoil even a product with zero. TMA reads zeros below key 0.
+    int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
+    tile.blocks = seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV);
+    tile.first_key = end - tile.blocks * kBlockKV;
+    return tile;
   }
 
   DEVICE void run_tile(const Tile& tile, TileQueue<>& queue) {
     Batch batch(call_, tile.batch);
-    Span rows = {tile.first_query, tile.first_query + kTokens};
-    Span seen = tile.visibility.keys_seen_by(rows);
-    // The last block ends at the last visible key, so none reaches past the live length, where a
-    // NaN would spoil even a product with zero. TMA reads zeros below key 0.
-    int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
-    int blocks = seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV);
-    int begin = end - blocks * kBlockKV;
-    BlockWalk walk(blocks, [&](int index) {
-      return tile.visibility.cover(call_, batch, {tile.first_head, tile.first_head + kPack}, rows,
-                                   {begin + index * kBlockKV, begin + (index + 1) * kBlockKV});
+    BlockWalk walk(uniform(tile.blocks), [&](int index) {
+      int key = tile.first_key + index * kBlockKV;
+      return tile.visibility.cover(call_, batch, {tile.first_head, tile.first_head + kPack},
+                                   {tile.first_query, tile.first_query + kTokens},
+                                   {key, key + kBlockKV});
     });
 
     Block block = walk.next();
@@ -63,11 +65,11 @@ class Producer {
     while (block.exists()) {
       Block following = walk.next();
       if (!following.exists()) queue.request();
-      int first_key = begin + block.index * kBlockKV;
+      int first_key = tile.first_key + block.index * kBlockKV;
       load_keys(tile, batch, {first_key, block.cover, !following.exists()});
       // Consumers need a block's values one step after its keys.
       load_owed_values();
-      owed_ = {batch.map_index(call_.value), key_head_, first_key};
+      owed_ = {batch.map_index(call_.value), tile.key_head, first_key};
       ++blocks_;
       block = following;
     }
@@ -76,7 +78,6 @@ class Producer {
   DEVICE void load_queries(const Tile& tile, const Batch& batch) {
     shared_.query_ring.fill(
         tiles_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
-        [&](int) { shared_.tiles[tiles_ % kTileRecords] = tile; },
         [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, tile.first_head, tile.first_query,
                                       batch.map_index(call_.query), full);
@@ -88,7 +89,7 @@ class Producer {
     shared_.key_ring.fill(
         blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes, [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
-          shared_.keys[stage].load(params_.key_map, 0, key_head_, step.first_key, batch.map_index(call_.key),
+          shared_.keys[stage].load(params_.key_map, 0, tile.key_head, step.first_key, batch.map_index(call_.key),
                           full);
           if constexpr (kStagedBias) {
             shared_.biases.get()[stage].load(params_.bias_map, step.first_key,
@@ -128,7 +129,6 @@ class Producer {
   const Call& call_;
   Shared& shared_;
   u32 tiles_ = 0, blocks_ = 0;
-  int key_head_;
   struct {
     int batch, head, key;
   } owed_ = {0, 0, 0};

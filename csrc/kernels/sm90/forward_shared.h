@@ -6,6 +6,7 @@
 
 #include "common/scores.h"
 #include "common/softmax.h"
+#include "sm90/order.h"
 #include "sm90/pipeline.h"
 #include "sm90/tiles.h"
 
@@ -15,7 +16,10 @@ struct Params {
   TensorMap query_map, key_map, value_map, bias_map;
   Tensor queue;
   Call call;
-  int section_width;
+  Order order;
+  Divisor key_heads;
+  Divisor packs;  // in a group of query heads
+  int last_start;  // the first query of the last tile
 };
 
 constexpr int kConsumers = kBlockQ / 64;
@@ -25,6 +29,10 @@ constexpr int kTokens = kBlockQ / kPack;
 struct Tile {
   Visibility visibility;
   int batch, first_head, first_query;
+
+  // For the producer, which has too few registers to hold them.
+  int key_head;
+  int first_key, blocks;
 
   DEVICE int query(int row) const { return first_query + row / kPack; }
   DEVICE int head(int row) const { return first_head + row % kPack; }
@@ -48,7 +56,7 @@ using BlockRing = Ring<kStages>;
 // A consumer stores a tile after the next one's first step, when the producer can be this many
 // tiles further.
 constexpr int kTileRecords = 8;
-static_assert(kTileRecords >= kStages + 3);
+static_assert(kTileRecords >= kStages + 4);
 
 struct Shared {
   QueryTile queries[kQueryStages];

@@ -83,16 +83,16 @@ struct Turns {
   }
 };
 
-// Runs `produce()` in the block's first warp and `consume(group)` in the warpgroups after the
-// first, which get nearly all the registers.
-template <int kConsumers, int kProducerRegisters, class Produce, class Consume>
-DEVICE void run_roles(Produce produce, Consume consume) {
+// Runs `assist(warp)` in the block's first warpgroup and `consume(group)` in the others,
+// which get nearly all the registers.
+template <int kConsumers, int kProducerRegisters, class Assist, class Consume>
+DEVICE void run_roles(Assist assist, Consume consume) {
   constexpr int kAtLaunch = 512 / (kConsumers + 1) / 8 * 8;
   constexpr int kForConsumers = (kAtLaunch * (kConsumers + 1) - kProducerRegisters) / kConsumers;
   int warp = warp_index();
   if (warp < 4) {
     if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
-    if (warp == 0) produce();
+    assist(warp);
   } else {
     if constexpr (kConsumers > 1) ptx::grow_registers<kForConsumers / 8 * 8>();
     consume(warp / 4 - 1);

@@ -8,9 +8,12 @@ from jax_sdpa.cuda import passes
 from jax_sdpa.cuda.params import Builder
 from jax_sdpa.cuda.program import TensorMap
 from jax_sdpa.cuda.sm90 import memory
+from jax_sdpa.cuda.sm90.order import divisor, order
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div, round_up
 
 BLOCK_KV = 128
+# Stages of queries and of keys, and whether the query gradient leaves through shared memory.
+_BUFFERING = ((3, 2, True), (2, 2, True), (2, 1, True), (1, 1, True), (1, 1, False))
 
 
 class _Sweep(enum.IntEnum):
@@ -35,17 +38,27 @@ def fit(job: Job, block_q: int) -> Tiling | None:
     """The tiling with as many stages as help and fit."""
     sizes = job.sizes
     for staged_bias in dict.fromkeys((memory.can_stage_bias(job), False)):
-        for stages, key_stages in ((3, 2), (2, 2), (2, 1), (1, 1)):
+        for stages, key_stages, staged_sum in _BUFFERING:
             options = {
                 "kKeyStages": key_stages,
                 "kStagedBias": staged_bias,
-                "kStagedSum": False,
-                "kReadAhead": 2 * (block_q == 64), "kOrder": 0, "kAhead": stages > 1,
-                "kHold": True, 
+                "kStagedSum": staged_sum,
+                "kFences": 1,
+                "kReadAhead": 2
+                * (
+                    block_q == 64
+                    and job.operands.mask is None
+                    and job.operands.query_segments is None
+                ),
+                "kOrder": 0,
+                "kAhead": stages > 1,
+                "kHold": True,
                 "kProducerRegisters": 24,
                 "two_launches": sizes.head_dim + sizes.value_dim > 256,
             }
-            tiling = Tiling("sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items()))
+            tiling = Tiling(
+                "sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items())
+            )
             if _shared_bytes(job, tiling, with_keys=True) <= job.target.shared_bytes:
                 return tiling
     return None
@@ -74,14 +87,16 @@ def _shared_bytes(job: Job, tiling: Tiling, *, with_keys: bool) -> int:
     scores = memory.tile_bytes(tiling.block_q, BLOCK_KV)
     stage = sum(memory.tile_bytes(tiling.block_q, dim) for dim in (sizes.head_dim, sizes.value_dim))
     stage += scores * options["kStagedBias"]
-    total = tiling.stages * stage + options["kKeyStages"] * memory.tile_bytes(BLOCK_KV, sizes.head_dim)
+    total = tiling.stages * stage + options["kKeyStages"] * memory.tile_bytes(
+        BLOCK_KV, sizes.head_dim
+    )
     if with_keys:
         total += memory.tile_bytes(BLOCK_KV, sizes.value_dim) + options["kKeyStages"] * scores
-        total += options["kStagedSum"] * 128 * 4 * (128 if sizes.head_dim > 128 else 64)
+        total += options["kStagedSum"] * tiling.block_q * sizes.head_dim * 4
     else:
         total += memory.RECORD_BYTES  # the absent members leave a gap
     stats = tiling.stages * (2 + (job.operands.bias is not None)) * tiling.block_q * 4
-    return total + round_up(stats + 640, memory.RECORD_BYTES)
+    return total + round_up(stats + 1024, memory.RECORD_BYTES)
 
 
 def add_backward(builder: Builder, tiling: Tiling) -> None:
@@ -146,5 +161,11 @@ def _launch(
             TensorMap("bias", tiling.block_q) if options["kStagedBias"] else None,
         ),
         tensors=(*passes.GRADIENT_TENSORS, builder.tile_queue()),
-        scalars=(max(min(width, streams), 1), tiling.splits, job.sizes.group // tiling.splits, sweep),
+        scalars=(
+            *order(streams, ranks, width),
+            *divisor(tiling.splits),
+            *divisor(job.sizes.key_heads * tiling.splits),
+            *divisor(job.sizes.group // tiling.splits),
+            sweep,
+        ),
     )
