@@ -22,10 +22,10 @@ std::string source_lines(u32 site) {
     char buffer[1024];
     while (fgets(buffer, sizeof buffer, output)) {
       std::string line(buffer, strcspn(buffer, " \n"));
-      // build.py names the folders so, and the emulator's own headers say nothing of the kernel.
+      // The emulator's own headers say nothing of the kernel.
       if (line.find("emulator/include/") != line.npos) continue;
-      lines += (lines.empty() ? "" : " < ") +
-               line.substr(line.rfind("./") + 1 ? line.rfind("./") + 2 : 0);
+      while (line.starts_with("./")) line.erase(0, 2);
+      lines += (lines.empty() ? "" : " < ") + line;
     }
     pclose(output);
   }
