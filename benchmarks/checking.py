@@ -17,8 +17,12 @@ TOLERANCES = {"bfloat16": 1e-2, "float32": 2e-3}
 RESULT_NAMES = ("out", "d_query", "d_key", "d_value", "d_bias")
 _HEAD_AXES = (2, 2, 2, 2, 1)
 _SCORES_AT_ONCE = 2**27
-# Tuning would take longer than the reference runs.
-_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# Tuning it, or compiling it with Triton, would take longer than the reference runs.
+_QUICK_COMPILE = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_disable_hlo_passes": "triton-softmax-rewriter",
+}
 
 Results = Sequence[jax.Array]  # in the order of RESULT_NAMES; the forward pass has one
 

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import json
+import math
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -133,45 +134,72 @@ def load(
     return [Workload.of(**row, dtype=dtype) for row in chosen]
 
 
-def _generate(w: Workload, seed: Any) -> Inputs:
-    def normal(index: int, *shape: int) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(seed), index)
-        return jax.random.normal(key, shape, jnp.float32).astype(w.dtype)
+def _random_shapes(w: Workload) -> dict[str, tuple[int, ...]]:
+    shapes = {
+        "query": (w.batch, w.q_len, w.heads, w.head_dim),
+        "key": (w.batch, w.kv_len, w.kv_heads, w.head_dim),
+        "value": (w.batch, w.kv_len, w.kv_heads, w.value_dim),
+    }
+    if not w.is_decode:
+        shapes["d_out"] = (w.batch, w.q_len, w.heads, w.value_dim)
+    if w.bias:
+        shapes["bias"] = (1, w.heads, w.q_len, w.kv_len)
+    return shapes
 
+
+def _assemble(w: Workload, normals: dict[str, jax.Array]) -> Inputs:
+    """The inputs, given at least enough random numbers for each."""
     segments = None
     if w.documents:
         ids = np.repeat(np.arange(len(w.documents), dtype=np.int32), w.documents)
-        segments = jnp.broadcast_to(ids, (w.batch, w.q_len))
+        segments = jnp.asarray(np.tile(ids, (w.batch, 1)))
+    shapes = _random_shapes(w)
     return Inputs(
-        query=normal(0, w.batch, w.q_len, w.heads, w.head_dim),
-        key=normal(1, w.batch, w.kv_len, w.kv_heads, w.head_dim),
-        value=normal(2, w.batch, w.kv_len, w.kv_heads, w.value_dim),
-        d_out=None if w.is_decode else normal(3, w.batch, w.q_len, w.heads, w.value_dim),
-        bias=normal(4, 1, w.heads, w.q_len, w.kv_len) if w.bias else None,
+        **{name: x[: math.prod(shapes[name])].reshape(shapes[name]) for name, x in normals.items()},
         mask=jnp.tri(w.q_len, w.kv_len, dtype=bool)[None, None] if w.mask else None,
         lengths=jnp.asarray(w.key_lengths()) if w.lengths else None,
         segments=segments,
     )
 
 
+def _normal_shapes(w: Workload) -> dict[str, jax.ShapeDtypeStruct]:
+    # Random number generators are slow to compile, so workloads share a few sizes of them.
+    return {
+        name: jax.ShapeDtypeStruct((4 ** math.ceil(math.log2(math.prod(shape)) / 2),), w.dtype)
+        for name, shape in _random_shapes(w).items()
+    }
+
+
 @functools.cache
-def _traced_generator(workload: Workload) -> jax.stages.Traced:
-    return jax.jit(functools.partial(_generate, workload)).trace(np.int32(0))
+def _normals(like: jax.ShapeDtypeStruct) -> Callable[[np.int32], jax.Array]:
+    def draw(seed: jax.Array) -> jax.Array:
+        return jax.random.normal(jax.random.key(seed), like.shape, jnp.float32).astype(like.dtype)
+
+    return jax.jit(draw).lower(np.int32(0)).compile()
 
 
+@functools.cache
 def input_shapes(workload: Workload) -> Inputs:
     """The shapes and dtypes of a workload's inputs, to compile with."""
-    described = _traced_generator(workload).out_info
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), described)
+    return jax.eval_shape(functools.partial(_assemble, workload), _normal_shapes(workload))
 
 
 @functools.cache
-def generator(workload: Workload) -> Callable[[np.int32], Inputs]:
+def generator(workload: Workload) -> Callable[[int], Inputs]:
     """The compiled function from a seed to inputs on the device."""
-    return _traced_generator(workload).lower().compile()
+    shapes = _normal_shapes(workload)
+    draws = {name: _normals(like) for name, like in shapes.items()}
+    assemble = jax.jit(functools.partial(_assemble, workload)).lower(shapes).compile()
+
+    def generate(seed: int) -> Inputs:
+        seeds = np.arange(len(draws), dtype=np.int32) + np.int32(seed * len(draws))
+        normals = {name: draws[name](one) for name, one in zip(draws, seeds, strict=True)}
+        return jax.block_until_ready(assemble(normals))
+
+    return generate
 
 
 def make_inputs(workload: Workload) -> list[Inputs]:
     """Sets of random inputs to take in turn: one, but for small decode caches."""
     count = ROTATION_BYTES // workload.cache_bytes() + 1 if workload.is_decode else 1
-    return jax.block_until_ready([generator(workload)(np.int32(seed)) for seed in range(count)])
+    return [generator(workload)(seed) for seed in range(count)]
