@@ -6,14 +6,13 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.cuda import passes, sm80
+from jax_sdpa.cuda import passes
 from jax_sdpa.cuda.params import ELEMENT_TYPES, Builder, batch_letters
+from jax_sdpa.cuda.sm80 import blocks
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div
 from jax_sdpa.problem import Shaped
 
-_THREADS = 256
-_TERM_LIST_BYTES = 32 * 112 + 128
-_BLOCKS = (128, 64, 32, 16)
+_TERM_LIST_BYTES = 32 * 112 + blocks.RECORD_BYTES
 
 
 def add(builder: Builder, stats_block: int) -> None:
@@ -24,26 +23,21 @@ def add(builder: Builder, stats_block: int) -> None:
     job = builder.job
     sizes = job.sizes
     tiling = _tiling(job)
-    *batch, heads, queries, keys = _kernel_shape(job)
-
-    def blocks(batch: tuple[int, ...] | list[int], heads: int, queries: int, keys: int) -> int:
-        grid = (ceil_div(queries, tiling.block_q), ceil_div(keys, tiling.block_kv))
-        return math.prod((*batch, heads, *grid))
-
-    tiles = blocks(batch, heads, queries, keys)
-    terms = blocks(sizes.batch, sizes.heads, sizes.queries, sizes.keys) // tiles
+    shape = _kernel_shape(job)
+    *batch, heads, queries, keys = shape
+    tiles = _blocks_in(shape, tiling)
+    terms = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
     parts = _parts(tiles, terms, job.target.multiprocessors)
     is_final = parts == 1 and batch_letters(job).count("0") <= 1
     dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
     builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)
-    builder.launch(
+    blocks.launch(
+        builder,
         "bias_gradient",
-        "sm80/bias_gradient.cu",
-        {**sm80.block_constants(tiling), "Result": ELEMENT_TYPES[dtype.name]},
-        threads=_THREADS,
+        tiling,
+        {"kStages": tiling.stages, "Result": ELEMENT_TYPES[dtype.name]},
+        tiles=tiles * parts,
         shared_bytes=_shared_bytes(job, tiling),
-        blocks_per_multiprocessor=sm80.EVERY_BLOCK,
-        max_blocks=tiles * parts,
         tensors=(*passes.GRADIENT_TENSORS, "d_bias"),
         scalars=(parts, stats_block),
     )
@@ -66,12 +60,17 @@ def _kernel_shape(job: Job) -> tuple[int, ...]:
     return (*batch[:full], *shape[full:])
 
 
+def _blocks_in(shape: tuple[int, ...], tiling: Tiling) -> int:
+    *outer, queries, keys = shape
+    return math.prod(outer) * ceil_div(queries, tiling.block_q) * ceil_div(keys, tiling.block_kv)
+
+
 def _tiling(job: Job) -> Tiling:
     """The largest tile that fits, since all four operands come from L2 for every term."""
     sizes = job.sizes
     tilings = [
-        Tiling("sm80", block_q, block_kv, stages)
-        for block_q, block_kv, stages in itertools.product(_BLOCKS, _BLOCKS, (2, 1))
+        Tiling("sm80", block_q, block_kv, stages, options=(("kThreads", 256),))
+        for block_q, block_kv, stages in itertools.product(blocks.SIZES, blocks.SIZES, (2, 1))
         if block_q < 2 * max(sizes.queries, 64) and block_kv < 2 * max(sizes.keys, 64)
     ]
     return max(
@@ -86,9 +85,8 @@ def _tiling(job: Job) -> Tiling:
 
 
 def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    bias = tiling.block_q * tiling.block_kv * job.operands.bias.dtype.itemsize
-    loop = tiling.stages * sum(sm80.side_bytes(job, tiling)) + bias + _TERM_LIST_BYTES
-    return max(loop, 4 * tiling.block_q * (tiling.block_kv + 4))
+    loop = tiling.stages * blocks.side_bytes(job, tiling) + blocks.bias_bytes(job, tiling)
+    return max(loop + _TERM_LIST_BYTES, 4 * tiling.block_q * (tiling.block_kv + 4))
 
 
 def _parts(tiles: int, terms: int, multiprocessors: int) -> int:

@@ -10,7 +10,16 @@ import jax.numpy as jnp
 from jax_sdpa.config import Config
 from jax_sdpa.cuda import decode, params, sm80, sm90
 from jax_sdpa.cuda.program import Target
-from jax_sdpa.cuda.tiling import BadConfig, Job, Plan, Tiling, Unsupported, ceil_div, round_up
+from jax_sdpa.cuda.tiling import (
+    MAX_PITCH,
+    BadConfig,
+    Job,
+    Plan,
+    Tiling,
+    Unsupported,
+    ceil_div,
+    round_up,
+)
 from jax_sdpa.problem import Operands, Problem
 
 __all__ = ["BadConfig", "Plan", "Unsupported", "candidates", "choose"]
@@ -103,6 +112,8 @@ def _check_supported(job: Job) -> None:
         raise Unsupported(f"the kernels take head dims up to {MAX_HEAD_DIM}, not {dim}")
     if (length := max(sizes.queries, sizes.keys)) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH} tokens, not {length}")
+    if sizes.heads * dim * job.dtype.itemsize >= MAX_PITCH:
+        raise Unsupported(f"the {sizes.heads} heads of one token take {MAX_PITCH} bytes or more")
     if any(0 in x.shape for x in job.operands if x is not None):
         raise Unsupported("an axis is empty")
     if job.operands.page_table is not None and (size := job.operands.key.shape[-3]) % decode.STEP:

@@ -7,6 +7,8 @@ import numpy as np
 from jax_sdpa.cuda.program import Target
 from jax_sdpa.problem import Operands, Problem, Sizes
 
+MAX_PITCH = 1 << 24  # bytes from one row of a tile to the next, so that its offsets fit 32 bits
+
 
 class Unsupported(Exception):
     """The CUDA kernels cannot run this call. The message says why."""

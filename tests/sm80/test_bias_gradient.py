@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -14,14 +15,18 @@ on_kernels = pytest.mark.backends("gpu", "emulated")
 
 @on_kernels
 @pytest.mark.memcheck
-def test_shared_bias_with_nan_past_every_length(backend):
-    bias = normal((4, 150, 141), np.float32)
+@pytest.mark.parametrize(
+    ("keys", "dtype"), [(141, np.float32), (140, np.float32), (136, jnp.bfloat16)]
+)
+def test_shared_bias_with_nan_past_every_length(backend, keys, dtype):
+    """Rows of 140 and 136 are aligned, and so pass through shared memory."""
+    bias = normal((4, 150, keys), dtype)
     bias[:, 131:], bias[:, :, 135:] = np.nan, np.nan
     lengths = {
         "query_seq_lengths": np.array([131, 0, 37]),
         "key_value_seq_lengths": np.array([128, 70, 135]),
     }
-    check(backend, **inputs(150, 141, B=3), bias=bias, **lengths)
+    check(backend, **inputs(150, keys, B=3), bias=bias, **lengths)
 
 
 @on_kernels

@@ -52,6 +52,12 @@ def test_older_card_is_refused_with_the_reason():
         chosen(Target("T4", (7, 5), 40, 65536), jnp.float16)
 
 
+def test_rows_too_far_apart_for_32_bit_offsets_are_refused():
+    vectors = [array(1, 128, 1 << 15, 256)] * 3
+    with pytest.raises(plan.Unsupported, match="32768 heads of one token"):
+        plan.choose(Problem(1.0), Operands(*vectors), SMALL_CARD)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_every_head_dim_has_a_plan_in_99_kb(dtype):
     bias = array(1, 8, 1024, 1024, dtype=jnp.float32)

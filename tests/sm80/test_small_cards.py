@@ -46,8 +46,8 @@ def small_card(backend):
     ],
 )
 def test_head_dims(backend, H, V, dtype):
-    call = inputs(133, 150, B=1, N=2, K=1, H=H, V=V, dtype=dtype)
-    check(backend, **call, bias=normal((133, 150), dtype), is_causal=True)
+    call = inputs(133, 152, B=1, N=2, K=1, H=H, V=V, dtype=dtype)
+    check(backend, **call, bias=normal((133, 152), dtype), is_causal=True)
 
 
 def test_features(backend):

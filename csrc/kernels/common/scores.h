@@ -65,7 +65,7 @@ class BiasReader {
     if constexpr (kBias) {
       int last_row = (kTransposed ? visibility.keys : visibility.queries) - 1;
       last_column_ = (kTransposed ? visibility.queries : visibility.keys) - 1;
-      stride_ = kTransposed ? call.bias.row_stride : call.bias.column_stride;
+      pitch_ = (kTransposed ? call.bias.row_stride : call.bias.column_stride) * sizeof(BiasElement);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         int row = clamp(fragment.row[r], 0, last_row);
@@ -76,15 +76,16 @@ class BiasReader {
   }
 
   DEVICE float operator()(int i) const {
-    int column = clamp(fragment_.column(slot_of(i)), 0, last_column_);
-    return ptx::to_float(rows_[row_of(i)][i64(column) * stride_]);
+    u32 column = clamp(fragment_.column(slot_of(i)), 0, last_column_);
+    const u8* bytes = reinterpret_cast<const u8*>(rows_[row_of(i)]) + u64(column) * pitch_;
+    return ptx::to_float(*reinterpret_cast<const BiasElement*>(bytes));
   }
 
  private:
   Fragment<kTransposed> fragment_;
   const BiasElement* rows_[2];
   int last_column_;
-  int stride_;
+  u32 pitch_;  // in bytes, so that an address is one instruction
 };
 
 // The hash of jax_sdpa/dropout.py: the two must agree bit for bit.

@@ -4,7 +4,7 @@
 // broadcasts to: its terms. Where that would leave the card idle, several blocks share the terms,
 // and each writes a part that the caller adds.
 //
-// The prelude gives kBlockQ, kBlockKV, kStages and Result, the type written.
+// The prelude gives kBlockQ, kBlockKV, kStages, kStagedBias and Result, the type written.
 #include "sm80/derivatives.h"
 
 namespace sdpa {
@@ -83,11 +83,6 @@ static_assert(sizeof(Term) <= 112, "cuda/bias_gradient.py sizes shared memory");
 using Grid = WarpGrid<kBlockKV, kBlockQ>;
 constexpr int kCount = Grid::kWidth / 2;
 
-// Eight of a thread's biases.
-struct alignas(16) BiasGroup {
-  BiasElement values[8];
-};
-
 struct Stage {
   KeySide keys;
   QuerySide queries;
@@ -96,7 +91,7 @@ struct Stage {
 union Shared {
   struct {
     Stage stages[kStages];
-    BiasGroup bias[Grid::kStrips][kCount / 8][32 * Grid::kDown * Grid::kAcross];
+    BiasBlock<true> bias;
     Term terms[32];  // those of a round that are not empty
     int count;
   } loop;
@@ -129,9 +124,9 @@ class BiasTile {
       if (warp_index() == 0) list_terms(first + lane_index() * params_.parts, terms);
       __syncthreads();
       if (int count = shared_.loop.count) {
-        load(0);
-        if (!has_bias) read_bias();
+        if (!has_bias) load_bias();
         has_bias = true;
+        load(0);
         add_terms(count);
       }
       __syncthreads();
@@ -150,20 +145,24 @@ class BiasTile {
     if (lane_index() == 0) shared_.loop.count = __popc(needed);
   }
 
-  // Each thread keeps its own biases in shared memory: the registers are taken.
-  DEVICE void read_bias() {
-    if (!grid_.has_part()) return;
-    Visibility all = {call_.queries(), call_.keys(), 0, 0};
-#pragma unroll
-    for (int strip = 0; strip < Grid::kStrips; ++strip) {
-      BiasReader read(call_, site_.batch, all,
-                      site_.block.fragment(grid_.row() + 16 * strip, grid_.column()));
-      BiasGroup groups[kCount / 8];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        groups[i / 8].values[i % 8] = from_float<BiasElement>(read(i));
-#pragma unroll
-      for (int j = 0; j < kCount / 8; ++j) shared_.loop.bias[strip][j][threadIdx.x] = groups[j];
+  DEVICE void load_bias() {
+    auto& [batch, block] = site_;
+    const Tensor& bias = call_.bias;
+    if constexpr (kStagedBias) {
+      auto* start = batch.at<BiasElement>(bias, block.head, 0, block.first_key);
+      shared_.loop.bias.load(
+          call_, block.first_key,
+          strided_rows(start, bias.row_stride, block.first_query, call_.queries()));
+    } else {
+      auto& tile = shared_.loop.bias.tile;
+      u32 j = threadIdx.x % kBlockKV, bytes = j * sizeof(BiasElement);
+      int key = min(block.first_key + int(j), call_.keys() - 1);
+#pragma unroll 16
+      for (int i = threadIdx.x / kBlockKV; i < kBlockQ; i += kThreads / kBlockKV) {
+        int query = min(block.first_query + i, call_.queries() - 1);
+        tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) =
+            *batch.at<BiasElement>(bias, block.head, query, key);
+      }
     }
   }
 
@@ -205,15 +204,9 @@ class BiasTile {
   }
 
   DEVICE void add(const Term& term, Stage& stage) {
-    auto bias_of = [&](int strip) {
-      return [&, strip](int i) {
-        BiasGroup group = shared_.loop.bias[strip][i / 8][threadIdx.x];
-        return ptx::to_float(group.values[i % 8]);
-      };
-    };
     Derivatives<Respect::kBias, Grid::kStrips, kCount> part(
         call_, term.site.batch, term.visibility, term.scores, term.site.block, stage.keys,
-        stage.queries, grid_.row(), grid_.column(), bias_of);
+        stage.queries, shared_.loop.bias, grid_.row(), grid_.column());
 #pragma unroll
     for (int strip = 0; strip < Grid::kStrips; ++strip) {
 #pragma unroll
@@ -262,14 +255,14 @@ class BiasTile {
   const Call& call_;
   Site site_;
   int part_;
-  Grid grid_;
+  Grid grid_{u32(warp_index())};
   float stats_[kStats] = {};
   Grid::Part sums_ = {};
 };
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResident)
+extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   sdpa::BiasTile(params).run();
 }

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "common/gradients.h"
-#include "common/scores.h"
-#include "sm80/tiles.h"
+#include "sm80/bias.h"
 
 namespace sdpa {
 
@@ -31,7 +30,7 @@ struct WarpGrid {
   static constexpr int kStrips = kRows / kDown / 16, kWidth = kColumns / kAcross;
   using Part = float[kStrips][kWidth / 2];
 
-  u32 warp = warp_index();
+  u32 warp;
 
   DEVICE bool has_part() const {
     return kDown * kAcross == kThreads / 32 || warp < kDown * kAcross;
@@ -101,11 +100,10 @@ struct Derivatives {
   float weights[kStrips][kCount] = {};  // after dropout, without its gain
   float d_scores[kStrips][kCount] = {};
 
-  // `bias_of(strip)` gives the `bias` of Scores::transform.
-  template <class BiasOf>
+  template <class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
                      const Scores& scores, const ScoreBlock& block, KeySide& keys,
-                     QuerySide& queries, int row, int column, BiasOf&& bias_of) {
+                     QuerySide& queries, Bias& bias, int row, int column) {
     multiply(weights, rows_of(keys.keys, row), rows_of(queries.queries, column));
     multiply(d_scores, rows_of(keys.values, row), rows_of(queries.d_out, column));
     auto stat = [&](int which, int i) {
@@ -116,11 +114,13 @@ struct Derivatives {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       float slope[kCount];
-      scores.transform(weights[strip], bias_of(strip), slope);
+      Fragment<true> fragment = block.fragment(row + 16 * strip, column);
+      scores.transform(
+          weights[strip],
+          bias.template strip<kCount>(call, batch, visibility, fragment, row + 16 * strip, column),
+          slope);
       Bits<kCount> kept;
-      if constexpr (kDropout) {
-        kept = kept_by_dropout<kCount>(call, batch, block.fragment(row + 16 * strip, column));
-      }
+      if constexpr (kDropout) kept = kept_by_dropout<kCount>(call, batch, fragment);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         float& d = d_scores[strip][i];

@@ -19,15 +19,25 @@ struct RowSource {
   bool live;
 };
 
+// A row that a thread loads: its first one plus a constant. It converts to the sum, but sources
+// that keep the two apart need no register for each row.
+struct RowIndex {
+  int own, down;
+
+  DEVICE operator int() const { return own + down; }
+};
+
 // The rows from `first` on of an array whose rows 0 to `live` - 1 may be read.
 template <class T>
 DEVICE auto strided_rows(const T* array, i64 stride, int first, int live) {
-  // In bytes and 32 bits, a row's address is one instruction.
+  // In bytes and 32 bits, a row's address is one instruction. Plans keep a pitch under 2^24.
   const u8* start = reinterpret_cast<const u8*>(array + first * stride);
   u32 pitch = stride * sizeof(T);
-  return [=](u32 row) {
-    return RowSource<T>{reinterpret_cast<const T*>(start + u64(row) * pitch),
-                        first + row < u32(live)};
+  return [=](RowIndex row) {
+    const u8* data = start + row.own * pitch + u64(row.down) * pitch;
+    int own = first + row.own;
+    return RowSource<T>{reinterpret_cast<const T*>(data),
+                        own >= -row.down && live - own > row.down};
   };
 }
 
@@ -67,12 +77,13 @@ struct alignas(128) Tile {
   }
 
   // Starts to copy the rows that `source(row)` gives as RowSources. kLoaders threads, numbered from
-  // 0, call it; committing the copies is up to them.
+  // 0, call it; committing the copies is up to them. Columns from `columns`, a multiple of a chunk,
+  // on are not live.
   template <int kLoaders, class Source>
-  DEVICE void load(int thread, Source&& source) {
+  DEVICE void load(int thread, Source&& source, int columns = kColumns) {
     u32 base = ptx::shared_address(chunks);
     for_own_chunks<kLoaders>(thread, source, [&](RowSource<T> row, int chunk, u32 bytes) {
-      bool live = row.live && (kColumns == kWidth || chunk * kPerChunk < kColumns);
+      bool live = row.live && (columns >= kWidth || chunk * kPerChunk < columns);
       ptx::copy_async(base + bytes, row.data + chunk * kPerChunk, live);
     });
   }
@@ -124,7 +135,7 @@ struct alignas(128) Tile {
 #pragma unroll
     for (int down = 0; down < kRows; down += kDown) {
       if (down + kDown > kRows && row + down >= kRows) break;
-      auto about_row = per_row(int(row + down));
+      auto about_row = per_row(RowIndex{int(row), down});
 #pragma unroll
       for (int right = 0; right < kChunks; right += kAcross) {
         if (right + kAcross > kChunks && chunk + right >= kChunks) break;
@@ -163,11 +174,20 @@ struct TileRows {
 
   template <Side kSide, int kBundles, bool kPairedOrder>
   DEVICE void fetch(u32 (&words)[4], int bundle, int step) const {
-    static_assert(!kPairedOrder, "float results multiply a tile's columns only");
     u32 lane = lane_index();
-    u32 bytes = Source::offset(first + lane % 8 + 8 * bundle_half<kSide>(lane / 8),
-                               step_half<kSide>(lane / 8), 16 * bundle, 2 * step);
-    ptx::load_matrices(words, ptx::shared_address(&tile) + bytes);
+    if constexpr (kPairedOrder && kSame<Value, float>) {
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        u32 bytes = Source::offset(first + lane / 4, lane % 4 / 2,
+                                   16 * bundle + 8 * bundle_half<kSide>(w), 2 * step);
+        uint2 pair = tile.template at<uint2>(bytes + lane % 2 * 8);
+        words[w] = step_half<kSide>(w) ? pair.y : pair.x;
+      }
+    } else {
+      u32 bytes = Source::offset(first + lane % 8 + 8 * bundle_half<kSide>(lane / 8),
+                                 step_half<kSide>(lane / 8), 16 * bundle, 2 * step);
+      ptx::load_matrices(words, ptx::shared_address(&tile) + bytes);
+    }
   }
 };
 
