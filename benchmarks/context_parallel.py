@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sdpa
-from benchmarks import report, timing
+from benchmarks import report, tables, timing
 from jax_sdpa.arguments import to_operands
 from jax_sdpa.parallel.api import STRATEGIES
 from jax_sdpa.parallel.sequence import Ranks
@@ -31,6 +31,8 @@ PASSES = ("fwd", "train")
 NVLINK_BYTES = 300e9
 NETWORK_BYTES = 40e9
 GPUS_PER_HOST = 8
+HOSTS = 8
+DOCS = pathlib.Path(__file__).parent.parent / "docs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +132,7 @@ def measure(calls: dict[Any, timing.Call], rounds: int) -> dict[Any, float]:
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
-def summarize(shape: Shape, milliseconds: dict[tuple[str, str, int, int], float]) -> list[dict]:
+def summarize(milliseconds: dict[tuple[str, str, int, int], float]) -> list[dict]:
     """One row for each pass, strategy and number of ranks."""
     rows = []
     for name, strategy, ranks in dict.fromkeys(key[:3] for key in milliseconds if key[2] > 1):
@@ -138,9 +140,6 @@ def summarize(shape: Shape, milliseconds: dict[tuple[str, str, int, int], float]
         whole, slowest = milliseconds[name, "unsharded", 1, 0], max(times.values())
         row = {"pass": name, "strategy": strategy, "ranks": ranks, "rank_ms": times}
         row |= {"unsharded_ms": whole, "ratio": slowest * ranks / whole}
-        if strategy == "ring":
-            forward = max(x for key, x in milliseconds.items() if key[:3] == ("fwd", "ring", ranks))
-            row["projected_ms"] = project(shape, ranks, forward, slowest - forward)
         rows.append(row)
     return rows
 
@@ -159,25 +158,43 @@ def project(shape: Shape, ranks: int, forward_ms: float, backward_ms: float) -> 
     return one_pass(forward_ms, send_ms) + backward
 
 
-def markdown(run: dict[str, Any]) -> str:
-    header = ["Pass", "Strategy", "Ranks", "Unsharded ms", "Fastest rank ms", "Slowest rank ms"]
-    header += ["Slowest / even share", "Projected ms", "Projected speed-up"]
+def measured_table(run: dict[str, Any]) -> str:
+    header = ["Pass", "Strategy", "Ranks", "Unsharded", "Fastest rank", "Slowest rank"]
     lines = []
     for row in run["rows"]:
-        times, projected = row["rank_ms"].values(), row.get("projected_ms")
-        measured = [f"{x:.1f}" for x in (row["unsharded_ms"], min(times), max(times))]
-        lines.append(
-            [row["pass"], row["strategy"], str(row["ranks"]), *measured, f"{row['ratio']:.2f}"]
-            + (
-                [f"{projected:.1f}", f"{row['unsharded_ms'] / projected:.1f}"]
-                if projected
-                else ["", ""]
-            )
-        )
-    sizes = "{tokens} causal tokens, {heads} heads, {kv_heads} key heads, head dim {head_dim}"
-    title = f"{sizes.format(**run['shape'])}, bfloat16, on one {run['device']}."
-    rule = ["---"] * 2 + ["--:"] * (len(header) - 2)
-    return "\n".join([title, "", *(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))])
+        times = row["unsharded_ms"], min(row["rank_ms"].values()), max(row["rank_ms"].values())
+        cells = [row["pass"], row["strategy"], str(row["ranks"]), *(f"{x:.1f}" for x in times)]
+        lines.append([*cells, f"{row['ratio']:.2f}"])
+    sizes = "{tokens:,} causal tokens, {heads} heads, {kv_heads} key heads and head dim {head_dim}"
+    title = f"Milliseconds on one {run['device']}, for {sizes.format(**run['shape'])}:"
+    return f"{title}\n\n{tables.table([*header, 'Slowest / even share'], 2, lines)}\n"
+
+
+def projected_table(run: dict[str, Any]) -> str:
+    """Each measured ring, and for one that fits a host, one of the same shards on eight hosts."""
+    shape = Shape(**run["shape"])
+    rings = {(x["pass"], x["ranks"]): x for x in run["rows"] if x["strategy"] == "ring"}
+    lines = []
+    for (name, ranks), row in rings.items():
+        forward, both = (max(x["rank_ms"].values()) for x in (rings["fwd", ranks], row))
+        # More ranks take more steps, each like the measured ones, and attention is quadratic.
+        for hosts in (1, HOSTS) if ranks == GPUS_PER_HOST else (1,):
+            longer = dataclasses.replace(shape, tokens=hosts * shape.tokens)
+            total = project(longer, hosts * ranks, hosts * forward, hosts * (both - forward))
+            speedup = hosts**2 * row["unsharded_ms"] / total
+            times = (f"{x:.1f}" for x in (hosts * both, total, speedup))
+            lines.append([name, f"{longer.tokens:,}", str(hosts * ranks), *times])
+    header = ["Pass", "Tokens", "GPUs", "Compute, ms", "With transfers, ms", "Over one GPU"]
+    title = (
+        f"Projected from one {run['device']}, if each GPU sends {NVLINK_BYTES / 1e9:.0f} GB/s "
+        f"within a host of {GPUS_PER_HOST} and {NETWORK_BYTES / 1e9:.0f} GB/s between hosts:"
+    )
+    return f"{title}\n\n{tables.table(header, 1, lines)}\n"
+
+
+def write_docs(run: dict[str, Any]) -> None:
+    report.replace_section(DOCS / "performance.md", "context parallelism", measured_table(run))
+    report.replace_section(DOCS / "many-devices.md", "projection", projected_table(run))
 
 
 def _mesh(text: str) -> tuple[str, int]:
@@ -201,8 +218,11 @@ def main(arguments: Sequence[str]) -> None:
     add("--kernels", action="store_true", help="print each last rank's time by kernel")
     add("--compile-only", action="store_true", help="fill the caches, and time nothing")
     add("--output", type=pathlib.Path, default="results/context_parallel.json", help="%(default)s")
-    add("--page", type=pathlib.Path, help="a page whose context-parallel table is to be replaced")
+    add("--docs-from", type=pathlib.Path, metavar="JSON", help="only put this run in the manual")
     options = parser.parse_args(arguments)
+    if options.docs_from:
+        write_docs(json.loads(options.docs_from.read_text()))
+        return
     shape = Shape(*(getattr(options, field.name) for field in dataclasses.fields(Shape)))
     if min(*dataclasses.astuple(shape), options.rounds) < 1:
         parser.error("sizes and --rounds must be at least 1")
@@ -215,13 +235,11 @@ def main(arguments: Sequence[str]) -> None:
     calls = prepare(shape, options.meshes, not options.some_ranks)
     if options.compile_only:
         return
-    rows = summarize(shape, measure(calls, options.rounds))
+    rows = summarize(measure(calls, options.rounds))
     run = {"device": jax.devices()[0].device_kind, "shape": dataclasses.asdict(shape), "rows": rows}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(run, indent=1))
-    print(markdown(run))
-    if options.page:
-        report.replace_section(options.page, "context-parallel", markdown(run))
+    print(measured_table(run), projected_table(run), sep="\n")
     for key, call in calls.items():
         if options.kernels and key[3] == key[2] - 1:
             print(key, {name: round(x) for name, x in timing.kernel_times([call]).items()})

@@ -11,20 +11,15 @@ from jax_sdpa import autodiff
 from jax_sdpa.parallel import sequence
 from jax_sdpa.parallel.sequence import KEY_AXES, ROW_AXES, Ranks
 from jax_sdpa.problem import Operands, Problem
-from jax_sdpa.sharding.shard import widen
 
 _SEQUENCE = -3
 
 
 def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """Each rank attends with its own queries to all keys."""
-
-    def whole_sequence(x: jax.Array, axis: int) -> jax.Array:
-        # So that the gradient is summed in float32. On a GPU, XLA still gathers the narrow type.
-        wide = widen(x) if axis == _SEQUENCE else x
-        return ranks.to_natural_order(ranks.gather(wide, axis).astype(x.dtype), axis)
-
-    operands = sequence.map_along(whole_sequence, operands, KEY_AXES)
+    operands = sequence.map_along(
+        lambda x, axis: ranks.to_natural_order(ranks.gather(x, axis), axis), operands, KEY_AXES
+    )
     if not sequence.uses_positions(problem):
         return autodiff.attend(problem, operands)
     starts = jnp.asarray(ranks.starts(operands.query.shape[_SEQUENCE]))[ranks.index()]

@@ -1,15 +1,18 @@
 """How a sequence is laid out over devices, and the collectives that move it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jax_sdpa.parallel import order
 from jax_sdpa.problem import Operands, Problem
+from jax_sdpa.sharding.shard import widen
 
 # For each operand that has a sequence axis, which axis it is.
 ROW_AXES = {"query": -3, "query_segments": -1}
@@ -33,11 +36,34 @@ class Ranks:
         return jax.lax.ppermute(x, self.axis_name, pairs)
 
     def gather(self, x: jax.Array, axis: int) -> jax.Array:
-        return jax.lax.all_gather(x, self.axis_name, axis=axis % x.ndim, tiled=True)
+        """Joins all ranks' arrays along an axis. The gradient is summed in float32."""
+        axis %= x.ndim
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return jax.lax.all_gather(x, self.axis_name, axis=axis, tiled=True)
+        if self._shares_mesh(x):
+            copies = jax.lax.broadcast(widen(x), [self.count]).astype(x.dtype)
+            return self._exchange_by_shifts(copies, axis)
+        # On a GPU, XLA moves the narrowing before the gather.
+        return jax.lax.all_gather(widen(x), self.axis_name, axis=axis, tiled=True).astype(x.dtype)
 
     def trade(self, x: jax.Array, split: int, join: int) -> jax.Array:
         """Cuts one axis over the ranks, and puts another together."""
-        return jax.lax.all_to_all(x, self.axis_name, split % x.ndim, join % x.ndim, tiled=True)
+        if self._shares_mesh(x):
+            return self._exchange_by_shifts(jnp.stack(jnp.split(x, self.count, split)), join)
+        return jax.lax.all_to_all(x, self.axis_name, split, join, tiled=True)
+
+    def _shares_mesh(self, x: jax.Array) -> bool:
+        """Whether other mesh axes may split `x`. XLA gathers those for all but a shift."""
+        mesh = jax.typeof(x).sharding.mesh
+        free = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        return self.axis_name in mesh.manual_axes and math.prod(free) > 1
+
+    def _exchange_by_shifts(self, pieces: jax.Array, join: int) -> jax.Array:
+        """Sends `pieces[r]` to rank r, and joins what arrives along an axis of the pieces."""
+        by_distance = jnp.roll(pieces, -self.index(), 0)
+        arrived = [self.shift(x, steps) if steps else x for steps, x in enumerate(by_distance)]
+        by_source = jnp.roll(jnp.stack(arrived[::-1]), self.index() + 1, 0)
+        return jnp.concatenate(list(by_source), join)
 
     def with_name_bound(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a backward rule, which under `grad(vmap(...))` JAX runs with no names bound."""

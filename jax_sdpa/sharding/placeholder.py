@@ -66,7 +66,7 @@ class Placeholder:
                 "outputs": self.output_labels._asdict(),
                 "device_groups": self.device_groups,
                 # Never read. It keeps JAX's compilation cache from serving stale kernels.
-                "build": [_source_digest(), compiler.fingerprint(), _card(self.platform)],
+                "build": [_source_digest(), *(_kernel_facts() if self.platform == "cuda" else ())],
             }
         )
 
@@ -122,11 +122,14 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _card(platform: str) -> str | None:
+def _kernel_facts() -> tuple[str, ...]:
+    from jax_sdpa.cuda import winners  # which needs a POSIX system
+
     try:
-        return repr(device.current_target()) if platform == "cuda" else None
-    except device.Unavailable:
-        return None
+        card = repr(device.current_target())
+    except device.Unavailable as error:
+        card = str(error)
+    return card, compiler.fingerprint(), winners.digest()
 
 
 def _sharding_rule(sizes: Sizes, sides: list[tuple[list[Shaped], list[str]]]) -> str:

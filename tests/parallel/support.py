@@ -2,7 +2,11 @@
 
 import collections
 import math
+import os
+import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jax_sdpa
 from tests import harness
 
+ROOT = pathlib.Path(__file__).parents[2]
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 STRATEGIES = ("ring", "all_gather", "all_to_all")
 ORDERS = ("contiguous", "zigzag")
@@ -24,6 +29,30 @@ def make_mesh(kinds, devices=None, **sizes):
     devices = np.array((devices or jax.devices("cpu"))[: math.prod(sizes.values())])
     types = tuple(KINDS[kind] for kind in kinds)
     return Mesh(devices.reshape(tuple(sizes.values())), tuple(sizes), axis_types=types)
+
+
+def start_python(*arguments, path=(), **variables):
+    """Starts another Python process, on the CPU."""
+    folders = os.pathsep.join(map(str, [*path, ROOT, *sys.path]))
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": folders} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(*processes):
+    """What each process printed. All must succeed, and none is left running."""
+    try:
+        outputs = [process.communicate(timeout=600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "".join(map("".join, outputs))
+    return [printed for printed, _ in outputs]
 
 
 def collectives(compiled):
@@ -80,7 +109,9 @@ def compile_sharded(attention, mesh, specs, arrays):
         for name, x in arrays.items()
     }
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return harness.jit(run).lower(types).compile()
+        if mesh.devices.flat[0].platform == "cpu":
+            return harness.jit(run).lower(types).compile()
+        return jax.jit(run).trace(types).lower(lowering_platforms=("cuda",)).compile()
 
 
 def check_sharded(attention, mesh, specs, **call):

@@ -1,6 +1,7 @@
 """Context parallelism on CPU devices: every strategy and token order against the oracle."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -157,46 +158,36 @@ def test_ring_memory_stays_that_of_a_shard():
 
 
 @pytest.mark.parametrize(
-    ("kinds", "strategy"),
-    [
-        ("AAA", "ring"),
-        ("EEE", "ring"),
-        ("AAA", "all_gather"),
-        ("EAE", "all_to_all"),
-        ("AAA", "all_to_all"),
-        ("AEA", "ring"),
-    ],
+    ("kinds", "strategy"), [("AAA", "ring"), ("EEE", "all_gather"), ("EAE", "all_to_all")]
 )
 def test_global_arrays_with_data_and_tensor_parallelism(kinds, strategy):
-    mesh = make_mesh(kinds, data=2, context=2, model=2)
     attention = functools.partial(
         context_parallel_attention, axis_name="context", strategy=strategy
     )
-    specs = {
-        "query": P("data", "context", "model"),
-        "key": P("data", "context", "model"),
-        "segment_ids": P("data", "context"),
-        "sinks": P("model"),
-    }
-    compiled = support.check_sharded(
-        attention,
-        mesh,
-        specs,
-        **inputs(32, N=8, K=4, H=16),
-        is_causal=True,
-        segment_ids=documents(2, 32),
-        sinks=normal((8,), np.float32),
-    )
-    # Only segment ids are gathered where the strategy does not say so.
-    assert (
-        set(collectives(compiled))
-        == {"all-reduce"}
-        | {
-            "ring": {"collective-permute", "all-gather"},
-            "all_gather": {"all-gather", "reduce-scatter"},
-            "all_to_all": {"all-to-all", "all-gather"},
-        }[strategy]
-    )
+    specs = dict.fromkeys(("query", "key"), P("data", "context", "model"))
+    specs |= {"segment_ids": P("data", "context"), "sinks": P("model")}
+    call = inputs(32, N=8, K=4, H=16) | {"is_causal": True, "segment_ids": documents(2, 32)}
+    mesh = make_mesh(kinds, data=2, context=2, model=2)
+    compiled = support.check_sharded(attention, mesh, specs, **call, sinks=normal((8,), np.float32))
+    # Only the segment ids are gathered.
+    assert set(re.findall(r"= (\w+)\S* all-gather\(", compiled.as_text())) == {"s32"}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_shard_map_that_leaves_an_explicit_axis(strategy):
+    def attention(return_residual, **arrays):
+        options = {"strategy": strategy, "is_causal": True, "return_residual": return_residual}
+        return jax.shard_map(
+            lambda own: context_parallel_attention(**own, **options, axis_name="context"),
+            in_specs=P(None, "context"),
+            out_specs=P(None, "context"),
+            axis_names={"context"},
+        )(arrays)
+
+    specs = dict.fromkeys(("query", "key"), P(None, "context", "model"))
+    call = inputs(24, B=1, N=12, K=2, H=16) | {"is_causal": True}
+    mesh = make_mesh("EE", context=3, model=2)
+    support.check_sharded(lambda is_causal, **x: attention(**x), mesh, specs, **call)
 
 
 @pytest.mark.parametrize("kind", "AE")

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 import jax_sdpa
 from jax_sdpa import attention, lowering
-from tests import harness
+from tests import emulator, harness
 from tests.harness import coin, inputs, normal
 from tests.parallel import support
 from tests.parallel.support import check_sharded, collectives, make_mesh
@@ -112,6 +112,22 @@ def test_xla_path_with_no_partitioner(monkeypatch):
     mesh = make_mesh("AA", data=2, model=4)
     compiled = check_sharded(attention, mesh, WITH_EVERY_FEATURE, **every_feature(length=72))
     assert only_sums(compiled)
+
+
+@pytest.mark.emulator
+def test_kernels_with_no_partitioner_warn_and_run_unsplit(monkeypatch):
+    monkeypatch.setattr(lowering._router, "_registered", frozenset())
+    mesh = make_mesh("AA", data=2, model=2)
+    with emulator.activate("sm90"), pytest.warns(RuntimeWarning, match="Use Explicit axes"):
+        compiled = check_sharded(attention, mesh, BY_BATCH_AND_HEADS, **inputs(80), is_causal=True)
+    assert "all-gather" in collectives(compiled)
+
+
+def test_exported_xla_path_needs_nothing_from_this_package():
+    call = inputs(16, H=16)
+    sharded = jax.device_put(call, NamedSharding(make_mesh("A", data=2), P("data")))
+    exported = jax.export.export(jax.jit(attention))(**sharded)
+    harness.assert_accurate({"out": exported.call(**sharded)}, **call)
 
 
 def test_without_shardy():
