@@ -86,7 +86,8 @@ def _tiling(job: Job) -> Tiling:
 
 def _shared_bytes(job: Job, tiling: Tiling) -> int:
     loop = tiling.stages * blocks.side_bytes(job, tiling) + blocks.bias_bytes(job, tiling)
-    return max(loop + _TERM_LIST_BYTES, 4 * tiling.block_q * (tiling.block_kv + 4))
+    sums = 4 * tiling.block_q * (tiling.block_kv + 4)
+    return max(loop + _TERM_LIST_BYTES, sums) + blocks.RECORD_BYTES
 
 
 def _parts(tiles: int, terms: int, multiprocessors: int) -> int:

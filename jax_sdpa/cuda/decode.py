@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_sdpa.cuda import passes
-from jax_sdpa.cuda.params import Builder
+from jax_sdpa.cuda.params import Builder, divisors
 from jax_sdpa.cuda.tiling import BadConfig, Job, Tiling, ceil_div, round_up
 
 STEP = 16  # kStep of decode/schedule.h
@@ -208,13 +208,6 @@ def _row_lanes(job: Job, threads: int, rows: int) -> int:
     return next(fits, 8)
 
 
-def _divisors(*values: int) -> Iterator[int]:
-    """The fields of a `Divisor` (decode/schedule.h) for each value, as signed ints."""
-    for value in values:
-        shift = 31 + (value - 1).bit_length()
-        yield from (value, ceil_div(1 << shift, value) - (1 << 32), shift)
-
-
 def add_forward(builder: Builder, tiling: Tiling) -> None:
     job = builder.job
     tiles = _Tiles(job, tiling.block_q, tiling.pack)
@@ -256,9 +249,9 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         max_blocks=blocks,
         tensors=("partials",),
         scalars=(
-            *_divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
+            *divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
             *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, _task_cost(job)),
-            *_divisors(job.operands.key.shape[-3]),
-            *(tiles.team_size, *_divisors(_fan_in(teams, min(room + 1, threads)))),
+            *divisors(job.operands.key.shape[-3]),
+            *(tiles.team_size, *divisors(_fan_in(teams, min(room + 1, threads)))),
         ),
     )

@@ -2,14 +2,14 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_sdpa.cuda.program import Buffer, Kernel, Launch, Program, TensorMap
-from jax_sdpa.cuda.tiling import Job, Unsupported
+from jax_sdpa.cuda.tiling import Job, Unsupported, ceil_div
 from jax_sdpa.problem import Shaped
 
 MAX_BATCH_AXES = 4
@@ -62,6 +62,13 @@ def residual_letters(job: Job) -> str:
             "starts with B, and no residual_out"
         )
     return letters
+
+
+def divisors(*values: int) -> Iterator[int]:
+    """The fields of a `Divisor` (common/divisor.h) for each value, as int32s."""
+    for value in values:
+        shift = (value - 1).bit_length()
+        yield from (value, ceil_div(1 << (31 + shift), value) - (1 << 32), shift)
 
 
 class Builder:

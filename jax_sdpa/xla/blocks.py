@@ -64,8 +64,8 @@ class Axis:
 
     @classmethod
     def cut(cls, length: int) -> "Axis":
-        if jax.export.is_symbolic_dim(length):
-            # It may turn out shorter than any fixed block.
+        if not isinstance(length, int):
+            # A symbolic length may turn out shorter than any fixed block.
             return cls(length, length)
         limit = min(max(length // _BLOCKS_PER_AXIS, SMALLEST_BLOCK), LARGEST_BLOCK)
         even = _ceil_div(length, max(_ceil_div(length, limit), 1))

@@ -159,7 +159,6 @@ def test_warp_and_scalar_instructions(run):
         n.min(),
         n.view(np.uint32).max(),
         n.reshape(2, 16).sum(1).repeat(16),
-        1,
         x.astype(jnp.bfloat16).view(np.uint16) | np.int64(0x3F80 << 16),
         half.view(np.uint16) | np.int64(0x3C00 << 16),
         half.astype(np.float32).view(np.uint32),

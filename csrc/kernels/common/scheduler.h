@@ -26,24 +26,17 @@ class TileQueue {
     }
   }
 
-  DEVICE int first() {
-    if constexpr (!kInOrder) return blockIdx.x;
-    request();
-    return take();
-  }
+  DEVICE int first() { return kInOrder ? next() : blockIdx.x; }
 
-  // Starts to draw the next ticket, so that other work hides the round trip.
-  DEVICE void request() {
-    if (!kInOrder && count_ <= int(gridDim.x)) return;
+  DEVICE int next() {
+    if (!kInOrder && count_ <= int(gridDim.x)) return count_;
     while (!ready_) ready_ = agreed(ptx::load_acquire(&state_->flag) == kReady);
-    // Not atomicAdd: the compiler would share that among the lanes, and wait for it here.
-    if (lane_index() == 0) drawn_ = atomicInc(&state_->drawn, ~0u);
-  }
-
-  DEVICE int take() {
-    int draws = count_ + (kInOrder ? gridDim.x : 0);
-    if (lane_index() == 0 && ready_ && drawn_ == draws - 1) state_->flag = 0;
-    return uniform(drawn_) + (kInOrder ? 0 : gridDim.x);
+    int drawn = 0;
+    if (lane_index() == 0) {
+      drawn = atomicAdd(&state_->drawn, 1u);
+      if (drawn == count_ + (kInOrder ? int(gridDim.x) : 0) - 1) state_->flag = 0;
+    }
+    return uniform(drawn) + (kInOrder ? 0 : gridDim.x);
   }
 
  private:
@@ -55,7 +48,6 @@ class TileQueue {
 
   State* state_;
   int count_;
-  int drawn_ = 0;
   bool ready_ = false;
 };
 

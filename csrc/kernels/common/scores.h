@@ -18,7 +18,8 @@ struct Scores {
 
   static DEVICE Scores of(const Call& call, const Batch& batch) {
     float scale = kScaleFirst ? batch.value_or(call.scale, call.fixed_scale) : call.fixed_scale;
-    return {scale, unit_of(call), call.soft_cap, kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
+    return {scale, unit_of(call), call.soft_cap,
+            kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
   }
 
   // `bias(i)` gives the bias of value i. With a soft cap, `slope` gets the cap's derivative.

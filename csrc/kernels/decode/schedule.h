@@ -5,20 +5,13 @@
 // tasks that some teams share. Without kBalanced each task is its own pool, cut in equal parts.
 #pragma once
 
+#include "common/divisor.h"
 #include "common/visibility.h"
 
 namespace sdpa {
 
 // Cuts fall on multiples of this many keys, which divides every page size.
 constexpr int kStep = 16;
-
-// Divides numbers below 2^31 in two instructions. Real divisions would delay a block's first load.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  DEVICE friend u32 operator/(u32 x, const Divisor& d) { return u64(x) * d.multiplier >> d.shift; }
-  DEVICE friend u32 operator%(u32 x, const Divisor& d) { return x - x / d * d.value; }
-};
 
 // Which part of a tile's keys a block has: how many parts come before and after it.
 struct Split {

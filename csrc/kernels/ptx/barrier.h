@@ -14,22 +14,6 @@ DEVICE void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// barrier_sync that also tells whether any of the threads voted true.
-DEVICE bool barrier_any(int id, int threads, bool vote) {
-  u32 any;
-  asm volatile(
-      "{\n"
-      ".reg .pred vote, any;\n"
-      "setp.ne.u32 vote, %3, 0;\n"
-      "bar.red.or.pred any, %1, %2, vote;\n"
-      "selp.u32 %0, 1, 0, any;\n"
-      "}"
-      : "=r"(any)
-      : "r"(id), "r"(threads), "r"(u32(vote))
-      : "memory");
-  return any;
-}
-
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   u64 state;

@@ -88,14 +88,23 @@ struct Stage {
   QuerySide queries;
 };
 
-union Shared {
-  struct {
-    Stage stages[kStages];
-    BiasBlock<true> bias;
-    Term terms[32];  // those of a round that are not empty
-    int count;
-  } loop;
-  float sums[kBlockQ][kBlockKV + 4];  // the padding keeps a warp's writes in different banks
+// What a block works on.
+struct Share {
+  Site site;
+  int part, terms;
+};
+
+struct Shared {
+  union {
+    struct {
+      Stage stages[kStages];
+      BiasBlock<true> bias;
+      Term terms[32];  // those of a round that are not empty
+      int count;
+    } loop;
+    float sums[kBlockQ][kBlockKV + 4];  // the padding keeps a warp's writes in different banks
+  };
+  Share share;  // the main loop has no registers left for it
 };
 
 template <class T>
@@ -109,19 +118,22 @@ DEVICE T from_float(float x) {
 
 class BiasTile {
  public:
-  DEVICE BiasTile(const Params& params)
-      : params_(params), call_(params.call), site_{Batch(call_, 0), {}} {
-    part_ = locate<true>(params, blockIdx.x, site_);
+  DEVICE BiasTile(const Params& params) : params_(params), call_(params.call) {
+    if (threadIdx.x == 0) {
+      Share share = {{Batch(call_, 0), {}}, 0, 1};
+      share.part = locate<true>(params, blockIdx.x, share.site);
+      for_axes(params, share.site,
+               [&](int&, bool in_bias, int count, int) { share.terms *= in_bias ? 1 : count; });
+      shared_.share = share;
+    }
+    __syncthreads();
   }
 
   DEVICE void run() {
-    int terms = 1;
-    for_axes(params_, site_,
-             [&](int&, bool in_bias, int count, int) { terms *= in_bias ? 1 : count; });
     bool has_bias = false;
     // Parts take turns, which shares out the visible terms evenly.
-    for (int first = part_; first < terms; first += 32 * params_.parts) {
-      if (warp_index() == 0) list_terms(first + lane_index() * params_.parts, terms);
+    for (int first = share_.part; first < share_.terms; first += 32 * params_.parts) {
+      if (warp_index() == 0) list_terms(first + lane_index() * params_.parts);
       __syncthreads();
       if (int count = shared_.loop.count) {
         if (!has_bias) load_bias();
@@ -135,18 +147,18 @@ class BiasTile {
   }
 
  private:
-  DEVICE void list_terms(int number, int terms) {
-    Site site = site_;
+  DEVICE void list_terms(int number) {
+    Site site = share_.site;
     locate<false>(params_, number, site);
     Term term = Term::at(params_, site);
-    bool is_needed = number < terms && term.site.block.cover != Cover::kEmpty;
+    bool is_needed = number < share_.terms && term.site.block.cover != Cover::kEmpty;
     u32 needed = __ballot_sync(kAllLanes, is_needed);
     if (is_needed) shared_.loop.terms[__popc(needed & ((1u << lane_index()) - 1))] = term;
     if (lane_index() == 0) shared_.loop.count = __popc(needed);
   }
 
   DEVICE void load_bias() {
-    auto& [batch, block] = site_;
+    auto& [batch, block] = share_.site;
     const Tensor& bias = call_.bias;
     if constexpr (kStagedBias) {
       auto* start = batch.at<BiasElement>(bias, block.head, 0, block.first_key);
@@ -238,10 +250,10 @@ class BiasTile {
       for (int j = 1; j < kBlockKV && thread < kBlockQ; ++j) sums[thread][0] += sums[thread][j];
       __syncthreads();
     }
-    auto& [batch, block] = site_;
+    auto& [batch, block] = share_.site;
     int j = thread % kBlockKV;
     if (block.first_key + j >= d_bias.columns) return;
-    Result* column = batch.at<Result>(d_bias, part_ * call_.bias.heads + block.head,
+    Result* column = batch.at<Result>(d_bias, share_.part * call_.bias.heads + block.head,
                                       block.first_query, block.first_key + j);
     int rows = min(kBlockQ, d_bias.rows - block.first_query);
 #pragma unroll 8
@@ -253,8 +265,7 @@ class BiasTile {
   Shared& shared_ = ptx::shared_memory<Shared>();
   const Params& params_;
   const Call& call_;
-  Site site_;
-  int part_;
+  const Share& share_ = shared_.share;
   Grid grid_{u32(warp_index())};
   float stats_[kStats] = {};
   Grid::Part sums_ = {};

@@ -100,9 +100,8 @@ class Consumer {
       d_query_.finish<1 + (kWithValues && kOrder == 0)>(step_ - 1);
       if (!accumulate) shared_.key_ring.release(tile_ - 1);
       // One fence serves both stores.
-      if constexpr (kFences == 2) hand_in_scores();
       hand_in_piece(step_ - 1);
-      if constexpr (kFences == 1) shared_.score_ring.hand_in(step_);
+      shared_.score_ring.hand_in(step_);
     } else {
       hand_in_scores();
     }
@@ -115,8 +114,10 @@ class Consumer {
     if constexpr (kWithValues) start_values(accumulate);
     start_keys(accumulate);
     hand_in_scores();
+    // The widest gradients leave no registers for both matmuls at once.
+    if constexpr (kHeadDim > 192) release_step<0>();
     d_query_.start(step_, shared_.keys[0]);
-    release_step<1>();
+    if constexpr (kHeadDim <= 192) release_step<1>();
     d_query_.finish<0>(step_);
     if (is_last) shared_.key_ring.release(tile_);
     if constexpr (kStagedSum) {
@@ -175,19 +176,19 @@ class Consumer {
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope_);
     }
-    if (partial) visible.fill_unset(scores_, -infinity());
-    // The condition always holds. Without it ptxas moves the exponentials below the wait for the
-    // next matmul, which they are meant to overlap.
-    if (!kHold || call_.queries() > 0) {
-      if constexpr (!kReadAhead) read_stat(lse_, kLse);
-      float error[kScores / 2] = {};
-      if constexpr (kBias) read_stat(error, kLseError);
+    if constexpr (!kReadAhead) read_stat(lse_, kLse);
+    float error[kScores / 2] = {};
+    if constexpr (kBias) read_stat(error, kLseError);
 #pragma unroll
-      for (int i = 0; i < kScores; ++i) {
-        scores_[i] = probability(scores_[i], scores.unit, lse_[slot_of(i)], error[slot_of(i)]);
-      }
-      if constexpr (kWithKeys && kReadAhead == 1) read_stat(delta_, kDelta);
+    for (int i = 0; i < kScores; ++i) {
+      scores_[i] = probability(scores_[i], scores.unit, lse_[slot_of(i)], error[slot_of(i)]);
+      // Only the values' gradient needs the two factors apart.
+      if constexpr (kSoftCap && !kWithValues) scores_[i] *= slope_[i];
     }
+    if constexpr (kWithKeys && kReadAhead == 1) read_stat(delta_, kDelta);
+    // This branch also keeps ptxas from moving the exponentials below the wait for the next matmul,
+    // which they are meant to overlap.
+    if (partial) visible.fill_unset(scores_, 0);
   }
 
   DEVICE void pack_weights() {
@@ -205,7 +206,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       float d_weight = kDropout ? d_weights_[i] * call_.dropout_gain : d_weights_[i];
-      float weight = kSoftCap ? scores_[i] * slope_[i] : scores_[i];
+      float weight = kSoftCap && kWithValues ? scores_[i] * slope_[i] : scores_[i];
       d_scores[i] = weight * (d_weight - delta_[slot_of(i)]);
     }
     pack_values<Element>(d_scores_, d_scores);
@@ -291,6 +292,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = ptx::shared_memory<Shared>();
   if (threadIdx.x == 0) {
     constexpr int kWarps = 4 * kConsumers;
+    shared.feed.ring.init(1);
     shared.key_ring.init(kWarps);
     shared.value_ring.init(kWarps);
     shared.query_ring.init(kWarps);
@@ -304,7 +306,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       [&](int warp) {
         if (warp == 0) {
           Producer(params, shared).run();
-        } else if (kWithKeys && kStagedSum && warp <= kConsumers) {
+        } else if (warp == 3) {
+          shared.feed.run<kDeterministic>(params.queue, params.order, [&](Tile& tile, Place place) {
+            describe(params, tile, place);
+          });
+        } else if (kWithKeys && kStagedSum) {
           add_staged_pieces(params, shared, Piece{warp - 1});
         }
       },

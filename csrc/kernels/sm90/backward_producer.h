@@ -1,10 +1,37 @@
-// The backward kernel's producer warp. It draws tiles of keys, finds the blocks of queries that see
-// them and loads those, as one stream of steps.
+// The backward kernel's producer warp. It finds the blocks of queries that see each tile of keys
+// and loads those, as one stream of steps.
 #pragma once
 
 #include "sm90/backward_shared.h"
 
 namespace sdpa {
+
+DEVICE void describe(const Params& params, Tile& tile, Place place) {
+  const Call& call = params.call;
+  int stream = place.stream % params.streams;
+  tile.batch = place.stream / params.streams;
+  tile.key_head = stream / params.splits;
+  tile.first_head = stream * params.heads.value;
+  tile.visibility = Visibility::of(call, Batch(call, tile.batch));
+  tile.position = place.rank * kBlockKV;
+  tile.origin = origin_of(call.key_lengths, tile.visibility.keys, kBlockKV);
+  tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, kBlockQ);
+  Span seen = tile.visibility.queries_seeing(tile.keys());
+  tile.first_block = (seen.begin - tile.query_origin) / kBlockQ;
+  tile.blocks =
+      seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, kBlockQ) - tile.first_block;
+  tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys();
+  tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
+
+  // The stages for these come free only just before they are needed.
+  if (tile.blocks == 0) return;
+  Batch batch(call, tile.batch);
+  KeyTile::prefetch(params.key_map, tile.key_head, tile.first_key(), batch.map_index(call.key));
+  if constexpr (kWithKeys) {
+    ValueTile::prefetch(params.value_map, tile.key_head, tile.first_key(),
+                        batch.map_index(call.value));
+  }
+}
 
 class Producer {
  public:
@@ -12,13 +39,8 @@ class Producer {
       : params_(params), call_(params.call), gradients_(params.gradients), shared_(shared) {}
 
   DEVICE void run() {
-    Queue queue(params_.queue, params_.order.tickets);
-    for (int ticket = queue.first(); ticket < params_.order.tickets; ticket = queue.take()) {
-      Tile& tile = shared_.tiles[tiles_ % kRecords];
-      __syncwarp();
-      if (ptx::elect_one()) tile = tile_of(ticket);
-      __syncwarp();
-      run_tile(tile, queue);
+    for (; shared_.feed.take(drawn_, shared_.tiles[tiles_ % kRecords]); ++drawn_) {
+      run_tile(shared_.tiles[tiles_ % kRecords]);
     }
     shared_.query_ring.fill(
         steps_, 0, [&](int) { shared_.steps[steps_ % kRecords].cover = Cover::kEmpty; },
@@ -26,98 +48,63 @@ class Producer {
   }
 
  private:
-  using Queue = TileQueue<kDeterministic>;
-
-  DEVICE int ranks() const { return ceil_div(call_.keys(), kBlockKV); }
-
-  DEVICE Tile tile_of(int ticket) const {
-    Place place = params_.order.place(ticket);
-    int stream = params_.streams.remainder(place.stream);
-    Tile tile;
-    tile.batch = params_.streams.quotient(place.stream);
-    tile.key_head = params_.splits.quotient(stream);
-    tile.first_head = stream * params_.heads.value;
-    tile.visibility = Visibility::of(call_, Batch(call_, tile.batch));
-    tile.position = place.rank * kBlockKV;
-    tile.origin = origin_of(call_.key_lengths, tile.visibility.keys, kBlockKV);
-    tile.query_origin = origin_of(call_.query_lengths, tile.visibility.queries, kBlockQ);
-    Span seen = tile.visibility.queries_seeing(tile.keys());
-    tile.first_block = (seen.begin - tile.query_origin) / kBlockQ;
-    tile.blocks =
-        seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, kBlockQ) - tile.first_block;
-    tile.goes_up = params_.sweep == Sweep::kDownThenUp && 2 * place.rank >= ranks();
-    tile.start = params_.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
-    return tile;
-  }
+  DEVICE Batch batch_of(const Tile& tile) const { return Batch(call_, tile.batch); }
 
   // The position and head of a tile's nth visit. All its heads visit a block in a row.
   struct Visit {
     int position, head;
   };
   DEVICE Visit visit_of(const Tile& tile, int index) const {
-    int nth = params_.heads.quotient(index) + tile.start;
+    int nth = index / params_.heads + tile.start;
     if (nth >= tile.blocks) nth -= tile.blocks;
     return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * kBlockQ,
-            tile.first_head + params_.heads.remainder(index)};
+            tile.first_head + int(index % params_.heads)};
   }
 
-  DEVICE void run_tile(const Tile& tile, Queue& queue) {
-    Batch batch(call_, tile.batch);
+  DEVICE void run_tile(const Tile& tile) {
     BlockWalk walk(uniform(tile.blocks) * params_.heads.value, [&](int index) {
       auto [position, head] = visit_of(tile, index);
       int query = tile.query_origin + position;
-      return tile.visibility.cover(call_, batch, {head, head + 1}, {query, query + kBlockQ},
-                                   tile.keys());
+      return tile.visibility.cover(call_, batch_of(tile), {head, head + 1},
+                                   {query, query + kBlockQ}, tile.keys());
     });
 
     Block block = walk.next();
     if (!block.exists()) {
-      queue.request();
-      store_empty(tile, batch);
+      shared_.feed.ask_for_next(drawn_);
+      store_empty(tile, batch_of(tile));
       return;
     }
-    prefetch_tile(tile, batch);
     Block following = walk.next();
-    load_queries(tile, block, following, queue);
-    load_keys(tile, batch);
+    load_queries(tile, block, following);
+    load_keys(tile);
     load_d_out(tile);
-    if constexpr (kWithKeys) load_values(tile, batch);
+    if constexpr (kWithKeys) load_values(tile);
     while (following.exists()) {
       block = following;
       following = walk.next();
-      load_queries(tile, block, following, queue);
+      load_queries(tile, block, following);
       load_d_out(tile);
     }
     ++tiles_;
   }
 
-  // Their stages come free only just before they are needed.
-  DEVICE void prefetch_tile(const Tile& tile, const Batch& batch) const {
-    if (!ptx::elect_one()) return;
-    KeyTile::prefetch(params_.key_map, tile.key_head, tile.first_key(), batch.map_index(call_.key));
-    if constexpr (kWithKeys) {
-      ValueTile::prefetch(params_.value_map, tile.key_head, tile.first_key(),
-                          batch.map_index(call_.value));
-    }
-  }
-
-  DEVICE void load_keys(const Tile& tile, const Batch& batch) {
-    shared_.key_ring.fill(
-        tiles_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
-          shared_.keys[stage].load(params_.key_map, 0, tile.key_head, tile.first_key(),
-                                   batch.map_index(call_.key), full);
-        });
-  }
-
-  DEVICE void load_values(const Tile& tile, const Batch& batch) {
-    shared_.value_ring.fill(tiles_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
-      shared_.values.get().load(params_.value_map, 0, tile.key_head, tile.first_key(),
-                                batch.map_index(call_.value), full);
+  DEVICE void load_keys(const Tile& tile) {
+    shared_.key_ring.fill(tiles_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
+      shared_.keys[stage].load(params_.key_map, 0, tile.key_head, tile.first_key(),
+                               batch_of(tile).map_index(call_.key), full);
     });
   }
 
-  DEVICE void load_queries(const Tile& tile, Block block, Block following, Queue& queue) {
-    if (!following.exists()) queue.request();
+  DEVICE void load_values(const Tile& tile) {
+    shared_.value_ring.fill(tiles_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
+      shared_.values.get().load(params_.value_map, 0, tile.key_head, tile.first_key(),
+                                batch_of(tile).map_index(call_.value), full);
+    });
+  }
+
+  DEVICE void load_queries(const Tile& tile, Block block, Block following) {
+    if (!following.exists()) shared_.feed.ask_for_next(drawn_);
     auto [position, head] = visit_of(tile, block.index);
     Step step = {block.cover, !following.exists(), u16(tiles_ % kRecords), head,
                  tile.query_origin + position};
@@ -125,18 +112,19 @@ class Producer {
         steps_, QueryTile::kBytes + kStagedBias * ScoreTile::kBytes + sizeof(shared_.stats[0]),
         [&](int) { shared_.steps[steps_ % kRecords] = step; },
         [&](int stage, ptx::Barrier& full) {
-          Batch batch(call_, tile.batch);
+          Batch batch = batch_of(tile);
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
-                       batch.map_index(call_.query), full);
+                                      batch.map_index(call_.query), full);
           if constexpr (kStagedBias) {
             shared_.biases.get()[stage].load(params_.bias_map, tile.first_key(),
-                                min(step.head, call_.bias.heads - 1), step.first_query,
-                                batch.map_index(call_.bias), full);
+                                             min(step.head, call_.bias.heads - 1), step.first_query,
+                                             batch.map_index(call_.bias), full);
           }
 #pragma unroll
           for (int stat = 0; stat < kStats; ++stat) {
             ptx::load_bytes(ptx::shared_address(shared_.stats[stage][stat]),
-                            batch.at<float>(gradients_.row_stats, step.head, stat, step.first_query - tile.query_origin),
+                            batch.at<float>(gradients_.row_stats, step.head, stat,
+                                            step.first_query - tile.query_origin),
                             kBlockQ * sizeof(float), full);
           }
         });
@@ -146,7 +134,7 @@ class Producer {
     shared_.d_out_ring.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
       const Step& step = shared_.steps[steps_ % kRecords];
       shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
-                                Batch(call_, tile.batch).map_index(gradients_.d_out), full);
+                                batch_of(tile).map_index(gradients_.d_out), full);
     });
     ++steps_;
   }
@@ -164,7 +152,8 @@ class Producer {
     Element* head = batch.at<Element>(gradient, tile.key_head);
 #pragma unroll 1
     for (int i = lane_index(); i < kBlockKV * kChunks; i += 32) {
-      int key = token_at(tile.position + i / kChunks, tile.origin, ranks() * kBlockKV);
+      int key =
+          token_at(tile.position + i / kChunks, tile.origin, round_up(call_.keys(), kBlockKV));
       if (key < call_.keys()) {
         reinterpret_cast<uint4*>(head + key * gradient.row_stride)[i % kChunks] =
             make_uint4(0, 0, 0, 0);
@@ -176,6 +165,7 @@ class Producer {
   const Call& call_;
   const Gradients& gradients_;
   Shared& shared_;
+  u32 drawn_ = 0;  // empty tiles too
   u32 tiles_ = 0, steps_ = 0;
 };
 

@@ -55,7 +55,7 @@ struct Tile {
   int query_origin;
   int first_block, blocks;  // of queries
   int start;                // how far into its sweep the tile starts
-  bool goes_up;
+  int goes_up;
 
   DEVICE int first_key() const { return origin + position; }
   DEVICE Span keys() const { return {first_key(), first_key() + kBlockKV}; }
@@ -96,6 +96,7 @@ struct Shared {
   Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kWithKeys && kStagedSum> pieces;
   Step steps[kRecords];
   Tile tiles[kRecords];
+  TileFeed<Tile> feed;
   Ring<kKeyStages> key_ring;
   Ring<1> value_ring;
   Ring<kStages> query_ring, d_out_ring;

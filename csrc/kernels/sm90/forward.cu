@@ -139,33 +139,18 @@ class Consumer {
     Ending ending;
     const Tile& ended = shared_.tiles[(tile_ - 1) % kTileRecords];
     Batch entry(call_, ended.batch);
-    int query[2], head[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int row = strip() + strip_row(r);
-      query[r] = row < kTokens * kPack ? ended.query(row) : call_.queries();
-      head[r] = ended.head(row);
-      ending.padding[r] = query[r] >= ended.visibility.queries;
-    }
-    RowTotal total[2];
-    if (call_.sinks.data) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        total[r] = softmax_.finish(r, unit(), sink_of(call_, entry, head[r]));
-      }
-    } else {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) total[r] = softmax_.finish(r, unit(), -infinity());
-    }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (ending.padding[r]) total[r] = {0, -infinity(), 0};
-      ending.factor[r] = kDropout ? total[r].factor * call_.dropout_gain : total[r].factor;
-      Element* row = entry.at<Element>(call_.out, head[r], query[r]);
-      ending.rows[r] = query[r] < call_.queries() ? row : nullptr;
-      if (ending.rows[r] && lane_index() % 4 == 0) {
-        store_lse(call_, entry, head[r], query[r], total[r]);
-      }
+      int query = row < kTokens * kPack ? ended.query(row) : call_.queries();
+      int head = ended.head(row);
+      RowTotal total = softmax_.finish(r, unit(), sink_of(call_, entry, head));
+      ending.padding[r] = query >= ended.visibility.queries;
+      if (ending.padding[r]) total = {0, -infinity(), 0};
+      ending.factor[r] = kDropout ? total.factor * call_.dropout_gain : total.factor;
+      bool exists = query < call_.queries();
+      if (exists && lane_index() % 4 == 0) store_lse(call_, entry, head, query, total);
+      ending.rows[r] = exists ? entry.at<Element>(call_.out, head, query) : nullptr;
     }
     return ending;
   }
@@ -220,6 +205,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   using namespace sdpa;
   Shared& shared = ptx::shared_memory<Shared>();
   if (threadIdx.x == 0) {
+    shared.feed.ring.init(1);
     shared.query_ring.init(4 * kConsumers);
     shared.key_ring.init(4 * kConsumers);
     shared.value_ring.init(4 * kConsumers);
@@ -227,6 +213,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   run_roles<kConsumers, kProducerRegisters>(
-      [&](int warp) { if (warp == 0) Producer(params, shared).run(); },
+      [&](int warp) {
+        if (warp == 0) {
+          Producer(params, shared).run();
+        } else if (warp == 1) {
+          shared.feed.run<false>(params.queue, params.order,
+                                 [&](Tile& tile, Place place) { describe(params, tile, place); });
+        }
+      },
       [&](int group) { Consumer(params, shared, group).run(); });
 }

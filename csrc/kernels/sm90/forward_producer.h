@@ -1,10 +1,26 @@
-// The forward kernel's producer warp. It draws tiles, finds their visible blocks and loads them,
-// as one stream of steps.
+// The forward kernel's producer warp. It finds each tile's visible blocks and loads them, as
+// one stream of steps.
 #pragma once
 
 #include "sm90/forward_shared.h"
 
 namespace sdpa {
+
+// Late queries come first, because a causal call gives them the most keys.
+DEVICE void describe(const Params& params, Tile& tile, Place place) {
+  const Call& call = params.call;
+  tile.batch = place.stream / params.key_heads;
+  tile.key_head = place.stream % params.key_heads;
+  tile.first_head = (tile.key_head * params.packs.value + place.rank % params.packs) * kPack;
+  tile.first_query = params.last_start - place.rank / params.packs * kTokens;
+  tile.visibility = Visibility::of(call, Batch(call, tile.batch));
+  Span seen = tile.visibility.keys_seen_by({tile.first_query, tile.first_query + kTokens});
+  // The last block ends at the last visible key, so none reaches past the live length, where a
+  // NaN would spoil even a product with zero. TMA reads zeros below key 0.
+  int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
+  tile.blocks = seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV);
+  tile.first_key = end - tile.blocks * kBlockKV;
+}
 
 class Producer {
  public:
@@ -12,13 +28,8 @@ class Producer {
       : params_(params), call_(params.call), shared_(shared) {}
 
   DEVICE void run() {
-    TileQueue<> queue(params_.queue, params_.order.tickets);
-    for (int ticket = queue.first(); ticket < params_.order.tickets; ticket = queue.take()) {
-      Tile& tile = shared_.tiles[tiles_ % kTileRecords];
-      __syncwarp();
-      if (ptx::elect_one()) tile = tile_of(ticket);
-      __syncwarp();
-      run_tile(tile, queue);
+    for (; shared_.feed.take(drawn_, shared_.tiles[tiles_ % kTileRecords]); ++drawn_) {
+      run_tile(shared_.tiles[tiles_ % kTileRecords]);
     }
     shared_.key_ring.fill(
         blocks_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
@@ -27,26 +38,7 @@ class Producer {
   }
 
  private:
-  // Late queries come first, because a causal call gives them the most keys.
-  DEVICE Tile tile_of(int ticket) const {
-    Place place = params_.order.place(ticket);
-    Tile tile;
-    tile.batch = params_.key_heads.quotient(place.stream);
-    tile.key_head = params_.key_heads.remainder(place.stream);
-    tile.first_head =
-        (tile.key_head * params_.packs.value + params_.packs.remainder(place.rank)) * kPack;
-    tile.first_query = params_.last_start - params_.packs.quotient(place.rank) * kTokens;
-    tile.visibility = Visibility::of(call_, Batch(call_, tile.batch));
-    Span seen = tile.visibility.keys_seen_by({tile.first_query, tile.first_query + kTokens});
-    // The last block ends at the last visible key, so none reaches past the live length, where a
-    // NaN would spoil even a product with zero. TMA reads zeros below key 0.
-    int end = kStagedBias ? round_up(seen.end, 8) : seen.end;
-    tile.blocks = seen.empty() ? 0 : ceil_div(end - seen.begin, kBlockKV);
-    tile.first_key = end - tile.blocks * kBlockKV;
-    return tile;
-  }
-
-  DEVICE void run_tile(const Tile& tile, TileQueue<>& queue) {
+  DEVICE void run_tile(const Tile& tile) {
     Batch batch(call_, tile.batch);
     BlockWalk walk(uniform(tile.blocks), [&](int index) {
       int key = tile.first_key + index * kBlockKV;
@@ -57,14 +49,14 @@ class Producer {
 
     Block block = walk.next();
     if (!block.exists()) {
-      queue.request();
+      shared_.feed.ask_for_next(drawn_);
       store_empty(tile, batch);
       return;
     }
     load_queries(tile, batch);
     while (block.exists()) {
       Block following = walk.next();
-      if (!following.exists()) queue.request();
+      if (!following.exists()) shared_.feed.ask_for_next(drawn_);
       int first_key = tile.first_key + block.index * kBlockKV;
       load_keys(tile, batch, {first_key, block.cover, !following.exists()});
       // Consumers need a block's values one step after its keys.
@@ -76,25 +68,26 @@ class Producer {
   }
 
   DEVICE void load_queries(const Tile& tile, const Batch& batch) {
-    shared_.query_ring.fill(
-        tiles_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
-        [&](int stage, ptx::Barrier& full) {
-          shared_.queries[stage].load(params_.query_map, 0, tile.first_head, tile.first_query,
-                                      batch.map_index(call_.query), full);
-        });
+    shared_.query_ring.fill(tiles_, QueryTile::kSlabs * kTokens * kPack * kRowBytes,
+                            [&](int stage, ptx::Barrier& full) {
+                              shared_.queries[stage].load(params_.query_map, 0, tile.first_head,
+                                                          tile.first_query,
+                                                          batch.map_index(call_.query), full);
+                            });
     ++tiles_;
   }
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch, Step step) {
     shared_.key_ring.fill(
-        blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes, [&](int stage) { shared_.steps[stage] = step; },
+        blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes,
+        [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
-          shared_.keys[stage].load(params_.key_map, 0, tile.key_head, step.first_key, batch.map_index(call_.key),
-                          full);
+          shared_.keys[stage].load(params_.key_map, 0, tile.key_head, step.first_key,
+                                   batch.map_index(call_.key), full);
           if constexpr (kStagedBias) {
             shared_.biases.get()[stage].load(params_.bias_map, step.first_key,
-                            min(tile.first_head, call_.bias.heads - 1), tile.first_query,
-                            batch.map_index(call_.bias), full);
+                                             min(tile.first_head, call_.bias.heads - 1),
+                                             tile.first_query, batch.map_index(call_.bias), full);
           }
         });
   }
@@ -128,6 +121,7 @@ class Producer {
   const Params& params_;
   const Call& call_;
   Shared& shared_;
+  u32 drawn_ = 0;  // empty tiles too
   u32 tiles_ = 0, blocks_ = 0;
   struct {
     int batch, head, key;

@@ -1,7 +1,7 @@
 // What the producer and the consumers of the forward kernel share.
 //
 // The prelude gives kBlockQ, kBlockKV, kStages, kPack (query heads in a tile), kQueryStages,
-// kQueryInRegisters, kStagedBias and kProducerRegisters.
+// kStagedBias, kTakeTurns and kProducerRegisters.
 #pragma once
 
 #include "common/scores.h"
@@ -18,7 +18,7 @@ struct Params {
   Call call;
   Order order;
   Divisor key_heads;
-  Divisor packs;  // in a group of query heads
+  Divisor packs;   // in a group of query heads
   int last_start;  // the first query of the last tile
 };
 
@@ -63,8 +63,9 @@ struct Shared {
   KeyTile keys[kStages];
   ValueTile values[kStages];
   Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
-  Step steps[kStages];  // and so do these
+  Step steps[kStages];                              // and so do these
   Tile tiles[kTileRecords];
+  TileFeed<Tile> feed;
   QueryRing query_ring;
   BlockRing key_ring, value_ring;
 };

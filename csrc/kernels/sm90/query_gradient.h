@@ -47,7 +47,8 @@ class Destination {
 
   template <class T>
   DEVICE T* at(const Tensor& tensor, int strip) const {
-    return batch().at<T>(tensor, step_.head, u32(step_.first_query - tile_.query_origin) / 16 + strip);
+    return batch().at<T>(tensor, step_.head,
+                         u32(step_.first_query - tile_.query_origin) / 16 + strip);
   }
 
   // How many tiles of lower rank visit the step's block.
@@ -75,7 +76,8 @@ class Destination {
 // A consumer's side. Steps are numbered as the producer makes them.
 class QueryGradient {
  public:
-  DEVICE QueryGradient(const Params& params, Shared& shared, int group) : params_(params), shared_(shared), piece_{group} {}
+  DEVICE QueryGradient(const Params& params, Shared& shared, int group)
+      : params_(params), shared_(shared), piece_{group} {}
 
   // Writes this warp's 16 keys of the transposed score gradients.
   DEVICE void write_scores(u32 step, const u32 (&d_scores)[kBlockQ / 4]) {
@@ -148,10 +150,12 @@ DEVICE void add_staged_pieces(const Params& params, Shared& shared, Piece piece)
   int first_run = piece.first_column() / 8 + piece.runs().begin;
   int bytes = piece.runs().size() * kSumStep * sizeof(float);
   for (u32 step = 0;; ++step) {
-    ring.wait(step);
+    // A deferred piece comes a step late, so its record is there as soon as the one before came.
+    if (!kDeferred || step == 0) ring.wait(step);
     if (agreed(shared.steps[step % kRecords].cover == Cover::kEmpty)) return;
     Destination destination(params, shared, step);
     u32* counter = destination.await_turn(piece, 1);
+    ring.wait(step);
     __syncwarp();
     if (ptx::elect_one()) {
       if constexpr (kDeterministic) ptx::fence_async_global();

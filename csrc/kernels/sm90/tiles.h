@@ -77,7 +77,8 @@ struct alignas(1024) SharedTile {
   template <bool kTranspose>
   DEVICE u32 square_address(int row, int column) const {
     int lane = lane_index();
-    int down = kTranspose ? lane / 16 : lane / 8 % 2, across = kTranspose ? lane / 8 % 2 : lane / 16;
+    int down = kTranspose ? lane / 16 : lane / 8 % 2,
+        across = kTranspose ? lane / 8 % 2 : lane / 16;
     int chunk = (across ^ lane % 8) ^ column % kSlabColumns / 8;
     return address() + column / kSlabColumns * kSlabBytes +
            (row + 8 * down + lane % 8) * kRowBytes + 16 * chunk;

@@ -1,14 +1,15 @@
 """Tilings and the launches of sm90/backward.cu."""
 
+import dataclasses
 import enum
 
 import numpy as np
 
 from jax_sdpa.cuda import passes
-from jax_sdpa.cuda.params import Builder
+from jax_sdpa.cuda.params import Builder, divisors
 from jax_sdpa.cuda.program import TensorMap
 from jax_sdpa.cuda.sm90 import memory
-from jax_sdpa.cuda.sm90.order import divisor, order
+from jax_sdpa.cuda.sm90.order import order
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div, round_up
 
 BLOCK_KV = 128
@@ -34,34 +35,35 @@ def backward_tilings(job: Job) -> list[Tiling]:
     return [tiling for block_q in blocks if (tiling := fit(job, block_q))]
 
 
-def fit(job: Job, block_q: int) -> Tiling | None:
+def fit(job: Job, block_q: int, *, with_keys: bool = True) -> Tiling | None:
     """The tiling with as many stages as help and fit."""
-    sizes = job.sizes
+    operands = job.operands
+    has_lookups = operands.mask is not None or operands.query_segments is not None
+    is_widest = with_keys and job.sizes.head_dim > 192
     for staged_bias in dict.fromkeys((memory.can_stage_bias(job), False)):
         for stages, key_stages, staged_sum in _BUFFERING:
             options = {
-                "kKeyStages": key_stages,
+                "kKeyStages": key_stages if with_keys else 1,
                 "kStagedBias": staged_bias,
                 "kStagedSum": staged_sum,
-                "kFences": 1,
-                "kReadAhead": 2
-                * (
-                    block_q == 64
-                    and job.operands.mask is None
-                    and job.operands.query_segments is None
-                ),
-                "kOrder": 0,
-                "kAhead": stages > 1,
-                "kHold": True,
-                "kProducerRegisters": 24,
-                "two_launches": sizes.head_dim + sizes.value_dim > 256,
+                "kReadAhead": int(block_q == 64 and not has_lookups and not is_widest),
+                "kOrder": 1,
+                "kAhead": False,
+                "kProducerRegisters": 40
+                if has_lookups or staged_bias or _takes_two_launches(job)
+                else 24,
             }
             tiling = Tiling(
                 "sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items())
             )
-            if _shared_bytes(job, tiling, with_keys=True) <= job.target.shared_bytes:
+            if _shared_bytes(job, tiling, with_keys=with_keys) <= job.target.shared_bytes:
                 return tiling
     return None
+
+
+def _takes_two_launches(job: Job) -> bool:
+    """Whether the key and value gradients are too wide to fit registers together."""
+    return job.sizes.head_dim + job.sizes.value_dim > 256
 
 
 def _splits(job: Job) -> int:
@@ -111,12 +113,10 @@ def add_backward(builder: Builder, tiling: Tiling) -> None:
         strips = round_up(sizes.queries, tiling.block_q) // 16
         builder.output("adders", (sizes.heads, strips), np.uint32, "hr")
     passes.add_prepare(builder, tiling.block_q)
-    if dict(tiling.options)["two_launches"]:
-        options = {**dict(tiling.options), "kKeyStages": 1}
-        for stages in (3, 2, 1):
-            values = Tiling("sm90", 64, BLOCK_KV, stages, 1, tiling.splits, tuple(options.items()))
-            if _shared_bytes(job, values, with_keys=False) <= job.target.shared_bytes:
-                break
+    if _takes_two_launches(job):
+        fitted = fit(job, tiling.block_q, with_keys=False)
+        assert fitted, "this launch needs less shared memory than the other"
+        values = dataclasses.replace(fitted, splits=tiling.splits)
         _launch(builder, "sm90_backward_values", values, with_keys=False, with_values=True)
         _launch(builder, "sm90_backward_keys", tiling, with_keys=True, with_values=False)
     else:
@@ -128,7 +128,6 @@ def _launch(
     builder: Builder, name: str, tiling: Tiling, *, with_keys: bool, with_values: bool
 ) -> None:
     job, options = builder.job, dict(tiling.options)
-    del options["two_launches"]
     shared_bytes = _shared_bytes(job, tiling, with_keys=with_keys)
     ranks = ceil_div(job.sizes.keys, BLOCK_KV)
     streams = job.streams * tiling.splits
@@ -136,8 +135,6 @@ def _launch(
         sweep, width = _Sweep.DOWN_THEN_UP, 2 * job.target.multiprocessors // ranks
     else:
         sweep, width = _Sweep.DOWN if job.band_width is None else _Sweep.AROUND, 1
-    sweep = options.pop("sweep", sweep)
-    width = options.pop("section", width)
     builder.launch(
         name,
         "sm90/backward.cu",
@@ -163,9 +160,8 @@ def _launch(
         tensors=(*passes.GRADIENT_TENSORS, builder.tile_queue()),
         scalars=(
             *order(streams, ranks, width),
-            *divisor(tiling.splits),
-            *divisor(job.sizes.key_heads * tiling.splits),
-            *divisor(job.sizes.group // tiling.splits),
+            *divisors(tiling.splits, job.sizes.key_heads * tiling.splits),
+            *divisors(job.sizes.group // tiling.splits),
             sweep,
         ),
     )

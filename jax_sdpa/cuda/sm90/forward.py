@@ -3,10 +3,10 @@
 import functools
 
 from jax_sdpa.cuda import passes
-from jax_sdpa.cuda.params import Builder
+from jax_sdpa.cuda.params import Builder, divisors
 from jax_sdpa.cuda.program import TensorMap
 from jax_sdpa.cuda.sm90 import memory
-from jax_sdpa.cuda.sm90.order import divisor, order
+from jax_sdpa.cuda.sm90.order import order
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div, round_up
 
 _WIDTHS = range(256, 0, -16)
@@ -124,7 +124,6 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
     """Adds the launches of a forward pass."""
     job, sizes, options = builder.job, builder.job.sizes, dict(tiling.options)
     shared_bytes = _shared_bytes(job, tiling)
-    section = options.pop("section", None)
     tokens = tiling.block_q // tiling.pack
     ranks = _ranks(job, tiling.block_q, tiling.pack)
     passes.add_summaries(builder)
@@ -150,9 +149,8 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         ),
         tensors=(builder.tile_queue(),),
         scalars=(
-            *order(job.streams, ranks, section or _section_width(job, ranks)),
-            *divisor(sizes.key_heads),
-            *divisor(sizes.group // tiling.pack),
+            *order(job.streams, ranks, _section_width(job, ranks)),
+            *divisors(sizes.key_heads, sizes.group // tiling.pack),
             (sizes.queries - 1) // tokens * tokens,
         ),
     )

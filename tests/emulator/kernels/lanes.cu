@@ -32,7 +32,6 @@ extern "C" __global__ void __launch_bounds__(32)
   give(__reduce_min_sync(kAll, n));
   give(__reduce_max_sync(kAll, u32(n)));
   give(__reduce_add_sync(lane < 16 ? 0xffff : 0xffff0000, n));
-  give(ptx::barrier_any(1, 32, lane == 7));
 
   give(ptx::pack<bf16>(x, 1));
   give(ptx::pack<f16>(x, 1));

@@ -9,10 +9,6 @@ DEVICE void barrier_sync(int id, int threads) { emulator::barrier_sync(id, threa
 
 DEVICE void barrier_arrive(int id, int threads) { emulator::barrier_arrive(id, threads); }
 
-DEVICE bool barrier_any(int id, int threads, bool vote) {
-  return emulator::barrier_sync(id, threads, vote) != 0;
-}
-
 struct Barrier {
   u64 state;
 
