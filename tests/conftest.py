@@ -45,9 +45,9 @@ def pytest_configure(config):
 def backend(request):
     chosen = Backend(request.param)
     with contextlib.ExitStack() as stack:
-        if chosen.kind != "gpu":
-            stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        elif chosen.family == "sm90" and device.current_target().capability != (9, 0):
+        platform = "cuda" if chosen.kind == "gpu" else "cpu"
+        stack.enter_context(jax.default_device(jax.devices(platform)[0]))
+        if chosen.family == "sm90" and device.current_target().capability != (9, 0):
             pytest.skip(f"{NO_GPU} of the Hopper generation")
         if chosen.kind == "emulated":
             from tests import emulator

@@ -100,7 +100,7 @@ def _block_shapes(job: Job, block_q: int, pack: int) -> Iterator[Tiling]:
     slices = [x for x in (64, 32, 16) if x <= max(wanted, STEP)]
     for resident in (2, 1) if crowded else (1, 2):
         # More warps keep no more bytes in flight, and have more to merge at the end.
-        most = (4 if strips == 1 or resident == 2 else 8) // strips
+        most = 4 // resident if strips == 1 else 8 // resident // strips
         options = [(crews, x) for crews in (8, 4, 2, 1) if crews <= most for x in slices]
         fitting = (_shape(job, tiles, crews, x, resident) for crews, x in options)
         if shape := next(filter(None, fitting), None):
@@ -239,6 +239,7 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
             "kSharedBytes": shared_bytes,
+            "kReadOnce": tiles.packs * tiles.per_entry == 1,
             "kRowLanes": _row_lanes(job, threads, tiles.queries * tiles.pack),
             **dict(tiling.options),
         },

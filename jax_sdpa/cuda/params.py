@@ -139,18 +139,21 @@ class Builder:
         max_blocks: int | None = None,
         maps: Sequence[TensorMap | None] = (),
         tensors: Sequence[str] = (),
+        stand_ins: Mapping[str, str] | None = None,
         scalars: Sequence[int] = (),
     ) -> None:
         """Adds a launch whose Params are `maps`, `tensors`, a `Call`, and `scalars` as ints.
 
-        A tensor whose buffer was never added has no data. The kernel also gets the constants that
-        call.h lists, which `constants` may override, and `kThreads`.
+        A tensor whose buffer was never added has no data, and `stand_ins` gives a tensor another
+        buffer than that of its name. The kernel also gets the constants that call.h lists, which
+        `constants` may override, and `kThreads`.
         """
         merged = {**self._constants(), "kThreads": threads, **constants}
         title = f"jax_sdpa_{name}"
         if merged["kHeadDim"]:
             dims = dict.fromkeys(str(merged[dim]) for dim in ("kHeadDim", "kValueDim"))
             title += f"_{merged['Element']}_d{'_'.join(dims)}"
+        names = [(stand_ins or {}).get(x, x) for x in (*tensors, *_CALL_TENSORS)]
         self._launches.append(
             Launch(
                 Kernel(title, source, tuple(merged.items())),
@@ -158,7 +161,7 @@ class Builder:
                 shared_bytes,
                 blocks_per_multiprocessor,
                 tuple(maps),
-                tuple(x if x in self.buffers else None for x in (*tensors, *_CALL_TENSORS)),
+                tuple(x if x in self.buffers else None for x in names),
                 self._scalars() + struct.pack(f"<{len(scalars)}i", *scalars),
                 max_blocks,
             )

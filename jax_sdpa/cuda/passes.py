@@ -23,10 +23,13 @@ _PLAIN: Constants = {
 _THREADS = 256
 
 
-def add_summaries(builder: Builder, *, transposed: bool = False) -> None:
+def add_summaries(
+    builder: Builder, *, transposed: bool = False, mask_bits: str = "mask_bits"
+) -> None:
     """Adds what Visibility reads about segment ids and the mask, if the call has either.
 
-    `transposed` is the orientation of the Fragments that the later kernels mask.
+    `transposed` is the orientation of the Fragments that the later kernels mask, and `mask_bits`
+    names the buffer that has it.
     """
     operands = builder.job.operands
     warps = 0
@@ -40,7 +43,7 @@ def add_summaries(builder: Builder, *, transposed: bool = False) -> None:
         grid = (heads, ceil_div(queries, MASK_CELL), ceil_div(keys, MASK_CELL))
         builder.output("mask_summary", grid, np.uint8, "hrc", batch)
         rows, columns = (keys, queries) if transposed else (queries, keys)
-        builder.output("mask_bits", (heads, rows, ceil_div(columns, 32)), np.uint32, "hrc", batch)
+        builder.output(mask_bits, (heads, rows, ceil_div(columns, 32)), np.uint32, "hrc", batch)
         warps += int(np.prod((*batch, *grid)))
     if warps:
         constants = {
@@ -52,7 +55,9 @@ def add_summaries(builder: Builder, *, transposed: bool = False) -> None:
             "kMask": operands.mask is not None,
             "kTransposed": transposed and operands.mask is not None,
         }
-        _launch(builder, "summarize", constants, warps, tensors=("mask",))
+        _launch(
+            builder, "summarize", constants, warps, ("mask",), stand_ins={"mask_bits": mask_bits}
+        )
 
 
 def add_sum(builder: Builder, side: str, block: int, columns: int) -> None:
@@ -103,6 +108,7 @@ def _launch(
     warps: int,
     tensors: tuple[str, ...],
     scalars: tuple[int, ...] = (),
+    stand_ins: dict[str, str] | None = None,
 ) -> None:
     builder.launch(
         name,
@@ -113,5 +119,6 @@ def _launch(
         blocks_per_multiprocessor=64,
         max_blocks=min(ceil_div(warps, _THREADS // 32), 1 << 20),
         tensors=tensors,
+        stand_ins=stand_ins,
         scalars=scalars,
     )

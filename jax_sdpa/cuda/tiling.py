@@ -52,6 +52,11 @@ class Job:
         return int(np.prod(sizes.batch, dtype=np.int64)) * sizes.key_heads
 
     @property
+    def has_lookups(self) -> bool:
+        """Whether masking a block may need loads."""
+        return self.operands.mask is not None or self.operands.query_segments is not None
+
+    @property
     def band_width(self) -> int | None:
         """The most keys that one query sees, where both window bounds limit it."""
         left, right = self.problem.window_left, self.problem.window_right

@@ -1,7 +1,5 @@
 """The real kernels give the same results on the emulator as on a GPU."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,8 +32,8 @@ def test_the_emulator_agrees_with_the_hardware(backend, name):
     call = CALLS[name]() | {"config": Config(num_splits=splits)}
     cotangents = harness.cotangents(call)
     real = harness.compile_call(backend.attention, call)(call, **cotangents)
-    # The card's own kernels, on fewer blocks.
-    with emulator.activate(dataclasses.replace(device.current_target(), multiprocessors=3)):
+    # The same card, because another plan would round in other places.
+    with emulator.activate(device.current_target()):
         emulated = harness.compile_call(backend.attention, call)(call, **cotangents)
 
     # The tensor cores' rounding and the approximate exp2 differ from the CPU's in float32's last

@@ -12,19 +12,6 @@ struct Params {
 
 enum class Operand { kQuery, kKey, kValue };
 
-// The scale's gradient is the sum over rows of a query times its unscaled gradient.
-template <int kCount>
-DEVICE float dot_with_query(const Element* query, const float (&values)[kCount], int r) {
-  float dot = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (query && row_of(i) == r) {
-      dot = fmaf(values[i], ptx::to_float(query[strip_column(slot_of(i))]), dot);
-    }
-  }
-  return quad_sum(dot);
-}
-
 template <Operand kOperand>
 DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
   constexpr bool kIsQuery = kOperand == Operand::kQuery;

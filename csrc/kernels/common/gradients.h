@@ -68,6 +68,19 @@ DEVICE float probability(float value, float unit, float lse, float lse_error) {
   return ptx::exp2(fmaf(value, unit * kLog2E, lse));
 }
 
+// The scale's gradient is the sum over rows of a query times its unscaled gradient.
+template <int kCount>
+DEVICE float dot_with_query(const Element* query, const float (&values)[kCount], int r) {
+  float dot = 0;
+#pragma unroll
+  for (int i = 0; i < kHeadDim / 2; ++i) {
+    if (query && row_of(i) == r) {
+      dot = fmaf(values[i], ptx::to_float(query[strip_column(slot_of(i))]), dot);
+    }
+  }
+  return quad_sum(dot);
+}
+
 // Sixteen bytes of elements, as floats.
 constexpr int kChunk = 16 / sizeof(Element);
 DEVICE void unpack_chunk(float (&values)[kChunk], uint4 chunk) {

@@ -71,6 +71,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   *stat(kLse) = kBias ? lse : -lse * kLog2E;
   *stat(kDelta) = delta;
   if constexpr (kBias) *stat(kLseError) = -error * kLog2E;
+  if (gradients.d_scale.data) *batch.at<float>(gradients.d_scale, item.head, position) = 0;
   if (gradients.d_sinks.data) {
     float share = ptx::exp2((sink_of(call, batch, item.head) - lse - error) * kLog2E);
     *batch.at<float>(gradients.d_sinks, item.head, position) = -share * delta;

@@ -3,8 +3,8 @@
 //
 // Scores are computed transposed, keys by queries, so that the weights and their gradients feed
 // the key and value gradients straight from registers.
-#include "sm90/backward_producer.h"
-#include "sm90/query_gradient.h"
+#include "sm90/key_producer.h"
+#include "sm90/pieces.h"
 
 namespace sdpa {
 
@@ -15,164 +15,128 @@ class Consumer {
         call_(params.call),
         shared_(shared),
         group_(group),
-        d_query_(params, shared, group) {}
+        d_query_(shared, group) {}
 
   DEVICE void run() {
-    await_step(0);
-    while (agreed(next_.cover != Cover::kEmpty)) {
+    await_step();
+    while (agreed(cover_ != Cover::kEmpty)) {
       shared_.key_ring.wait(tile_);
       if constexpr (kWithKeys) shared_.value_ring.wait(tile_);
       for (bool accumulate = false; !run_step(accumulate);) accumulate = true;
       store(tile());
       ++tile_;
     }
-    if (kDeferred && step_ > 0) {
-      d_query_.start(step_ - 1, shared_.keys[(tile_ - 1) % kKeyStages]);
-      d_query_.finish<0>(step_ - 1);
-      hand_in_piece(step_ - 1);
-    }
-    // The adding thread wakes to find the last, empty step.
-    if constexpr (kWithKeys && kStagedSum) {
-      piece_ring().wait_until_free(step_);
-      piece_ring().hand_in(step_);
+    if constexpr (kWithQueries) {
+      if (step_ > 0) {
+        d_query_.start(step_ - 1, shared_.keys[(tile_ - 1) % kKeyStages]);
+        d_query_.finish<0>(step_ - 1);
+        d_query_.hand_in(step_ - 1);
+      }
+      d_query_.close(step_);
     }
   }
 
  private:
-  // Shared memory answers slowly while matmuls run, so a step is awaited and read ahead of need.
-  DEVICE void await_step(u32 index) {
-    shared_.query_ring.wait(index);
-    const Step& step = shared_.steps[index % kRecords];
-    next_ = {step.cover, step.is_last};
+  DEVICE void await_step() {
+    shared_.query_ring.wait(step_);
+    cover_ = step().cover;
+    is_last_ = step().is_last;
   }
 
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
-    const QueryTile& queries = shared_.queries[step_ % kStages];
-    const OutTile& d_out = shared_.d_out[step_ % kStages];
+    // Shared memory answers slowly while matmuls run.
     if constexpr (kReadAhead) read_stat(lse_, kLse);
     start_matmul<kHeadDim>(scores_, shared_.keys[tile_ % kKeyStages].rows_from(64 * group_),
-                           queries.rows_from(0));
+                           queries().rows_from(0));
     shared_.d_out_ring.wait(step_);
     if constexpr (kWithKeys) {
-      if constexpr (kReadAhead > 1) read_stat(delta_, kDelta);
       start_matmul<kValueDim>(d_weights_, shared_.values.get().rows_from(64 * group_),
-                              d_out.rows_from(0));
+                              d_out().rows_from(0));
     }
-    bool is_last = agreed(next_.is_last);
+    bool is_last = agreed(is_last_);
     weigh();
+    if (!kWithQueries && is_last) shared_.key_ring.release(tile_);
 
     if constexpr (kWithKeys) {
       finish_matmuls<0>(d_weights_);
       if (is_last) shared_.value_ring.release(tile_);
       if constexpr (!kWithValues) shared_.d_out_ring.release(step_);
       differentiate();
-      if constexpr (kWithValues) pack_weights();
-      if constexpr (!kDeferred) {
-        add_at_once(accumulate, is_last);
-      } else if (step_ > 0) {
-        add_deferred<true>(accumulate);
-      } else {
-        add_deferred<false>(accumulate);
-      }
     } else {
-      pack_weights();
-      start_values(accumulate);
       shared_.query_ring.release(step_);
-      if (is_last) shared_.key_ring.release(tile_);
-      finish_matmuls<0>(d_value_, weights_);
-      shared_.d_out_ring.release(step_);
-      await_step(step_ + 1);
     }
-    ++step_;
+    if constexpr (kWithValues) pack_weights();
+
+    if constexpr (!kWithQueries) {
+      // In this order the packed weights can take the registers of their gradients.
+      if constexpr (kWithKeys) start_keys(accumulate);
+      if constexpr (kWithValues) start_values(accumulate);
+      finish_step();
+    } else if (step_ > 0) {
+      add_all<true>(accumulate);
+    } else {
+      add_all<false>(accumulate);
+    }
     return is_last;
   }
 
   // Finds this step's key and value gradients and the previous step's query gradient.
   template <bool kAnyBefore>
-  DEVICE void add_deferred(bool accumulate) {
-    const KeyTile& keys = shared_.keys[(accumulate ? tile_ : tile_ - 1) % kKeyStages];
-    if constexpr (kAnyBefore && kOrder == 0) d_query_.start(step_ - 1, keys);
-    if constexpr (kWithValues) start_values(accumulate);
-    if constexpr (kAnyBefore && kOrder == 1) d_query_.start(step_ - 1, keys);
-    start_keys(accumulate);
+  DEVICE void add_all(bool accumulate) {
     if constexpr (kAnyBefore) {
-      d_query_.finish<1 + (kWithValues && kOrder == 0)>(step_ - 1);
-      if (!accumulate) shared_.key_ring.release(tile_ - 1);
-      // One fence serves both stores.
-      hand_in_piece(step_ - 1);
-      shared_.score_ring.hand_in(step_);
-    } else {
-      hand_in_scores();
+      d_query_.start(step_ - 1, shared_.keys[(accumulate ? tile_ : tile_ - 1) % kKeyStages]);
     }
-    if constexpr (kAhead) await_step(step_ + 1);
-    release_step<0>();
-    if constexpr (!kAhead) await_step(step_ + 1);
-  }
-
-  DEVICE void add_at_once(bool accumulate, bool is_last) {
-    if constexpr (kWithValues) start_values(accumulate);
+    start_values(accumulate);
+    d_query_.write_scores(step_, d_scores_);
     start_keys(accumulate);
-    hand_in_scores();
-    // The widest gradients leave no registers for both matmuls at once.
-    if constexpr (kHeadDim > 192) release_step<0>();
-    d_query_.start(step_, shared_.keys[0]);
-    if constexpr (kHeadDim <= 192) release_step<1>();
-    d_query_.finish<0>(step_);
-    if (is_last) shared_.key_ring.release(tile_);
-    if constexpr (kStagedSum) {
-      hand_in_piece(step_);
+    // Fences are slow, so they come after the matmuls have started.
+    if constexpr (kAnyBefore) {
+      d_query_.finish<2>(step_ - 1);
+      if (!accumulate) shared_.key_ring.release(tile_ - 1);
+      d_query_.hand_in(step_ - 1);
     } else {
-      d_query_.add(step_);
+      ptx::fence_async_shared();
     }
-    await_step(step_ + 1);
+    shared_.score_ring.hand_in(step_);
+    finish_step();
   }
 
   DEVICE void start_values(bool accumulate) {
-    start_matmul(d_value_, weights_, shared_.d_out[step_ % kStages].columns_from(0), accumulate);
+    start_matmul(d_value_, weights_, d_out().columns_from(0), accumulate);
   }
 
   DEVICE void start_keys(bool accumulate) {
-    d_query_.write_scores(step_, d_scores_);
-    start_matmul(d_key_, d_scores_, shared_.queries[step_ % kStages].columns_from(0), accumulate);
+    start_matmul(d_key_, d_scores_, queries().columns_from(0), accumulate);
   }
 
-  // Fences are slow, so they come after a matmul has started.
-  DEVICE void hand_in_scores() {
-    ptx::fence_async_shared();
-    shared_.score_ring.hand_in(step_);
-  }
-
-  DEVICE void hand_in_piece(u32 step) {
-    d_query_.stage(step);
-    ptx::fence_async_shared();
-    piece_ring().hand_in(step);
-  }
-
-  template <int kPending>
-  DEVICE void release_step() {
-    finish_matmuls<kPending>(d_key_, d_scores_);
-    shared_.query_ring.release(step_);
+  DEVICE void finish_step() {
+    ptx::wgmma_wait<0>();
+    if constexpr (kWithKeys) {
+      ptx::pin(d_key_), ptx::pin(d_scores_);
+      shared_.query_ring.release(step_);
+    }
     if constexpr (kWithValues) {
-      ptx::pin(d_value_);
-      ptx::pin(weights_);
+      ptx::pin(d_value_), ptx::pin(weights_);
       shared_.d_out_ring.release(step_);
     }
+    ++step_;
+    await_step();
   }
 
   // Turns the scores into the forward pass's probabilities.
   DEVICE void weigh() {
-    Cover cover = next_.cover;
-    bool partial = agreed(cover != Cover::kFull);
+    bool partial = agreed(cover_ != Cover::kFull);
     Bits<kScores> visible;
-    if (partial) visible = tile().visibility.visible<kScores>(call_, batch(), fragment(), cover);
+    if (partial) visible = tile().visibility.visible<kScores>(call_, batch(), fragment(), cover_);
     if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(call_, batch(), fragment());
 
     finish_matmuls<kWithKeys>(scores_);
     Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
       const ScoreTile& bias = shared_.biases.get()[step_ % kStages];
-      scores.transform(scores_, StagedBias<true, ScoreTile, BiasElement>{bias, strip()}, slope_);
+      scores.transform(scores_, StagedBias<true, ScoreTile, BiasElement>{bias, consumer_strip()},
+                       slope_);
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope_);
     }
@@ -185,7 +149,7 @@ class Consumer {
       // Only the values' gradient needs the two factors apart.
       if constexpr (kSoftCap && !kWithValues) scores_[i] *= slope_[i];
     }
-    if constexpr (kWithKeys && kReadAhead == 1) read_stat(delta_, kDelta);
+    if constexpr (kWithKeys && kReadAhead) read_stat(delta_, kDelta);
     // This branch also keeps ptxas from moving the exponentials below the wait for the next matmul,
     // which they are meant to overlap.
     if (partial) visible.fill_unset(scores_, 0);
@@ -227,14 +191,14 @@ class Consumer {
   DEVICE void store(const Tile& tile, const float (&values)[kCount], float factor, int columns,
                     const Tensor& gradient, const Tensor& sum) {
     if (params_.splits.value > 1) {
-      float* target = sum_of(sum, batch(), tile.key_head, (tile.position + strip()) / 16);
+      float* target = sum_of(sum, batch(), tile.key_head, (tile.position + consumer_strip()) / 16);
 #pragma unroll
       for (int j = 0; j < columns / 8; ++j) ptx::add_floats(target + j * kSumStep, values + 4 * j);
       return;
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      int key = token_at(tile.position + strip() + strip_row(r), tile.origin,
+      int key = token_at(tile.position + consumer_strip() + strip_row(r), tile.origin,
                          round_up(call_.keys(), kBlockKV));
       store_row(key < call_.keys() ? batch().at<Element>(gradient, tile.key_head, key) : nullptr,
                 values, r, factor, columns);
@@ -243,10 +207,9 @@ class Consumer {
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kRecords]; }
   DEVICE const Step& step() const { return shared_.steps[step_ % kRecords]; }
-  DEVICE Ring<1>& piece_ring() const { return shared_.piece_rings[group_]; }
+  DEVICE const QueryTile& queries() const { return shared_.queries[step_ % kStages]; }
+  DEVICE const OutTile& d_out() const { return shared_.d_out[step_ % kStages]; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
-  // The first of this warp's 16 keys.
-  DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
 
   template <int kSlots>
   DEVICE void read_stat(float (&values)[kSlots], Stat which) const {
@@ -259,7 +222,7 @@ class Consumer {
   }
 
   DEVICE Fragment<true> fragment() const {
-    int first = tile().first_key() + strip();
+    int first = tile().first_key() + consumer_strip();
     return {{first + strip_row(0), first + strip_row(1)},
             {step().head, step().head},
             step().first_query};
@@ -272,10 +235,8 @@ class Consumer {
   Shared& shared_;
   int group_;
   u32 tile_ = 0, step_ = 0;
-  struct {
-    Cover cover;
-    int is_last;
-  } next_;  // of the step awaited last
+  Cover cover_;
+  int is_last_;
   float lse_[kScores / 2], delta_[kScores / 2];
   QueryGradient d_query_;
   Bits<kScores> kept_;
@@ -307,11 +268,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if (warp == 0) {
           Producer(params, shared).run();
         } else if (warp == 3) {
-          shared.feed.run<kDeterministic>(params.queue, params.order, [&](Tile& tile, Place place) {
-            describe(params, tile, place);
-          });
-        } else if (kWithKeys && kStagedSum) {
-          add_staged_pieces(params, shared, Piece{warp - 1});
+          shared.feed.run(params.queue, params.order,
+                          [&](Tile& tile, Place place) { describe(params, tile, place); });
+        } else if (kWithQueries) {
+          add_pieces(params, shared, Piece{warp - 1});
         }
       },
       [&](int group) { Consumer(params, shared, group).run(); });

@@ -2,9 +2,28 @@
 //
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends.
-#include "sm90/forward_producer.h"
+#include "common/softmax.h"
+#include "sm90/query_producer.h"
 
 namespace sdpa {
+
+struct Params {
+  TensorMap query_map, key_map, value_map, bias_map;
+  Tensor queue;
+  Call call;
+  Schedule schedule;
+};
+
+DEVICE void store_empty(const Params& params, const Tile& tile, const Batch& batch) {
+  const Call& call = params.call;
+#pragma unroll 1
+  for (int row = lane_index(); row < rows_in(call, tile); row += 32) {
+    bool live = tile.query(row) < tile.visibility.queries;
+    float lse = live ? sink_of(call, batch, tile.head(row)) : -infinity();
+    store_lse(call, batch, tile.head(row), tile.query(row), {0, lse, 0});
+  }
+  store_zeros<kValueDim>(call, call.out, tile, batch);
+}
 
 class Consumer {
  public:
@@ -114,7 +133,7 @@ class Consumer {
     Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
       const BiasTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
-      scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, strip()});
+      scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, consumer_strip()});
       shared_.key_ring.release(block_);
     } else {
       shared_.key_ring.release(block_);
@@ -141,7 +160,7 @@ class Consumer {
     Batch entry(call_, ended.batch);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      int row = strip() + strip_row(r);
+      int row = consumer_strip() + strip_row(r);
       int query = row < kTokens * kPack ? ended.query(row) : call_.queries();
       int head = ended.head(row);
       RowTotal total = softmax_.finish(r, unit(), sink_of(call_, entry, head));
@@ -169,17 +188,8 @@ class Consumer {
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
   DEVICE float unit() const { return Scores::unit_of(call_); }
-  // The first of this warp's 16 rows.
-  DEVICE int strip() const { return (threadIdx.x - kWarpgroup) / 32 * 16; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
-
-  DEVICE Fragment<false> fragment() const {
-    const Tile& tile = this->tile();
-    int upper = strip() + strip_row(0), lower = strip() + strip_row(1);
-    return {{tile.query(upper), tile.query(lower)},
-            {tile.head(upper), tile.head(lower)},
-            step_.first_key};
-  }
+  DEVICE Fragment<false> fragment() const { return tile().fragment(step_); }
 
   static constexpr int kScores = kBlockKV / 2;
 
@@ -202,24 +212,5 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
-  using namespace sdpa;
-  Shared& shared = ptx::shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    shared.feed.ring.init(1);
-    shared.query_ring.init(4 * kConsumers);
-    shared.key_ring.init(4 * kConsumers);
-    shared.value_ring.init(4 * kConsumers);
-    ptx::fence_async_shared();
-  }
-  __syncthreads();
-  run_roles<kConsumers, kProducerRegisters>(
-      [&](int warp) {
-        if (warp == 0) {
-          Producer(params, shared).run();
-        } else if (warp == 1) {
-          shared.feed.run<false>(params.queue, params.order,
-                                 [&](Tile& tile, Place place) { describe(params, tile, place); });
-        }
-      },
-      [&](int group) { Consumer(params, shared, group).run(); });
+  sdpa::run_block<sdpa::Consumer>(params);
 }

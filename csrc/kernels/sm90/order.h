@@ -31,9 +31,9 @@ struct TileFeed {
   Ring<1> ring;
 
   // `describe(tile, place)` runs in one lane.
-  template <bool kInOrder, class Describe>
+  template <class Describe>
   DEVICE void run(const Tensor& scratch, const Order& order, Describe describe) {
-    TileQueue<kInOrder> queue(scratch, order.tickets);
+    TileQueue<> queue(scratch, order.tickets);
     int ticket = queue.first();
     for (u32 count = 0;; ticket = queue.next()) {
       if (ptx::elect_one()) {

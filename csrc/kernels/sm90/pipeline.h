@@ -8,6 +8,9 @@ namespace sdpa {
 
 constexpr int kWarpgroup = 128;
 
+// The first of the 16 rows that a consumer's warp has of a tile.
+DEVICE int consumer_strip() { return (threadIdx.x - kWarpgroup) / 32 * 16; }
+
 // The barriers of a ring of stages that `writers` warps fill and `readers` warps read. Whole warps
 // call its functions. Each counts the items for itself, from 0.
 template <int kStages>

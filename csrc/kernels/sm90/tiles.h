@@ -53,6 +53,16 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // Every thread of the block calls it.
+  DEVICE void clear_from(int row) {
+    for (int i = row * kRowBytes + 16 * threadIdx.x; i < kSlabBytes; i += 16 * blockDim.x) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        *reinterpret_cast<uint4*>(bytes + slab * kSlabBytes + i) = make_uint4(0, 0, 0, 0);
+      }
+    }
+  }
+
   DEVICE Operand<false, kSlabBytes> rows_from(int row) const {
     return {(address() + row * kRowBytes) / 16};
   }
@@ -120,7 +130,7 @@ DEVICE void finish_matmuls(Registers&... registers) {
   (ptx::pin(registers), ...);
 }
 
-// A member that takes no room unless kPresent, and must then not be used.
+// A [[no_unique_address]] member that takes no room unless kPresent, and must then not be used.
 template <class T, bool kPresent>
 struct Optional {
   DEVICE T& get() { return *reinterpret_cast<T*>(this); }

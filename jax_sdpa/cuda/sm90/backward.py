@@ -3,22 +3,20 @@
 import dataclasses
 import enum
 
-import numpy as np
-
 from jax_sdpa.cuda import passes
 from jax_sdpa.cuda.params import Builder, divisors
 from jax_sdpa.cuda.program import TensorMap
-from jax_sdpa.cuda.sm90 import memory
+from jax_sdpa.cuda.sm90 import backward_queries, memory
 from jax_sdpa.cuda.sm90.order import order
 from jax_sdpa.cuda.tiling import Job, Tiling, ceil_div, round_up
 
 BLOCK_KV = 128
-# Stages of queries and of keys, and whether the query gradient leaves through shared memory.
-_BUFFERING = ((3, 2, True), (2, 2, True), (2, 1, True), (1, 1, True), (1, 1, False))
+# Stages of queries and of keys.
+_BUFFERING = ((3, 2), (2, 2), (2, 1), (1, 1))
 
 
 class _Sweep(enum.IntEnum):
-    """As in sm90/backward_shared.h."""
+    """As in sm90/key_tile.h."""
 
     DOWN = 0
     DOWN_THEN_UP = 1
@@ -26,44 +24,68 @@ class _Sweep(enum.IntEnum):
 
 
 def backward_tilings(job: Job) -> list[Tiling]:
-    """The tilings that fit, the one expected to be fastest first."""
-    sizes, problem = job.sizes, job.problem
-    narrow = max(sizes.head_dim, sizes.value_dim) <= 64
-    plain = problem.soft_cap is None and problem.dropout_rate == 0
-    plain &= job.operands.bias is None or memory.can_stage_bias(job)
-    blocks = (128, 64) if narrow and plain else (64,)
-    return [tiling for block_q in blocks if (tiling := fit(job, block_q))]
+    """The tilings that fit, the one expected to be fastest first.
+
+    Finding the query gradient together with the others takes five matmuls a block and not seven.
+    But it adds to a float32 sum in no fixed order, and clearing and converting that sum cost more
+    than they save on short rows.
+    """
+    sizes = job.sizes
+    apart = [_fit(job, block_q, with_queries=False) for block_q in _query_blocks(job)]
+    together = []
+    fits_registers = sizes.head_dim <= 128 and _gradient_registers(job) <= 128
+    if fits_registers and not job.problem.config.deterministic:
+        together = [_fit(job, block_q, with_queries=True) for block_q in _query_blocks(job)]
+    is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
+    return [x for x in (apart + together if is_short else together + apart) if x]
 
 
-def fit(job: Job, block_q: int, *, with_keys: bool = True) -> Tiling | None:
+def _mean_keys(job: Job) -> float:
+    """About how many keys a query sees."""
+    sizes = job.sizes
+    keys = sizes.keys if job.band_width is None else min(sizes.keys, job.band_width)
+    return keys - memory.is_triangular(job) * min(sizes.queries, keys) / 2
+
+
+def _gradient_registers(job: Job) -> int:
+    """What a thread needs for its part of the key and value gradients."""
+    return sum(round_up(dim, 16) // 2 for dim in (job.sizes.head_dim, job.sizes.value_dim))
+
+
+def _is_plain(job: Job) -> bool:
+    """Whether the scores and their gradients are all that a step keeps in registers."""
+    reads_bias = job.operands.bias is not None and not memory.can_stage_bias(job)
+    return job.problem.soft_cap is None and job.problem.dropout_rate == 0 and not reads_bias
+
+
+def _query_blocks(job: Job) -> tuple[int, ...]:
+    if _gradient_registers(job) > 128:
+        return (48,)
+    is_narrow = max(job.sizes.head_dim, job.sizes.value_dim) <= 64
+    return (128, 64) if is_narrow and _is_plain(job) else (64,)
+
+
+def _fit(job: Job, block_q: int, *, with_queries: bool, with_keys: bool = True) -> Tiling | None:
     """The tiling with as many stages as help and fit."""
-    operands = job.operands
-    has_lookups = operands.mask is not None or operands.query_segments is not None
-    is_widest = with_keys and job.sizes.head_dim > 192
-    for staged_bias in dict.fromkeys((memory.can_stage_bias(job), False)):
-        for stages, key_stages, staged_sum in _BUFFERING:
-            options = {
-                "kKeyStages": key_stages if with_keys else 1,
-                "kStagedBias": staged_bias,
-                "kStagedSum": staged_sum,
-                "kReadAhead": int(block_q == 64 and not has_lookups and not is_widest),
-                "kOrder": 1,
-                "kAhead": False,
-                "kProducerRegisters": 40
-                if has_lookups or staged_bias or _takes_two_launches(job)
-                else 24,
-            }
-            tiling = Tiling(
-                "sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items())
-            )
-            if _shared_bytes(job, tiling, with_keys=with_keys) <= job.target.shared_bytes:
-                return tiling
+    # Bias tiles and lookups give the producer more to hold, and so do several batch axes.
+    is_lean = not (job.has_lookups or job.operands.bias is not None or len(job.sizes.batch) > 1)
+    registers = _gradient_registers(job) + block_q
+    # Where both gradients do not fit, that of the values has a launch of its own.
+    has_both = registers <= (208 if is_lean and _is_plain(job) else 192)
+    for stages, key_stages in _BUFFERING[: 2 if with_queries else None]:
+        options = {
+            "kWithQueries": with_queries,
+            "kWithKeys": with_keys,
+            "kWithValues": has_both or not with_keys,
+            "kKeyStages": key_stages,
+            "kStagedBias": memory.can_stage_bias(job),
+            "kReadAhead": not job.has_lookups and not (has_both and registers + block_q // 4 > 208),
+            "kProducerRegisters": 24 if is_lean and has_both else 40,
+        }
+        tiling = Tiling("sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items()))
+        if _shared_bytes(job, tiling) <= job.target.shared_bytes:
+            return tiling
     return None
-
-
-def _takes_two_launches(job: Job) -> bool:
-    """Whether the key and value gradients are too wide to fit registers together."""
-    return job.sizes.head_dim + job.sizes.value_dim > 256
 
 
 def _splits(job: Job) -> int:
@@ -84,51 +106,45 @@ def _splits(job: Job) -> int:
     return min((splits for splits in range(1, group + 1) if group % splits == 0), key=time)
 
 
-def _shared_bytes(job: Job, tiling: Tiling, *, with_keys: bool) -> int:
+def _shared_bytes(job: Job, tiling: Tiling) -> int:
     sizes, options = job.sizes, dict(tiling.options)
     scores = memory.tile_bytes(tiling.block_q, BLOCK_KV)
     stage = sum(memory.tile_bytes(tiling.block_q, dim) for dim in (sizes.head_dim, sizes.value_dim))
-    stage += scores * options["kStagedBias"]
-    total = tiling.stages * stage + options["kKeyStages"] * memory.tile_bytes(
-        BLOCK_KV, sizes.head_dim
-    )
-    if with_keys:
-        total += memory.tile_bytes(BLOCK_KV, sizes.value_dim) + options["kKeyStages"] * scores
-        total += options["kStagedSum"] * tiling.block_q * sizes.head_dim * 4
-    else:
-        total += memory.RECORD_BYTES  # the absent members leave a gap
+    total = tiling.stages * (stage + scores * options["kStagedBias"])
+    total += options["kKeyStages"] * memory.tile_bytes(BLOCK_KV, sizes.head_dim)
+    total += options["kWithKeys"] * memory.tile_bytes(BLOCK_KV, sizes.value_dim)
+    if options["kWithQueries"]:
+        total += 2 * scores + tiling.block_q * sizes.head_dim * 4
     stats = tiling.stages * (2 + (job.operands.bias is not None)) * tiling.block_q * 4
     return total + round_up(stats + 1024, memory.RECORD_BYTES)
 
 
 def add_backward(builder: Builder, tiling: Tiling) -> None:
     """Adds the launches of a backward pass."""
-    job, sizes = builder.job, builder.job.sizes
+    job, sizes, options = builder.job, builder.job.sizes, dict(tiling.options)
     passes.add_summaries(builder, transposed=True)
-    passes.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
+    if options["kWithQueries"]:
+        passes.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
     if tiling.splits > 1:
         passes.add_sum(builder, "key", BLOCK_KV, sizes.head_dim)
         passes.add_sum(builder, "value", BLOCK_KV, sizes.value_dim)
-    if job.problem.config.deterministic:
-        strips = round_up(sizes.queries, tiling.block_q) // 16
-        builder.output("adders", (sizes.heads, strips), np.uint32, "hr")
     passes.add_prepare(builder, tiling.block_q)
-    if _takes_two_launches(job):
-        fitted = fit(job, tiling.block_q, with_keys=False)
-        assert fitted, "this launch needs less shared memory than the other"
-        values = dataclasses.replace(fitted, splits=tiling.splits)
-        _launch(builder, "sm90_backward_values", values, with_keys=False, with_values=True)
-        _launch(builder, "sm90_backward_keys", tiling, with_keys=True, with_values=False)
-    else:
-        _launch(builder, "sm90_backward", tiling, with_keys=True, with_values=True)
-    passes.add_finish(builder, tiling.block_q, BLOCK_KV)
+    if not options["kWithQueries"]:
+        backward_queries.add(builder, tiling.block_q)
+    if not options["kWithValues"]:
+        fitted = _fit(job, tiling.block_q, with_queries=False, with_keys=False)
+        assert fitted, "this launch needs less shared memory than that of the keys"
+        _launch(builder, dataclasses.replace(fitted, splits=tiling.splits))
+    _launch(builder, tiling)
+    if options["kWithQueries"] or tiling.splits > 1:
+        passes.add_finish(builder, tiling.block_q, BLOCK_KV)
 
 
-def _launch(
-    builder: Builder, name: str, tiling: Tiling, *, with_keys: bool, with_values: bool
-) -> None:
+def _launch(builder: Builder, tiling: Tiling) -> None:
     job, options = builder.job, dict(tiling.options)
-    shared_bytes = _shared_bytes(job, tiling, with_keys=with_keys)
+    found = [x.lower() for x in ("Keys", "Values") if options[f"kWith{x}"]]
+    name = "_".join(["sm90_backward", *([] if options["kWithQueries"] else found)])
+    shared_bytes = _shared_bytes(job, tiling)
     ranks = ceil_div(job.sizes.keys, BLOCK_KV)
     streams = job.streams * tiling.splits
     if memory.is_triangular(job):
@@ -141,9 +157,6 @@ def _launch(
         {
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
-            "kWithKeys": with_keys,
-            "kWithValues": with_values,
-            "kDeterministic": job.problem.config.deterministic and with_keys,
             "kSharedBytes": shared_bytes,
             **options,
         },

@@ -2,7 +2,7 @@
 // and loads those, as one stream of steps.
 #pragma once
 
-#include "sm90/backward_shared.h"
+#include "sm90/key_tile.h"
 
 namespace sdpa {
 

@@ -1,21 +1,18 @@
-// What the producer and the consumers of the forward kernel share.
+// What the warps share in a kernel whose blocks own tiles of queries: forward.cu and, with
+// kBackward, backward_queries.cu.
 //
-// The prelude gives kBlockQ, kBlockKV, kStages, kPack (query heads in a tile), kQueryStages,
-// kStagedBias, kTakeTurns and kProducerRegisters.
+// The prelude gives kBackward, kBlockQ, kBlockKV, kStages, kPack (query heads in a tile),
+// kQueryStages, kStagedBias, kTakeTurns and kProducerRegisters.
 #pragma once
 
 #include "common/scores.h"
-#include "common/softmax.h"
 #include "sm90/order.h"
 #include "sm90/pipeline.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
 
-struct Params {
-  TensorMap query_map, key_map, value_map, bias_map;
-  Tensor queue;
-  Call call;
+struct Schedule {
   Order order;
   Divisor key_heads;
   Divisor packs;   // in a group of query heads
@@ -24,6 +21,13 @@ struct Params {
 
 constexpr int kConsumers = kBlockQ / 64;
 constexpr int kTokens = kBlockQ / kPack;
+
+// One block of keys for the current tile. A step with an empty cover ends the kernel.
+struct alignas(16) Step {
+  int first_key;
+  Cover cover;
+  int is_last;  // of its tile
+};
 
 // Row r of a tile is query first_query + r / kPack of head first_head + r % kPack.
 struct Tile {
@@ -36,16 +40,16 @@ struct Tile {
 
   DEVICE int query(int row) const { return first_query + row / kPack; }
   DEVICE int head(int row) const { return first_head + row % kPack; }
-};
 
-// One block of keys for the current tile. A step with an empty cover ends the kernel.
-struct alignas(16) Step {
-  int first_key;
-  Cover cover;
-  int is_last;  // of its tile
+  // A consumer's scores in a step.
+  DEVICE Fragment<false> fragment(const Step& step) const {
+    int upper = consumer_strip() + strip_row(0), lower = consumer_strip() + strip_row(1);
+    return {{query(upper), query(lower)}, {head(upper), head(lower)}, step.first_key};
+  }
 };
 
 using QueryTile = SharedTile<kBlockQ, kHeadDim>;
+using OutTile = SharedTile<kBlockQ, kValueDim>;
 using KeyTile = SharedTile<kBlockKV, kHeadDim>;
 using ValueTile = SharedTile<kBlockKV, kValueDim>;
 using BiasTile = SharedTile<kBlockQ, kBlockKV>;
@@ -62,8 +66,10 @@ struct Shared {
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
-  Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
-  Step steps[kStages];                              // and so do these
+  [[no_unique_address]] Optional<OutTile[kQueryStages], kBackward>
+      d_out;  // travels with the queries
+  [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
+  Step steps[kStages];                                                    // and so do these
   Tile tiles[kTileRecords];
   TileFeed<Tile> feed;
   QueryRing query_ring;

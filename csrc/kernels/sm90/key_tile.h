@@ -1,8 +1,7 @@
-// What the producer and the consumers of the backward kernel share.
+// What the warps of backward.cu share.
 //
-// The prelude gives kBlockQ, kStages, kKeyStages, kStagedBias, kStagedSum, kDeterministic,
-// kProducerRegisters, and which gradients a launch finds: kWithKeys (of keys and queries) and
-// kWithValues. Wide heads take two launches, because their gradients do not fit registers together.
+// The prelude gives kBlockQ, kStages, kKeyStages, kStagedBias, kReadAhead, kProducerRegisters, and
+// which gradients a launch finds: kWithQueries, kWithKeys and kWithValues.
 #pragma once
 
 #include "common/gradients.h"
@@ -39,11 +38,10 @@ struct Params {
 constexpr int kConsumers = 2;
 constexpr int kBlockKV = 64 * kConsumers;
 
-// With a second stage of keys, a step's query gradient waits for the next step, even across tiles.
-// The warpgroups then need not meet, and one's matmuls cover the other's arithmetic.
-constexpr bool kDeferred = kWithKeys && kKeyStages > 1;
-static_assert(kStagedSum || !kDeferred);
-constexpr int kScoreStages = kDeferred ? 2 : 1;
+// A step's query gradient waits for the next step, even across tiles. The warpgroups then need not
+// meet, and one's matmuls cover the other's arithmetic.
+static_assert(!kWithQueries || (kWithKeys && kWithValues && kKeyStages > 1));
+constexpr int kScoreStages = 2;
 
 struct Tile {
   Visibility visibility;
@@ -75,10 +73,6 @@ using KeyTile = SharedTile<kBlockKV, kHeadDim>;
 using ValueTile = SharedTile<kBlockKV, kValueDim>;
 using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
 
-// A warpgroup finds 64 rows by kPieceColumns of a step's query gradient.
-constexpr int kPieceColumns = KeyTile::kSlabs > 2 ? 128 : 64;
-static_assert(kBlockQ == 64 || (kBlockQ == 128 && KeyTile::kSlabs == 1));
-
 // Records outlive the stages that they come with.
 constexpr int kRecords = 8;
 static_assert(kRecords >= kStages + 5);
@@ -87,13 +81,13 @@ struct Shared {
   KeyTile keys[kKeyStages];
   QueryTile queries[kStages];
   OutTile d_out[kStages];
-  Optional<ValueTile, kWithKeys> values;
-  Optional<ScoreTile[kScoreStages], kWithKeys> d_scores;
+  [[no_unique_address]] Optional<ValueTile, kWithKeys> values;
+  [[no_unique_address]] Optional<ScoreTile[kScoreStages], kWithQueries> d_scores;
   // Biases and stats travel with the queries.
-  Optional<ScoreTile[kStages], kStagedBias> biases;
+  [[no_unique_address]] Optional<ScoreTile[kStages], kStagedBias> biases;
   alignas(16) float stats[kStages][kStats][kBlockQ];
   // A step's query gradient, laid out like its sum.
-  Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kWithKeys && kStagedSum> pieces;
+  [[no_unique_address]] Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kWithQueries> pieces;
   Step steps[kRecords];
   Tile tiles[kRecords];
   TileFeed<Tile> feed;
