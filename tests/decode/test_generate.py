@@ -41,6 +41,16 @@ def test_tokens_equal_those_of_plain_attention_with_no_cache(on_cpu, weights):
     np.testing.assert_array_equal(stopped, np.where((answers == stop).cumsum(1), -1, answers))
 
 
+def inside_loops(text):
+    """The computations of an HLO module that its loops' bodies reach."""
+    computations = dict(re.findall(r"^(%\S+) (.*?)^}", text, re.MULTILINE | re.DOTALL))
+    reached = re.findall(r"body=(%[\w.-]+)", text)
+    for name in reached:
+        used = set(re.findall(r"%[\w.-]+", computations[name]))
+        reached += used.intersection(computations).difference(reached)
+    return "".join(computations[name] for name in reached)
+
+
 @pytest.mark.backends("xla", "sm80", "emulated-sm80")
 def test_the_loop_compiles_once_and_never_copies_the_cache(backend, weights, monkeypatch):
     attention = functools.partial(jax_sdpa.attention, **backend.options())
@@ -50,7 +60,7 @@ def test_the_loop_compiles_once_and_never_copies_the_cache(backend, weights, mon
     steps = 2100 - prompts.shape[1]
     text = generate.generate.lower(SHAPE, weights, prompts, lengths, steps).compile().as_text()
     # The two caches of each layer start as copies of one array of zeros, outside the loop.
-    loops = text[: text.index("\nENTRY")]
+    loops = inside_loops(text)
     made = re.findall(r"= f32\[(?:3,2100,2,16|3,2,2100,16|6300,2,16)\]\S* ([\w-]+)\(", loops)
     assert {"scatter", "dynamic-update-slice"} & set(made)
     assert not {"copy", "transpose", "pad", "convert", "select"} & set(made)

@@ -16,16 +16,16 @@ from tests.emulator.build import REPOSITORY
 # A file under csrc/kernels, some text that stands in it once, and what replaces that.
 MUTATIONS = {
     "causal-bound": ("common/visibility.h", "row + high + 1}", "row + high + 2}"),
-    "barrier-phase": ("sm90/pipeline.h", ".wait(cursor.lap());", ".wait(0);"),
+    "barrier-phase": ("sm90/pipeline.h", ".wait(lap(item));", ".wait(0);"),
     "lse-stride": (
         "common/softmax.h",
         "*batch.at<float>(call.lse, head, query) =",
         "batch.at<float>(call.lse, head)[query * call.heads()] =",
     ),
     "gqa-head": (
-        "sm90/forward_producer.h",
-        "key_head_ * call_.group() + place.rank % packs() * kPack",
-        "(call_.key_heads() - 1 - key_head_) * call_.group() + place.rank % packs() * kPack",
+        "sm90/query_producer.h",
+        "tile.key_head * schedule.packs.value",
+        "(call.key_heads() - 1 - tile.key_head) * schedule.packs.value",
     ),
 }
 

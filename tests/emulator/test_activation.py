@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import jax_sdpa
+from jax_sdpa.cuda import compiler
 from jax_sdpa.cuda.program import Kernel
 from tests import emulator, harness
 from tests.emulator import build
+from tests.emulator.mutations import MUTATIONS
 
 pytestmark = pytest.mark.emulator
 
@@ -45,3 +47,9 @@ def test_a_variant_is_compiled_again_when_a_header_changes(tmp_path, monkeypatch
     assert library("struct Params { int x; };") == first
     with pytest.raises(build.CompileError, match=r"params\.h:1.*Missing"):
         library("struct Params { Missing x; };")
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_each_mutation_still_finds_its_place(name):
+    source, old, _ = MUTATIONS[name]
+    assert (compiler.SOURCE_ROOT / source).read_text().count(old) == 1

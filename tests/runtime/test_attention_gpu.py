@@ -69,8 +69,18 @@ def test_new_length_and_batch_size_compile_nothing(caplog):
     [
         dense(128, K=4, is_causal=True),
         dense(256, segment_ids=ints(2, 4096), bias=array(1, 16, 4096, 4096), logits_soft_cap=30.0),
+        dense(
+            128,
+            dtype=jnp.float16,
+            bias=array(1, 16, 4096, 4096, dtype=jnp.float32),
+            mask=array(2, 1, 4096, 4096, dtype=bool),
+            segment_ids=ints(2, 4096),
+            logits_soft_cap=30.0,
+            dropout_rate=0.1,
+            dropout_key=array(2, dtype=jnp.uint32),
+        ),
     ],
-    ids=["plain", "many-features"],
+    ids=["plain", "many-features", "all-features"],
 )
 def test_a_variant_compiles_in_under_five_seconds(arguments):
     call, target = Call(arguments), device.current_target()

@@ -40,6 +40,8 @@ TRAINING = {
     "d128-causal-gqa": dense(128, N=28, K=4, is_causal=True),
     "d128-segments": dense(128, is_causal=True, segment_ids=ints(2, 4096)),
     "d128-mask-deterministic": dense(128, mask=MASK, config=Config(deterministic=True)),
+    "d64-short": dense(64, B=64, T=512),
+    "d128-short": dense(128, B=16, T=1024, K=4, is_causal=True),
     "d192-128": dense(192, 128, is_causal=True),
     "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
 }

@@ -28,7 +28,7 @@ def backward_tilings(job: Job) -> list[Tiling]:
 
     Finding the query gradient together with the others takes five matmuls a block and not seven.
     But it adds to a float32 sum in no fixed order, and clearing and converting that sum cost more
-    than they save on short rows.
+    than they save on many short rows.
     """
     sizes = job.sizes
     apart = [_fit(job, block_q, with_queries=False) for block_q in _query_blocks(job)]
@@ -37,7 +37,8 @@ def backward_tilings(job: Job) -> list[Tiling]:
     if fits_registers and not job.problem.config.deterministic:
         together = [_fit(job, block_q, with_queries=True) for block_q in _query_blocks(job)]
     is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
-    return [x for x in (apart + together if is_short else together + apart) if x]
+    is_large = job.streams * ceil_div(sizes.keys, BLOCK_KV) >= job.target.multiprocessors
+    return [x for x in (apart + together if is_short and is_large else together + apart) if x]
 
 
 def _mean_keys(job: Job) -> float:
@@ -72,6 +73,7 @@ def _fit(job: Job, block_q: int, *, with_queries: bool, with_keys: bool = True) 
     registers = _gradient_registers(job) + block_q
     # Where both gradients do not fit, that of the values has a launch of its own.
     has_both = registers <= (208 if is_lean and _is_plain(job) else 192)
+    spare = (208 if _is_plain(job) else 192) - registers
     for stages, key_stages in _BUFFERING[: 2 if with_queries else None]:
         options = {
             "kWithQueries": with_queries,
@@ -79,7 +81,7 @@ def _fit(job: Job, block_q: int, *, with_queries: bool, with_keys: bool = True) 
             "kWithValues": has_both or not with_keys,
             "kKeyStages": key_stages,
             "kStagedBias": memory.can_stage_bias(job),
-            "kReadAhead": not job.has_lookups and not (has_both and registers + block_q // 4 > 208),
+            "kReadAhead": not job.has_lookups and (not has_both or spare >= block_q // 4),
             "kProducerRegisters": 24 if is_lean and has_both else 40,
         }
         tiling = Tiling("sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items()))

@@ -55,7 +55,15 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
     registers = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
     if registers > (128 - 64 * busy if block_q == 192 else 192 - 16 * busy):
         return None
+    if block_kv > 64 and _is_crowded(job, pack) and not job.problem.config.block_kv:
+        return None
     return query_tiles.deepest(job, block_q, block_kv, pack, backward=False)
+
+
+def _is_crowded(job: Job, pack: int) -> bool:
+    """Whether features take most of a step's time. Wide blocks then only take longer to compile."""
+    has_exact_cap = job.problem.soft_cap is not None and job.dtype.name == "float16"
+    return has_exact_cap + query_tiles.reads_bias(job, pack) + (job.problem.dropout_rate > 0) > 1
 
 
 def add_forward(builder: Builder, tiling: Tiling) -> None:

@@ -62,8 +62,12 @@ def useful(
 
 def is_busy(job: Job, pack: int) -> bool:
     """Whether features take many of the consumers' registers."""
-    reads_bias = job.operands.bias is not None and not _stages_bias(job, pack)
-    return job.has_lookups or job.problem.dropout_rate > 0 or reads_bias
+    return job.has_lookups or job.problem.dropout_rate > 0 or reads_bias(job, pack)
+
+
+def reads_bias(job: Job, pack: int) -> bool:
+    """Whether the consumers read a bias from global memory, element by element."""
+    return job.operands.bias is not None and not _stages_bias(job, pack)
 
 
 def _stages_bias(job: Job, pack: int) -> bool:
