@@ -81,7 +81,7 @@ def summarize(run: Run) -> list[dict[str, Any]]:
     return means
 
 
-def _table(header: Sequence[str], text_columns: int, lines: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], text_columns: int, lines: Iterable[Sequence[str]]) -> str:
     rule = ["---" if index < text_columns else "--:" for index in range(len(header))]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
 
@@ -97,7 +97,7 @@ def summary_table(run: Run) -> str:
         )
         for mean in summarize(run)
     ]
-    return _table(header, 4, lines)
+    return table(header, 4, lines)
 
 
 def headline_table(run: Run) -> str:
@@ -110,7 +110,7 @@ def headline_table(run: Run) -> str:
             cells[mean["against"], mean["pass"]] = f"{mean['mean']:.2f}"
     header = ("Workloads", *(f"Over {other}, {name}" for other, name in columns))
     lines = [(group, *(cells.get(x, "-") for x in columns)) for group, cells in groups.items()]
-    return f"Geometric-mean speed-ups on an {run['device']}:\n\n{_table(header, 1, lines)}\n"
+    return f"Geometric-mean speed-ups on an {run['device']}:\n\n{table(header, 1, lines)}\n"
 
 
 def _microseconds(time: float) -> str:
@@ -139,7 +139,7 @@ def times_table(run: Run) -> str:
         cells.append(f"{ratio:.2f}" if ratio else "-")
         cells.append(rate(row, known[first]) if first in known else "-")
         lines.append(cells)
-    return _table(("Workload", "Pass", *names, "Speed-up", "Rate"), 2, lines)
+    return table(("Workload", "Pass", *names, "Speed-up", "Rate"), 2, lines)
 
 
 def markdown(run: Run) -> str:

@@ -1,6 +1,8 @@
 """Runs a call on a back end and holds it to the oracle. Most tests are one `check`."""
 
 import dataclasses
+import functools
+import hashlib
 import math
 
 import jax
@@ -142,16 +144,7 @@ def assert_accurate(results, *, storage=None, **call):
     `results` is a dict named like the oracle's, and `call` holds the oracle's arguments.
     """
     call = {name: x for name, x in call.items() if name not in _NOT_MATHEMATICS}
-    exact = oracle.attention(**call)
-    storage = storage or call["query"].dtype
-    plain_errors = dict.fromkeys(results, 0.0)
-    for generator in _generators(exact, results):
-        plain = oracle.attention(**call, rounding=oracle.Rounding(storage, generator))
-        for name in results:
-            # A huge residual's error is float32's own, and must not excuse the other rows.
-            error = _distance(plain[name], exact[name])[np.abs(exact[name]) < 2**15].max(initial=0)
-            plain_errors[name] = max(plain_errors[name], error)
-
+    exact, plain_errors = _references(_Call(call), storage or call["query"].dtype, tuple(results))
     for name, result in results.items():
         result = np.asarray(result)
         source = {"out": "query", "residual": None}.get(name, name.removeprefix("d_"))
@@ -168,13 +161,45 @@ def assert_accurate(results, *, storage=None, **call):
         )
 
 
-def _generators(exact, results):
+@dataclasses.dataclass(unsafe_hash=True)
+class _Call:
+    """The oracle's arguments, compared by their values."""
+
+    arguments: dict = dataclasses.field(compare=False)
+    digest: bytes = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        leaves, structure = jax.tree.flatten(self.arguments)
+        hasher = hashlib.sha256(str(structure).encode())
+        for x in leaves:
+            is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(x) if is_key else x)
+            hasher.update(f"{type(x)} {array.dtype} {array.shape}".encode() + array.tobytes())
+        self.digest = hasher.digest()
+
+
+# Every back end makes the same calls, one soon after another.
+@functools.lru_cache(32)
+def _references(call, storage, names):
+    """The oracle's results, and the error of plain attention in each of those named."""
+    exact = oracle.attention(**call.arguments)
+    plain_errors = dict.fromkeys(names, 0.0)
+    for generator in _generators(exact, names):
+        plain = oracle.attention(**call.arguments, rounding=oracle.Rounding(storage, generator))
+        for name in names:
+            # A huge residual's error is float32's own, and must not excuse the other rows.
+            error = _distance(plain[name], exact[name])[np.abs(exact[name]) < 2**15].max(initial=0)
+            plain_errors[name] = max(plain_errors[name], error)
+    return exact, plain_errors
+
+
+def _generators(exact, names):
     """One for each plain run.
 
     The largest of a few rounding errors can be near 0 by luck. So where a result is small, the
     plain error is the worst of several runs that round on different grids.
     """
-    smallest = min(np.count_nonzero(np.isfinite(exact[x]) & (exact[x] != 0)) for x in results)
+    smallest = min(np.count_nonzero(np.isfinite(exact[x]) & (exact[x] != 0)) for x in names)
     runs = min(math.ceil(4096 / max(smallest, 1)), 2_000_000 // exact["visible"].size, 32)
     return [None, *(np.random.default_rng(seed) for seed in range(max(runs, 1)))]
 

@@ -38,7 +38,7 @@ class Rounding:
         return x.astype(self.storage).astype(np.float32) / stretch
 
     def matmul(self, left, right):
-        if self.storage != np.float32:
+        if self.storage != np.float32 or not left.shape[-1]:
             return left @ right
         # In float32 the order of a sum decides its error, and BLAS's varies with the machine.
         total = np.float32(0)

@@ -68,8 +68,8 @@ class TensorMap:
 class Launch:
     """One kernel launch. Its one argument is maps, then tensors, then scalars, end to end.
 
-    The grid is one-dimensional and does not depend on shapes, which sharding may change after
-    lowering: kernels find their work from the tensors' sizes and loop over it.
+    The grid is one-dimensional: `blocks_per_multiprocessor` for each of the card's, up to
+    `max_blocks`.
     """
 
     kernel: Kernel
