@@ -3,6 +3,8 @@
 The common suite gets each form only on the shapes that choose it. Here every call runs both.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,9 @@ def test_each_form_is_right(backend, name, together, monkeypatch):
         return offered
 
     monkeypatch.setattr(sm90, "backward_tilings", tilings)
+    # Beside three multiprocessors these calls are large, and get the tiles of large calls.
+    small = dataclasses.replace(device.current_target(), multiprocessors=3)
+    monkeypatch.setattr(device, "current_target", lambda: small)
     check(backend, **CALLS[name]())
     assert offered
 
