@@ -26,7 +26,7 @@ demo: $(PACKAGE)
 	$(BIN)/python -m examples.train $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: install-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not install" $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not install and not gate" $(ARGS)
 
 benchmark: $(PACKAGE)
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+import shutil
 
 # Several test processes share one card and a few cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi"):
+    # On a CPU the tests' time goes on compiling. Their subprocesses inherit this.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
 import pytest

@@ -1,6 +1,8 @@
 """What planning takes and gives."""
 
 import dataclasses
+import functools
+import math
 
 import numpy as np
 
@@ -37,7 +39,7 @@ class Job:
     operands: Operands
     target: Target
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Sizes:
         return Sizes.of(self.operands)
 
@@ -49,7 +51,7 @@ class Job:
     def streams(self) -> int:
         """How many separate sequences of keys there are: batch entries times key heads."""
         sizes = self.sizes
-        return int(np.prod(sizes.batch, dtype=np.int64)) * sizes.key_heads
+        return math.prod(sizes.batch) * sizes.key_heads
 
     @property
     def has_lookups(self) -> bool:

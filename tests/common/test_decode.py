@@ -8,6 +8,8 @@ import jax_sdpa
 from jax_sdpa import Config
 from tests.harness import assert_accurate, check, coin, inputs, jit, normal, poison
 
+# Both families decode with the same kernels, so one is emulated.
+pytestmark = pytest.mark.backends("xla", "gpu", "emulated-sm80")
 quick, memcheck = pytest.mark.quick, pytest.mark.memcheck
 not_emulated = pytest.mark.backends("xla", "gpu")
 on_kernels = pytest.mark.backends("gpu", "emulated")

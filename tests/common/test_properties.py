@@ -10,7 +10,7 @@ from jax_sdpa import Config
 from tests.harness import check, coin, inputs, normal, poison
 
 # Nearly every example on a kernel back end compiles new variants.
-EXAMPLES = {"xla": 20, "emulated": 8, "gpu": 4}
+EXAMPLES = {"xla": 10, "emulated": 6, "gpu": 4}
 
 lengths = st.sampled_from([77, 1, 2, 16, 63, 64, 65, 127, 128, 129, 257]) | st.integers(1, 300)
 

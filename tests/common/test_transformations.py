@@ -22,6 +22,8 @@ from tests.harness import (
     with_gradients,
 )
 
+# Every family reads its strides through the same code, so one is emulated.
+pytestmark = pytest.mark.backends("xla", "gpu", "emulated-sm90")
 quick = pytest.mark.quick
 VECTORS = ("query", "key", "value")
 T, S = 19, 33

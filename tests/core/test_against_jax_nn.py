@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import jax_sdpa
@@ -99,7 +99,12 @@ def test_any_call(property_settings):
     @property_settings(30)
     @given(calls())
     def holds(call):
-        assert_same(call)
+        try:
+            assert_same(call)
+        except jax.errors.JaxRuntimeError as error:
+            # Only jax.nn asks for this algorithm, which XLA:CPU lacks for some degenerate shapes.
+            assume("ALG_DOT_BF16_BF16_F32" not in str(error))
+            raise
 
     holds()
 

@@ -76,8 +76,16 @@ def test_nnx_with_grouped_heads_causal_and_decoding():
     assert_close(call(nnx_layer(), X, mask), expected)
     decoder = nnx_layer(decode=True)
     decoder.init_cache(X.shape)
-    steps = [call(decoder, X[:, :, t : t + 1], mask) for t in range(6)]
+    step = nnx.jit(lambda layer, x: layer(x, mask=mask))
+    steps = [step(decoder, X[:, :, t : t + 1]) for t in range(6)]
     assert_close(np.concatenate(steps, axis=2), expected)
+
+
+def test_causal_decoding_from_the_first_key_is_refused():
+    """Some releases of Flax pass `is_causal` on while they decode."""
+    cache = np.zeros((1, 6, 2, 8), np.float32)
+    with pytest.raises(ValueError, match="leave it out when decoding"):
+        attention_fn(cache[:, :1], cache, cache, is_causal=True)
 
 
 @pytest.mark.parametrize("broadcast", [True, False])

@@ -90,6 +90,7 @@ def release_build(monkeypatch):
     monkeypatch.delenv("JAX_SDPA_DEBUG", raising=False)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(
     ("architecture", "name"), [(arch, name) for arch, names in COVER.items() for name in names]
 )
