@@ -178,10 +178,11 @@ def _in_every_group(
 
 
 def _lower_all_reduce(ctx: mlir.LoweringRuleContext, value: ir.Value, *, groups: Any) -> Any:
+    table: Any = np.array(groups, np.int64)  # before Python 3.12 its type is not a Buffer
     operation = stablehlo.AllReduceOp(
         [value.type],
         [value],
-        ir.DenseIntElementsAttr.get(np.array(groups, np.int64)),
+        ir.DenseIntElementsAttr.get(table),
         channel_handle=stablehlo.ChannelHandle.get(1, mlir.DEVICE_TO_DEVICE_TYPE),
         use_global_device_ids=True,
     )
