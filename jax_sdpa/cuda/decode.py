@@ -239,7 +239,6 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
             "kSharedBytes": shared_bytes,
-            "kReadOnce": tiles.packs * tiles.per_entry == 1,
             "kRowLanes": _row_lanes(job, threads, tiles.queries * tiles.pack),
             **dict(tiling.options),
         },

@@ -127,6 +127,16 @@ def test_paged(backend, T, page_size):
     assert_accurate(run_paged(backend, paginate(call, page_size)), **call)
 
 
+@memcheck
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize(("H", "dtype"), [(128, "bfloat16"), (256, "bfloat16"), (256, "float32")])
+def test_paged_wide_heads(backend, H, dtype):
+    """Each width gets other machine code for its copies."""
+    call = cache(1, 384, [384, 197], N=8, K=1, H=H, dtype=jax.numpy.dtype(dtype))
+    results = run_paged(backend, paginate(call, 16))
+    assert_accurate(results, storage=backend.storage(call["query"].dtype), **call)
+
+
 def test_paged_features(backend):
     call = cache(2, 384, [384, 197])
     options = {"scale": 0.3, "local_window_size": 70, "logits_soft_cap": 5.0}

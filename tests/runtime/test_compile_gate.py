@@ -1,9 +1,12 @@
 """Compiles the default plans of a covering set of calls for each architecture.
 
-ptxas reports lost performance as mere information, so its log is the test.
+ptxas reports lost performance as mere information, so its log is the test. It says nothing when it
+emits an instruction that the card refuses, so the machine code is read too.
 """
 
+import importlib.metadata
 import re
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +50,9 @@ TRAINING = {
 }
 INFERENCE = {
     "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
+    "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
     "paged-decode": paged(64, T=4),
+    "paged-decode-d256": paged(256, N=8, K=1),
     "paged-prefill": paged(128, T=1024),
 }
 CALLS = TRAINING | INFERENCE
@@ -61,8 +66,8 @@ COVER = {
     ],
     "sm_86": ["d128-segments", "d64-f32"],
     "sm_89": ["d192-128", "paged-decode"],
-    "sm_100": ["d128"],
-    "sm_120": ["d64-causal-gqa-f16"],
+    "sm_100": ["d128", "paged-decode-d256"],
+    "sm_120": ["d64-causal-gqa-f16", "decode"],
 }
 
 
@@ -85,6 +90,16 @@ def faults(log, shared_bytes, target):
     return found
 
 
+def illegal_instructions(cubin, folder):
+    """Those whose memory descriptor, a pair of registers, starts at an odd one."""
+    (folder / "kernel.cubin").write_bytes(cubin)
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    (program,) = (file.locate() for file in files if file.name == "nvdisasm")
+    code = subprocess.check_output([program, "--print-code", folder / "kernel.cubin"], text=True)
+    assert "EXIT" in code
+    return re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", code)
+
+
 @pytest.fixture(autouse=True)
 def release_build(monkeypatch):
     monkeypatch.delenv("JAX_SDPA_DEBUG", raising=False)
@@ -94,16 +109,15 @@ def release_build(monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "name"), [(arch, name) for arch, names in COVER.items() for name in names]
 )
-def test_default_plan_compiles_cleanly(architecture, name):
+def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
     target = TARGETS[architecture]
     assert compiler.architecture(target) == architecture
-    found = [
-        f"{launch.kernel.name}: {fault}"
-        for launch in launches(CALLS[name], target, train=name in TRAINING)
-        for fault in faults(
-            compiler.compile_kernel(launch.kernel, target).log, launch.shared_bytes, target
-        )
-    ]
+    found = {}
+    for launch in launches(CALLS[name], target, train=name in TRAINING):
+        compiled = compiler.compile_kernel(launch.kernel, target)
+        problems = faults(compiled.log, launch.shared_bytes, target)
+        if problems := problems + illegal_instructions(compiled.cubin, tmp_path):
+            found[launch.kernel.name] = problems
     assert not found
 
 
@@ -155,3 +169,19 @@ def test_gate_finds_a_planted_fault(source, fault, tmp_path, monkeypatch):
     ).log
     (found,) = faults(log, 232000, device.H100)
     assert fault in found
+
+
+@pytest.mark.gate
+def test_gate_finds_a_miscompiled_copy(tmp_path, monkeypatch):
+    """A cp.async with an eviction policy, to an address that has a uniform part."""
+    monkeypatch.setenv("JAX_SDPA_CACHE_DIR", str(tmp_path))
+    (tmp_path / "planted.cu").write_text(
+        'extern "C" __global__ void KERNEL_NAME(const char* x, unsigned base) {'
+        "  unsigned long long policy;"
+        '  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));'
+        '  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"'
+        '      :: "r"(threadIdx.x * 16 + base), "l"(x + threadIdx.x * 16), "l"(policy)); }'
+    )
+    kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
+    (found,) = illegal_instructions(compiler.compile_kernel(kernel, device.H100).cubin, tmp_path)
+    assert found.startswith("LDGSTS")

@@ -72,8 +72,8 @@ class Loader {
   DEVICE Block fill(Stage& stage) {
     Block slice = next_;
     if (slice.exists()) {
-      stage.keys.template load<kCrewThreads, kReadOnce>(thread_, rows_of(call_.key));
-      stage.values.template load<kCrewThreads, kReadOnce>(thread_, rows_of(call_.value));
+      stage.keys.template load<kCrewThreads>(thread_, rows_of(call_.key));
+      stage.values.template load<kCrewThreads>(thread_, rows_of(call_.value));
       look_ahead();
     }
     return slice;

@@ -46,23 +46,13 @@ DEVICE void store_matrices(u32 address, const u32* four) {
   }
 }
 
-// Starts a copy of 16 bytes. When not `valid` it reads nothing and writes zeros. kReadOnce tells L2
-// to fetch further ahead and to keep other data in preference.
-template <bool kReadOnce = false>
+// Starts a copy of 16 bytes. When not `valid` it reads nothing and writes zeros. It takes no L2
+// eviction policy: with one, ptxas 13.0 emits an illegal instruction for some forms of address.
 DEVICE void copy_async(u32 address, const void* source, bool valid) {
-  if constexpr (kReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
-                 :
-                 : "r"(address), "l"(source), "r"(valid ? 16 : 0), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :
-                 : "r"(address), "l"(source), "r"(valid ? 16 : 0)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(address), "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

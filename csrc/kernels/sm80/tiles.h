@@ -79,12 +79,12 @@ struct alignas(128) Tile {
   // Starts to copy the rows that `source(row)` gives as RowSources. kLoaders threads, numbered from
   // 0, call it; committing the copies is up to them. Columns from `columns`, a multiple of a chunk,
   // on are not live.
-  template <int kLoaders, bool kReadOnce = false, class Source>
+  template <int kLoaders, class Source>
   DEVICE void load(int thread, Source&& source, int columns = kColumns) {
     u32 base = ptx::shared_address(chunks);
     for_own_chunks<kLoaders>(thread, source, [&](RowSource<T> row, int chunk, u32 bytes) {
       bool live = row.live && (columns >= kWidth || chunk * kPerChunk < columns);
-      ptx::copy_async<kReadOnce>(base + bytes, row.data + chunk * kPerChunk, live);
+      ptx::copy_async(base + bytes, row.data + chunk * kPerChunk, live);
     });
   }
 

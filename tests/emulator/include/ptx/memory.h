@@ -23,7 +23,6 @@ DEVICE void store_matrices(u32 address, const u32* four) {
   emulator::store_matrices(address, four, 4, kTranspose);
 }
 
-template <bool kReadOnce = false>
 DEVICE void copy_async(u32 address, const void* source, bool valid) {
   emulator::copy_async(address, source, 16, valid);
 }
