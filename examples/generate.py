@@ -13,13 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_sdpa
 from examples import transformer
+from examples.kv_cache import Cache, attend_cached
 from examples.transformer import Batch
 
 PROMPTS = ("Why is the sky blue?", "Name three primary colours.", "Write a line about the sea.")
-
-Cache = tuple[jax.Array, jax.Array]  # keys and values, [B, capacity, K, H]
 
 
 class State(NamedTuple):
@@ -28,24 +26,6 @@ class State(NamedTuple):
     answers: jax.Array  # [B, most]; -1 from a sequence's stop token on
     stopped: jax.Array  # [B]
     caches: list[Cache]
-
-
-def attend_cached(query, key, value, batch: Batch, cache: Cache) -> tuple[jax.Array, Cache]:
-    """Writes each sequence's new keys and values at its own positions, and attends up to there."""
-    rows = jnp.arange(len(query))[:, None]
-    keys, values = (
-        old.at[rows, batch.positions].set(new, unique_indices=True)
-        for old, new in zip(cache, (key, value), strict=True)
-    )
-    out = jax_sdpa.attention(
-        query,
-        keys,
-        values,
-        is_causal=True,
-        query_offset=batch.positions[:, 0],
-        key_value_seq_lengths=batch.positions[:, -1] + 1,
-    )
-    return out, (keys, values)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "most", "stop_tokens"))

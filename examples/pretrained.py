@@ -20,6 +20,7 @@ import tokenizers
 
 import jax_sdpa
 from examples import transformer
+from examples.kv_cache import attend_cached
 from examples.transformer import Batch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -136,24 +137,6 @@ def packed_logits(model: Model, prompts: Sequence[Sequence[int]]) -> list[np.nda
     return np.split(np.asarray(logits)[0], np.cumsum(lengths)[:-1])
 
 
-def _attend_cached(query, key, value, batch: Batch, cache: tuple[jax.Array, jax.Array]):
-    """Prefills or decodes. The positions stay on the device, so every step runs one program."""
-    start = batch.positions[0, 0]
-    keys, values = (
-        jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=1)
-        for old, new in zip(cache, (key, value), strict=True)
-    )
-    out = jax_sdpa.attention(
-        query,
-        keys,
-        values,
-        is_causal=True,
-        query_offset=start,
-        key_value_seq_lengths=batch.positions[:, -1] + 1,
-    )
-    return out, (keys, values)
-
-
 def generate(model: Model, prompt: Sequence[int], most: int) -> Iterator[tuple[int, np.ndarray]]:
     """Gives the likeliest next token and its logits, up to a stop token or `most` times."""
     shape = model.shape
@@ -161,7 +144,7 @@ def generate(model: Model, prompt: Sequence[int], most: int) -> Iterator[tuple[i
     caches = [tuple(jnp.zeros(size, shape.dtype) for _ in "kv") for _ in range(shape.layers)]
     batch = Batch(np.array([prompt]), np.arange(len(prompt))[None])
     for _ in range(most):
-        logits, caches = transformer.forward(shape, _attend_cached, model.weights, batch, caches)
+        logits, caches = transformer.forward(shape, attend_cached, model.weights, batch, caches)
         last = np.asarray(logits[0, -1])
         token = int(last.argmax())
         if token in model.stop_tokens:
