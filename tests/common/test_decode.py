@@ -129,7 +129,14 @@ def test_paged(backend, T, page_size):
 
 @memcheck
 @pytest.mark.backends("gpu")
-@pytest.mark.parametrize(("H", "dtype"), [(128, "bfloat16"), (256, "bfloat16"), (256, "float32")])
+@pytest.mark.parametrize(
+    ("H", "dtype"),
+    [
+        (128, "bfloat16"),
+        (256, "bfloat16"),
+        pytest.param(256, "float32", marks=pytest.mark.backends("sm80")),
+    ],
+)
 def test_paged_wide_heads(backend, H, dtype):
     """Each width gets other machine code for its copies."""
     call = cache(1, 384, [384, 197], N=8, K=1, H=H, dtype=jax.numpy.dtype(dtype))
