@@ -89,7 +89,9 @@ class Workload:
             ends = np.repeat(np.cumsum(self.documents), self.documents)
             first = np.maximum(first, ends - np.repeat(self.documents, self.documents))
             end = np.minimum(end, ends)
-        end = np.where(position < lengths, np.maximum(first, end), first)
+        if self.lengths:
+            end = np.where(position < lengths, end, first)
+        end = np.maximum(first, end)
         return first.astype(np.int32), end.astype(np.int32)
 
     def flops(self, train: bool) -> float:

@@ -21,6 +21,7 @@ PADDED = tiny("padded", lengths=[24, 7], bias="per-head", mask="lower-triangle")
 PACKED = tiny("packed", causal=True, window=6, documents=[5, 16, 3])
 DECODE = tiny("decode", "decode", q_len=3, kv_len=32, causal=True, lengths=[32, 9])
 CAPPED = tiny("capped", soft_cap=0.5, value_dim=16, kv_heads=1)
+CROSS = tiny("cross", "dense", kv_len=7)
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def results_of(workload, contenders, pass_name):
     return row["results"]
 
 
-@pytest.mark.parametrize("workload", [PADDED, PACKED, DECODE, CAPPED], ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", [PADDED, PACKED, DECODE, CAPPED, CROSS], ids=lambda w: w.name)
 def test_contenders_agree_with_the_reference(cheap_method, workload):
     contenders = {"ours": contender.ours(implementation="xla")}
     if workload is not CAPPED:
@@ -105,6 +106,7 @@ def test_work_counts_what_is_visible():
     (causal,) = workloads.load(["mha-2k"])
     assert causal.flops(train=True) == 3.5 * 4 * 128 * 16 * 8 * (2048 * 2049 // 2)
     assert PACKED.flops(train=False) == 4 * 8 * 6 * 2 * (15 + (28 + 9 * 7) + 6)
+    assert CROSS.flops(train=False) == 4 * 8 * 6 * 2 * 24 * 7
     (sparse,) = workloads.load(["decode-empty-*"])
     assert sparse.cache_bytes() == 8 * 1000 * 8 * 128 * 2 * 2
 
