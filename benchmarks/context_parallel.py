@@ -34,6 +34,9 @@ GPUS_PER_HOST = 8
 HOSTS = 8
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
 
+# Runs once, or as many times in a row as it is told, and then waits for the device.
+Call = Callable[..., None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
@@ -91,7 +94,7 @@ def run_pass(attend: Callable[..., jax.Array], name: str, rank: jax.Array, *arra
 
 def prepare(
     shape: Shape, meshes: Sequence[tuple[str, int]], every_rank: bool, implementation: str = "cuda"
-) -> dict[tuple[str, str, int, int], timing.Call]:
+) -> dict[tuple[str, str, int, int], Call]:
     """A call for each pass, strategy, number of ranks and rank. The unsharded call has one rank."""
 
     @functools.cache
@@ -102,8 +105,11 @@ def prepare(
             for k, x in zip(keys, shape.arrays(ranks), strict=True)
         ]
 
-    def call(compiled: Any, ranks: int, rank: int) -> None:
-        jax.block_until_ready(compiled(np.int32(rank), *inputs(ranks)))
+    def call(compiled: Any, ranks: int, rank: int, repeats: int = 1) -> None:
+        arguments = jnp.int32(rank), *inputs(ranks)
+        for _ in range(repeats):
+            results = compiled(*arguments)
+        jax.block_until_ready(results)
 
     calls = {}
     for name in PASSES:
@@ -118,17 +124,21 @@ def prepare(
     return calls
 
 
-def measure(calls: dict[Any, timing.Call], rounds: int) -> dict[Any, float]:
-    """Median milliseconds by the clock, which unlike CUPTI's kernels counts copies and gaps too."""
+def measure(calls: dict[Any, Call], rounds: int) -> dict[Any, float]:
+    """Median milliseconds by the clock, which unlike CUPTI's kernels counts copies and gaps too.
+
+    A card slows as it draws power, so one short call would show what ran before it. A rank's call
+    is repeated to last about as long as the unsharded one, and each round reverses the order.
+    """
     for call in {key[:3]: call for key, call in calls.items()}.values():
         call()
     samples: dict[Any, list[float]] = {key: [] for key in calls}
     for index in range(rounds):
-        # A card slows as it draws power, so nobody always follows the same call.
         for key in list(calls)[:: -1 if index % 2 else 1]:
+            repeats = key[2]
             start = time.perf_counter()
-            calls[key]()
-            samples[key].append(1e3 * (time.perf_counter() - start))
+            calls[key](repeats)
+            samples[key].append(1e3 * (time.perf_counter() - start) / repeats)
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
@@ -214,7 +224,7 @@ def main(arguments: Sequence[str]) -> None:
     usual = [("ring", 8), ("all_gather", 8), ("all_to_all", 8), ("ring", 64)]
     add("--meshes", nargs="+", type=_mesh, default=usual, metavar="STRATEGY:RANKS")
     add("--some-ranks", action="store_true", help="only the first, middle and last, as beyond 8")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=timing.ROUNDS)
     add("--kernels", action="store_true", help="print each last rank's time by kernel")
     add("--compile-only", action="store_true", help="fill the caches, and time nothing")
     add("--output", type=pathlib.Path, default="results/context_parallel.json", help="%(default)s")
