@@ -82,8 +82,8 @@ class Consumer {
     Scores scores = Scores::of(call_, batch());
     float slope[kScores];
     if constexpr (kStagedBias) {
-      const BiasTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
-      scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, consumer_strip()},
+      const ScoreTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
+      scores.transform(scores_, StagedBias<false, ScoreTile, BiasElement>{bias, consumer_strip()},
                        slope);
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope);

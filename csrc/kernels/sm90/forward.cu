@@ -132,8 +132,8 @@ class Consumer {
     if (ends_tile_) shared_.query_ring.release(tile_);
     Scores scores = Scores::of(call_, batch());
     if constexpr (kStagedBias) {
-      const BiasTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
-      scores.transform(scores_, StagedBias<false, BiasTile, BiasElement>{bias, consumer_strip()});
+      const ScoreTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
+      scores.transform(scores_, StagedBias<false, ScoreTile, BiasElement>{bias, consumer_strip()});
       shared_.key_ring.release(block_);
     } else {
       shared_.key_ring.release(block_);

@@ -1,7 +1,7 @@
 // What the warps of backward.cu share.
 //
-// The prelude gives kBlockQ, kStages, kKeyStages, kStagedBias, kReadAhead, kProducerRegisters, and
-// which gradients a launch finds: kWithQueries, kWithKeys and kWithValues.
+// The prelude gives kBlockQ, kBlockKV, kStages, kKeyStages, kStagedBias, kReadAhead,
+// kProducerRegisters, and which gradients a launch finds: kWithQueries, kWithKeys and kWithValues.
 #pragma once
 
 #include "common/gradients.h"
@@ -35,8 +35,8 @@ struct Params {
   Sweep sweep;
 };
 
-constexpr int kConsumers = 2;
-constexpr int kBlockKV = 64 * kConsumers;
+constexpr int kConsumers = kBlockKV / 64;
+static_assert(kConsumers == 2);
 
 // A step's query gradient waits for the next step, even across tiles. The warpgroups then need not
 // meet, and one's matmuls cover the other's arithmetic.
@@ -66,12 +66,6 @@ struct alignas(16) Step {
   u16 tile;     // its record
   int head, first_query;
 };
-
-using QueryTile = SharedTile<kBlockQ, kHeadDim>;
-using OutTile = SharedTile<kBlockQ, kValueDim>;
-using KeyTile = SharedTile<kBlockKV, kHeadDim>;
-using ValueTile = SharedTile<kBlockKV, kValueDim>;
-using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
 
 // Records outlive the stages that they come with.
 constexpr int kRecords = 8;

@@ -119,7 +119,7 @@ class Producer {
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch, Step step) {
     shared_.key_ring.fill(
-        blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes,
+        blocks_, KeyTile::kBytes + kStagedBias * ScoreTile::kBytes,
         [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
           shared_.keys[stage].load(params_.key_map, 0, tile.key_head, step.first_key,

@@ -48,12 +48,6 @@ struct Tile {
   }
 };
 
-using QueryTile = SharedTile<kBlockQ, kHeadDim>;
-using OutTile = SharedTile<kBlockQ, kValueDim>;
-using KeyTile = SharedTile<kBlockKV, kHeadDim>;
-using ValueTile = SharedTile<kBlockKV, kValueDim>;
-using BiasTile = SharedTile<kBlockQ, kBlockKV>;
-
 using QueryRing = Ring<kQueryStages>;
 using BlockRing = Ring<kStages>;
 
@@ -68,8 +62,8 @@ struct Shared {
   ValueTile values[kStages];
   [[no_unique_address]] Optional<OutTile[kQueryStages], kBackward>
       d_out;  // travels with the queries
-  [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
-  Step steps[kStages];                                                    // and so do these
+  [[no_unique_address]] Optional<ScoreTile[kStages], kStagedBias> biases;  // travel with the keys
+  Step steps[kStages];                                                     // and so do these
   Tile tiles[kTileRecords];
   TileFeed<Tile> feed;
   QueryRing query_ring;

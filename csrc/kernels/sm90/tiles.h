@@ -95,6 +95,12 @@ struct alignas(1024) SharedTile {
   }
 };
 
+using QueryTile = SharedTile<kBlockQ, kHeadDim>;
+using OutTile = SharedTile<kBlockQ, kValueDim>;
+using KeyTile = SharedTile<kBlockKV, kHeadDim>;
+using ValueTile = SharedTile<kBlockKV, kValueDim>;
+using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
+
 // Starts result = a b, or result += a b, over kTerms terms.
 template <int kTerms, int kCount, bool kTransposeA, int kSlabA, bool kTransposeB, int kSlabB>
 DEVICE void start_matmul(float (&result)[kCount], Operand<kTransposeA, kSlabA> a,

@@ -158,6 +158,7 @@ def _launch(builder: Builder, tiling: Tiling) -> None:
         "sm90/backward.cu",
         {
             "kBlockQ": tiling.block_q,
+            "kBlockKV": BLOCK_KV,
             "kStages": tiling.stages,
             "kSharedBytes": shared_bytes,
             **options,
