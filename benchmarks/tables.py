@@ -121,9 +121,19 @@ def _mark(result: dict[str, Any]) -> str:
     return "†" if result.get("wrong_gradients") else ""
 
 
+def _subject_and_baseline(run: Run) -> tuple[str, str]:
+    """Whose speed-up and rate a run's table gives, and what the speed-up is over."""
+    names = titles(run) or [OURS]
+    if len(names) > 1 and all(name.startswith(OURS) for name in names):
+        # A run without peers asks what a setting costs.
+        return names[-1], names[0]
+    return names[0], FASTEST
+
+
 def times_table(run: Run) -> str:
-    """Microseconds, the best in bold. The last two columns are about the first contender."""
+    """Microseconds, the best in bold, then one contender's speed-up and rate."""
     names = titles(run)
+    subject, baseline = _subject_and_baseline(run)
     lines = []
     for row in run["rows"]:
         known = times(row)
@@ -134,10 +144,9 @@ def times_table(run: Run) -> str:
                 cells.append(f"**{text}**" if known[name] == min(known.values()) else text)
             else:
                 cells.append("failed" if "failed" in row["results"].get(name, {}) else "-")
-        first = names[0] if names else OURS
-        ratio = speedup(row, first)
+        ratio = speedup(row, subject, baseline)
         cells.append(f"{ratio:.2f}" if ratio else "-")
-        cells.append(rate(row, known[first]) if first in known else "-")
+        cells.append(rate(row, known[subject]) if subject in known else "-")
         lines.append(cells)
     return table(("Workload", "Pass", *names, "Speed-up", "Rate"), 2, lines)
 
@@ -148,11 +157,13 @@ def markdown(run: Run) -> str:
     commands = "\n".join(run["commands"])
     marked = any(_mark(result) for row in run["rows"] for result in row["results"].values())
     note = " † marks a peer whose gradients failed the check; its time counts." if marked else ""
+    subject, baseline = _subject_and_baseline(run)
+    over = "the row's fastest peer" if baseline == FASTEST else baseline
     return (
         f"Measured on an {run['device']} with {versions}:\n\n```sh\n{commands}\n```\n\n"
         f"{summary_table(run)}\n\n"
-        "Times are in microseconds, and the speed-up is over the row's fastest peer. "
-        f"A dash is unsupported or not run.{note}\n\n"
+        f"Times are in microseconds. The last two columns are those of {subject}, "
+        f"and the speed-up is over {over}. A dash is unsupported or not run.{note}\n\n"
         f"{times_table(run)}\n"
     )
 

@@ -151,6 +151,19 @@ def test_report_shows_means_losses_and_failures(tmp_path):
     assert {"won", "8.00", "0.50", "no time"} <= labels
 
 
+def test_without_peers_the_last_column_is_held_against_the_first(tmp_path, capsys):
+    rows = {
+        "slower": {"jax_sdpa": 10, "jax_sdpa (a=1)": 40, "jax_sdpa (b=1)": 20},
+        "broken": {"jax_sdpa": 10, "jax_sdpa (a=1)": 40, "jax_sdpa (b=1)": None},
+    }
+    report.main([saved_run(tmp_path / "run.json", rows)])
+    text = capsys.readouterr().out
+    assert "| slower | fwd | **10.0** | 40.0 | 20.0 | 0.50 | 50 TFLOP/s |" in text
+    assert "| broken | fwd | **10.0** | 40.0 | failed | - | - |" in text
+    assert "are those of jax_sdpa (b=1), and the speed-up is over jax_sdpa." in text
+    assert "fastest peer" not in text
+
+
 def test_report_refuses_to_mix_cards_or_to_overwrite_an_unmarked_page(tmp_path, capsys):
     rows = {"row": {"jax_sdpa": 1}}
     h100, h200 = (saved_run(tmp_path / f"{card}.json", rows, card) for card in ("H100", "H200"))
