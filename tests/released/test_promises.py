@@ -1,0 +1,78 @@
+"""What a release offered keeps working, and what it stored still opens.
+
+Each release has a folder here that its own code wrote, on the oldest JAX. Never write one again.
+"""
+
+import json
+import lzma
+import shutil
+
+import jax
+import pytest
+
+import jax_sdpa
+from jax_sdpa.cuda import device, winners
+from tests import emulator, harness
+from tests.parallel import support
+from tests.released import cases
+
+pytestmark = pytest.mark.parametrize("release", cases.RELEASES, ids=lambda folder: folder.name)
+
+
+def load(release, name):
+    return jax.export.deserialize(bytearray(lzma.decompress((release / f"{name}.xz").read_bytes())))
+
+
+@pytest.fixture
+def hopper():
+    if device.current_target().capability != (9, 0):
+        pytest.skip("the stored kernels are for Hopper")
+
+
+@pytest.mark.quick
+def test_released_calls_keep_their_meaning(release):
+    now = cases.public_interface()
+    for name, then in json.loads((release / "signatures.json").read_text()).items():
+        if isinstance(then, str):
+            assert now[name] == then
+            continue
+        positional = [x for x in then if x[1] != "KEYWORD_ONLY"]
+        assert now[name][: len(positional)] == positional, name
+        assert all(x in now[name] for x in then), name
+        required = [x for x in now[name] if "_empty" in x[2] and "VAR" not in x[1]]
+        assert all(x in then for x in required), name
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("name", cases.LAUNCHES)
+def test_stored_launch_runs(release, name):
+    arrays, options = support.split_call(cases.LAUNCHES[name])
+    if name == "decode":
+        arrays = {key: x for key, x in arrays.items() if not key.startswith("d_")}
+    results = load(release, f"launch-{name}").call(arrays)
+    harness.assert_accurate(jax.device_get(results), **arrays, **options)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", cases.PARTITIONS)
+def test_stored_call_on_auto_axes_runs(release, name):
+    arrays, options = support.split_call(cases.PARTITIONS[name])
+    mesh = support.make_mesh("AA", data=2, model=2)
+    shardings = {x: jax.NamedSharding(mesh, support.spec_of(x, cases.SPECS)) for x in arrays}
+    with emulator.activate("sm90"):
+        call = harness.jit(load(release, f"partition-{name}-cpu").call)
+        results = call(jax.device_put(arrays, shardings))
+    harness.assert_accurate(jax.device_get(results), **arrays, **options)
+
+
+@pytest.mark.parametrize("name", cases.TUNED)
+def test_stored_winners_are_still_chosen(release, name, tmp_path, monkeypatch):
+    shutil.copy(release / "autotune.json", tmp_path)
+    monkeypatch.setattr(winners, "path", lambda: tmp_path / "autotune.json")
+    with emulator.activate(device.H100):
+        details = jax_sdpa.explain(**cases.TUNED[name]).details
+    tile, packing, backward_tile = cases.WINNERS[name]
+    assert details["why"] == "autotune chose it"
+    assert (details["tile"], details["packing"]) == (tile, packing)
+    assert backward_tile in (None, details["backward_tile"])
