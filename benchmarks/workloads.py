@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-GROUPS = ("dense", "masked", "decode")
+GROUPS = ("dense", "masked", "decode", "awkward")
 # Decode reads more than this between two uses of one cache, so that none of it is still in L2.
 ROTATION_BYTES = 250_000_000
 
@@ -38,6 +38,7 @@ class Workload:
     lengths: tuple[int, ...] | None = None  # repeat over the batch; of queries too, outside decode
     mask: str | None = None  # "lower-triangle", as a dense [1, 1, T, S] array
     bias: str | None = None  # "per-head", as a [1, N, T, S] array whose gradient is taken
+    logit_std: float = 1.0  # multiplies the queries; a trained model's scores are far from flat
     dtype: str = "bfloat16"
 
     @classmethod
@@ -156,8 +157,10 @@ def _assemble(w: Workload, normals: dict[str, jax.Array]) -> Inputs:
         ids = np.repeat(np.arange(len(w.documents), dtype=np.int32), w.documents)
         segments = jnp.asarray(np.tile(ids, (w.batch, 1)))
     shapes = _random_shapes(w)
+    arrays = {name: normals[name][: math.prod(size)].reshape(size) for name, size in shapes.items()}
+    arrays["query"] *= w.logit_std
     return Inputs(
-        **{name: x[: math.prod(shapes[name])].reshape(shapes[name]) for name, x in normals.items()},
+        **arrays,
         mask=jnp.tri(w.q_len, w.kv_len, dtype=bool)[None, None] if w.mask else None,
         lengths=jnp.asarray(w.key_lengths()) if w.lengths else None,
         segments=segments,

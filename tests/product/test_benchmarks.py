@@ -1,5 +1,6 @@
 """The benchmark's method, on tiny workloads and with a stand-in for CUPTI."""
 
+import dataclasses
 import functools
 import json
 import xml.etree.ElementTree
@@ -22,6 +23,7 @@ PACKED = tiny("packed", causal=True, window=6, documents=[5, 16, 3])
 DECODE = tiny("decode", "decode", q_len=3, kv_len=32, causal=True, lengths=[32, 9])
 CAPPED = tiny("capped", soft_cap=0.5, value_dim=16, kv_heads=1)
 CROSS = tiny("cross", "dense", kv_len=7)
+PEAKED = tiny("peaked", "awkward", q_len=5, logit_std=4)
 
 
 @pytest.fixture
@@ -35,7 +37,9 @@ def results_of(workload, contenders, pass_name):
     return row["results"]
 
 
-@pytest.mark.parametrize("workload", [PADDED, PACKED, DECODE, CAPPED, CROSS], ids=lambda w: w.name)
+@pytest.mark.parametrize(
+    "workload", [PADDED, PACKED, DECODE, CAPPED, CROSS, PEAKED], ids=lambda w: w.name
+)
 def test_contenders_agree_with_the_reference(cheap_method, workload):
     contenders = {"ours": contender.ours(implementation="xla")}
     if workload is not CAPPED:
@@ -88,6 +92,14 @@ def test_small_caches_rotate(cheap_method):
     assert len(set(keys)) == 3
 
 
+def test_logit_std_multiplies_only_the_queries():
+    (peaked,) = workloads.make_inputs(PEAKED)
+    (flat,) = workloads.make_inputs(dataclasses.replace(PEAKED, logit_std=1.0))
+    assert peaked.query.dtype == flat.query.dtype
+    np.testing.assert_array_equal(peaked.query, 4 * flat.query)
+    np.testing.assert_array_equal(peaked.key, flat.key)
+
+
 def test_time_is_the_median_of_interleaved_rounds(monkeypatch):
     order, durations = [], iter([5.0, 1.0, 1.0, 90.0, 7.0, 1.0])
 
@@ -102,7 +114,7 @@ def test_time_is_the_median_of_interleaved_rounds(monkeypatch):
 
 
 def test_work_counts_what_is_visible():
-    assert len(workloads.load()) == 28
+    assert len(workloads.load()) == 36
     (causal,) = workloads.load(["mha-2k"])
     assert causal.flops(train=True) == 3.5 * 4 * 128 * 16 * 8 * (2048 * 2049 // 2)
     assert PACKED.flops(train=False) == 4 * 8 * 6 * 2 * (15 + (28 + 9 * 7) + 6)
