@@ -27,6 +27,7 @@ class Variant:
     bind: Callable[[Inputs], Call]
     label: str = ""
     to_jax: Callable[[Any], jax.Array] = lambda result: result
+    compiles_when_called: bool = False  # so that only a call can fill its cache on disk
 
 
 # From a workload and whether to train. It runs in a thread, and compiles whatever it can.

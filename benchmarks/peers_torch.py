@@ -27,7 +27,7 @@ def _to_jax(tensor: Any) -> jax.Array:
     return jnp.from_dlpack(flat).reshape(tuple(tensor.shape))
 
 
-def _variants(train: bool, setup: Setup) -> list[Variant]:
+def _variants(train: bool, setup: Setup, compiles_when_called: bool = False) -> list[Variant]:
     def bind(inputs: Inputs) -> Call:
         import torch
 
@@ -46,7 +46,7 @@ def _variants(train: bool, setup: Setup) -> list[Variant]:
 
         return call
 
-    return [Variant(bind, to_jax=_to_jax)]
+    return [Variant(bind, to_jax=_to_jax, compiles_when_called=compiles_when_called)]
 
 
 def _heads_first(function: Callable[..., Any], inputs: Inputs, **keywords: Any) -> Any:
@@ -79,6 +79,41 @@ def fa3(w: Workload, train: bool) -> list[Variant]:
         ).unflatten(0, (w.batch, w.q_len))
 
     return _variants(train, setup)
+
+
+def _fa4_setup(w: Workload, inputs: Inputs) -> Callable[[], Any]:
+    import torch
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    # Its causal mask and window end at each sequence's last key, which is the offset of decoding.
+    keywords = {
+        "causal": w.causal,
+        "window_size": (None, None) if w.window is None else (w.window, 0),
+        "softcap": w.soft_cap or 0.0,
+    }
+    # Both functions give the output and the log-sum-exp.
+    if w.documents:
+        flat = [x.flatten(0, 1) for x in inputs[:3]]
+        starts = torch.tensor(w.sequence_starts(), device=inputs.query.device)
+        longest = max(w.documents)
+        keywords |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        keywords |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+        return lambda: flash_attn_varlen_func(*flat, **keywords)[0].unflatten(0, (w.batch, w.q_len))
+    if w.lengths:
+        keywords["seqused_q"] = None if w.is_decode else inputs.lengths
+        return lambda: flash_attn_varlen_func(*inputs[:3], seqused_k=inputs.lengths, **keywords)[0]
+    return lambda: flash_attn_func(*inputs[:3], **keywords)[0]
+
+
+def fa4(w: Workload, train: bool) -> list[Variant]:
+    require(w.dtype == "bfloat16", f"no {w.dtype}")
+    require_only(w, "window", "soft_cap", "documents", "lengths", "value_dim", "offset")
+    require(not (w.documents and w.lengths), "run with documents or lengths, not both")
+    dims = (w.head_dim, w.value_dim)
+    require(all(x <= 256 and x % 8 == 0 for x in dims), "head dims are multiples of 8, up to 256")
+    if train and w.heads != w.kv_heads:
+        require(w.head_dim == w.value_dim, "no value_dim in the backward pass of grouped heads")
+    return _variants(train, functools.partial(_fa4_setup, w), compiles_when_called=True)
 
 
 def fa2(w: Workload, train: bool) -> list[Variant]:
@@ -128,4 +163,4 @@ def _flex_setup(w: Workload, inputs: Inputs) -> Callable[[], Any]:
 def flex(w: Workload, train: bool) -> list[Variant]:
     require(w.group == "masked", "run on the masked workloads only")
     require(not (w.soft_cap and w.bias), "run with one change to the scores only")
-    return _variants(train, functools.partial(_flex_setup, w))
+    return _variants(train, functools.partial(_flex_setup, w), compiles_when_called=True)

@@ -38,6 +38,7 @@ PEERS = {
     "cudnn": Peer(tables.CUDNN, peers_jax.cudnn, "jax", True),
     "fa3-jax": Peer("FA3 (JAX)", peers_jax.fa3, "flash_attn3_jax", True),
     "fa3-torch": Peer("FA3 (torch)", peers_torch.fa3, "fa3_fwd_interface", True),
+    "fa4": Peer("FA4", peers_torch.fa4, "flash_attn.cute", False),
     "fa2": Peer("FA2 (torch)", peers_torch.fa2, "torch", False),
     "flex": Peer("Flex", peers_torch.flex, "torch", False),
     "tokamax": Peer("tokamax", peers_jax.tokamax, "tokamax", False),
@@ -45,7 +46,7 @@ PEERS = {
 }
 _PACKAGES = (
     *("jax", "jax-sdpa", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
-    *("flash-attn3-jax", "fa3-fwd", "torch", "tokamax"),
+    *("flash-attn3-jax", "fa3-fwd", "flash-attn-4", "nvidia-cutlass-dsl", "torch", "tokamax"),
 )
 
 
@@ -92,15 +93,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # the package around it is missing too
+        return False
+
+
 def _installed_peers(names: Sequence[str]) -> list[Peer]:
     installed = []
     for name, peer in PEERS.items():
         if name in names or "all" in names:
-            if importlib.util.find_spec(peer.module):
+            if _is_installed(peer.module):
                 installed.append(peer)
             else:
                 print(f"Leaving out {peer.title}: {peer.module} is not installed.")
     return installed
+
+
+def _fill_caches(plan: measure.Plan) -> bool:
+    """Calls the variants that compile when called, and says whether they all ran."""
+    all_ran = True
+    for workload, passes in plan.items():
+        for name, contenders in passes.items():
+            for who, prepared in contenders.items():
+                # A refusal, or a failure to prepare, is for the timed run to record.
+                for variant in [] if prepared.exception() else prepared.result():
+                    if not variant.compiles_when_called:
+                        continue
+                    try:
+                        variant.bind(workloads.generator(workload)(0))()
+                    except Exception as error:
+                        print(f"{workload.name} {name}: {who} FAILED: {error!r}", flush=True)
+                        all_ran = False
+    return all_ran
 
 
 def _versions() -> dict[str, str]:
@@ -145,9 +171,10 @@ def main(arguments: Sequence[str]) -> int:
     start = time.monotonic()
     print(f"Compiling {len(chosen)} workloads for {', '.join(contenders)}.", flush=True)
     plan = measure.prepare(chosen, contenders, options.passes, [peer.module for peer in peers])
+    failed = options.compile_only and not _fill_caches(plan)
     print(f"Compiled in {time.monotonic() - start:.0f} s.", flush=True)
     if options.compile_only:
-        return 0
+        return int(failed)
 
     run: dict[str, Any] = {
         "format": tables.FORMAT,

@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 
 import jax_sdpa
-from benchmarks import contender, measure, peers_jax, report, run, tables, timing, workloads
+from benchmarks import (
+    contender,
+    measure,
+    peers_jax,
+    peers_torch,
+    report,
+    run,
+    tables,
+    timing,
+    workloads,
+)
 
 
 def tiny(name, group="masked", **fields):
@@ -200,6 +210,42 @@ def test_the_command_writes_results_and_fails_when_we_do(cheap_method, monkeypat
     assert saved["device"] == jax.devices()[0].device_kind
     assert saved["rows"][0]["results"]["jax_sdpa"] == {"failed": "RuntimeError: no kernel"}
     assert "| decode | fwd | failed | **1.0** |" in (tmp_path / "new" / "out.md").read_text()
+
+
+def test_fa4_refuses_only_what_it_lacks():
+    refused = set()
+    for workload in [*workloads.load(), CAPPED, tiny("wide", head_dim=512)]:
+        for name in workload.passes:
+            try:
+                peers_torch.fa4(workload, name == "train")
+            except contender.Unsupported:
+                refused.add((workload.name, name))
+    lacking = ("boolean-mask", "t5-bias", "triangle-384-d32", "wide")
+    assert refused == {("capped", "train"), *((x, y) for x in lacking for y in ("fwd", "train"))}
+
+
+def test_compile_only_calls_what_compiles_when_called(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    called = []
+
+    def peer(title, call, compiles_when_called, module="jax"):
+        variant = contender.Variant(lambda inputs: call, compiles_when_called=compiles_when_called)
+        return run.Peer(title, lambda workload, train: [variant], module, False)
+
+    peers = {
+        "broken": peer("Broken", lambda: 1 / 0, True),
+        "late": peer("Late", lambda: called.append("late"), True),
+        "early": peer("Early", lambda: called.append("early"), False),
+        "absent": peer("Absent", lambda: called.append("absent"), True, "no_such_package.part"),
+    }
+    monkeypatch.setattr(run, "PEERS", peers)
+    monkeypatch.setattr(run, "require_gpu", lambda: None)
+    monkeypatch.setattr(workloads, "load", lambda *selection: [DECODE])
+    assert run.main(["--compile-only", "--ours", "--peers", "all"]) == 1
+    assert called == ["late"]
+    printed = capsys.readouterr().out
+    assert "decode fwd: Broken FAILED: ZeroDivisionError" in printed
+    assert "Leaving out Absent" in printed
 
 
 @pytest.mark.parametrize(
