@@ -11,16 +11,21 @@ inline Array as_array(const xla::ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), {shape.begin(), shape.size()}};
 }
 
-inline std::vector<Tensor> make_tensors(const Program& program, xla::ffi::RemainingArgs operands,
-                                        xla::ffi::RemainingRets results) {
-  std::vector<Array> in(operands.size()), out(results.size());
-  for (size_t i = 0; i < in.size(); ++i) {
-    in[i] = as_array(operands.get<xla::ffi::AnyBuffer>(i).value());
+// The array of each of the program's buffers.
+inline std::vector<Array> arrays_of(const Program& program, xla::ffi::RemainingArgs operands,
+                                    xla::ffi::RemainingRets results) {
+  std::vector<Array> arrays;
+  arrays.reserve(program.buffers.size());
+  for (const Buffer& buffer : program.buffers) {
+    require(size_t(buffer.index) < (buffer.is_result ? results.size() : operands.size()),
+            "the call has fewer arrays than its description");
+    arrays.push_back(as_array(buffer.is_result
+                                  ? *results.get<xla::ffi::AnyBuffer>(buffer.index).value()
+                                  : operands.get<xla::ffi::AnyBuffer>(buffer.index).value()));
+    require(buffer.axes.size() == arrays.back().shape.size(),
+            "an array's rank differs from its description");
   }
-  for (size_t i = 0; i < out.size(); ++i) {
-    out[i] = as_array(*results.get<xla::ffi::AnyBuffer>(i).value());
-  }
-  return make_tensors(program, in, out);
+  return arrays;
 }
 
 }  // namespace sdpa::launcher

@@ -23,6 +23,7 @@ constexpr int kNoInterleave = 0;
 constexpr int kSwizzle128 = 3;
 constexpr int kPromoteL2By128 = 2;
 constexpr int kFillWithZeros = 0;
+constexpr int kRelaxedCapture = 2;
 
 void* find_symbol(const char* name) {
   static void* const library = [] {
@@ -82,6 +83,12 @@ struct Api {
   Entry<Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
         void**, void**>
       launch = "cuLaunchKernel";
+  Entry<Stream, int*> capture_status = "cuStreamIsCapturing";
+  Entry<int*> exchange_capture_mode = "cuThreadExchangeStreamCaptureMode";
+  Entry<char**, size_t> allocate = "cuMemAlloc_v2";
+  Entry<char**, size_t, Stream> allocate_in_order = "cuMemAllocAsync";
+  Entry<void*, Stream> release_in_order = "cuMemFreeAsync";
+  Entry<void*, const void*, size_t, Stream> copy = "cuMemcpyDtoDAsync_v2";
 };
 
 const Api& api() {
@@ -155,6 +162,36 @@ void launch(Function function, int blocks, int threads, int shared_bytes, Stream
             launcher::Parameters& parameters) {
   void* arguments[] = {parameters.bytes};
   api().launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr);
+}
+
+bool is_capturing(Stream stream) {
+  int status;
+  api().capture_status(stream, &status);
+  return status != 0;
+}
+
+char* allocate(size_t bytes, Stream stream) {
+  char* memory;
+  api().allocate_in_order(&memory, bytes, stream);
+  return memory;
+}
+
+void release(void* memory, Stream stream) { api().release_in_order.unchecked(memory, stream); }
+
+void copy(void* target, const void* source, size_t bytes, Stream stream) {
+  api().copy(target, source, bytes, stream);
+}
+
+char* allocate_while_capturing(size_t bytes) {
+  // The stricter modes refuse to allocate.
+  struct RelaxedCapture {
+    int mode = kRelaxedCapture;
+    RelaxedCapture() { api().exchange_capture_mode(&mode); }
+    ~RelaxedCapture() { api().exchange_capture_mode.unchecked(&mode); }
+  } relaxed;
+  char* memory;
+  api().allocate(&memory, bytes);
+  return memory;
 }
 
 }  // namespace sdpa::driver

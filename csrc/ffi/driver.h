@@ -47,4 +47,12 @@ void encode_map(const launcher::MapLayout& layout, TensorMap& map);
 void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream,
             launcher::Parameters& parameters);
 
+// Whether the stream's work is being recorded in a CUDA graph.
+bool is_capturing(Stream stream);
+// These three take effect in the stream's order. `release` never throws.
+char* allocate(size_t bytes, Stream stream);
+void release(void* memory, Stream stream);
+void copy(void* target, const void* source, size_t bytes, Stream stream);
+char* allocate_while_capturing(size_t bytes);
+
 }  // namespace sdpa::driver

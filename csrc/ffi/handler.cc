@@ -1,5 +1,6 @@
 #include "handler.h"
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -7,6 +8,7 @@
 
 #include "arrays.h"
 #include "driver.h"
+#include "staging.h"
 
 namespace sdpa::launcher {
 namespace {
@@ -18,11 +20,14 @@ struct LoadedKernel {
   driver::Card card;
 };
 
-// Every cubin that has run in this process. None is unloaded: a CUDA graph may still refer to it.
+std::atomic<int64_t> loads_while_executing;
+
+// Every cubin that has been loaded in this process. None is unloaded: a CUDA graph may still refer
+// to it.
 class KernelCache {
  public:
   // `context` must be current.
-  LoadedKernel get(const Kernel& kernel, driver::Context context) {
+  LoadedKernel get(const Kernel& kernel, driver::Context context, bool is_executing) {
     std::unique_lock lock(mutex_);
     auto entry = entries_.find(kernel.digest);
     if (entry == entries_.end()) {
@@ -36,6 +41,7 @@ class KernelCache {
     // Loading into a context may wait for its device, which may be waiting in a collective for
     // another device's thread, which may need the lock.
     lock.unlock();
+    loads_while_executing += is_executing;
     driver::Card card = driver::current_card();
     driver::Function function =
         driver::load_function(library, std::string(kernel.name).c_str(), card);
@@ -60,41 +66,75 @@ KernelCache& kernel_cache() {
   return *cache;
 }
 
-// XLA may record this into a CUDA graph, so it neither allocates on the device nor waits for it.
+ffi::Error failure(std::string_view subject, const std::exception& error) {
+  return ffi::Error::Internal("jax_sdpa cannot run " + std::string(subject) + ": " + error.what());
+}
+
+// XLA's initialize stage, which every device of a process finishes before any starts a program's
+// collectives. Loading takes a driver-wide lock and may wait for the device, so in the execute
+// stage it could deadlock with a device that is already in a collective.
+ffi::Error load(driver::Stream stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view,
+                std::string_view cubins) {
+  std::string_view subject = "a launch";
+  try {
+    driver::ContextScope scope(stream);
+    for (const Kernel& kernel : read_kernels(cubins)) {
+      subject = kernel.name;
+      kernel_cache().get(kernel, scope.context(), false);
+    }
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return failure(subject, error);
+  }
+}
+
+// XLA may record this into a CUDA graph, so it never waits for the device.
 ffi::Error run(driver::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                std::string_view description, std::string_view cubins) {
   std::string_view subject = "a launch";
   try {
     Program program = read_program(description);
     std::vector<Kernel> kernels = read_kernels(cubins);
-    std::vector<Tensor> tensors = make_tensors(program, operands, results);
+    std::vector<Array> arrays = arrays_of(program, operands, results);
     driver::ContextScope scope(stream);
+    Staging staging(program, arrays, scope, stream, description.data());
+    std::vector<Tensor> tensors = make_tensors(program, arrays);
     Parameters parameters;
     for (const Launch& launch : program.launches) {
       require(launch.kernel < std::ssize(kernels), "the call lacks one of its kernels");
       subject = kernels[launch.kernel].name;
-      LoadedKernel kernel = kernel_cache().get(kernels[launch.kernel], scope.context());
+      LoadedKernel kernel = kernel_cache().get(kernels[launch.kernel], scope.context(), true);
       int blocks = launch.blocks(kernel.card.multiprocessors);
       if (blocks == 0) continue;
       make_parameters(program, launch, tensors, driver::encode_map, parameters);
       driver::launch(kernel.function, blocks, launch.threads, launch.shared_bytes, stream,
                      parameters);
     }
+    staging.copy_results_back();
     return ffi::Error::Success();
   } catch (const std::exception& error) {
-    return ffi::Error::Internal("jax_sdpa cannot run " + std::string(subject) + ": " +
-                                error.what());
+    return failure(subject, error);
   }
 }
 
+template <ffi::ExecutionStage kStage>
+auto binding() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<driver::Stream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("program")
+      .template Attr<std::string_view>("kernels");
+}
+
 }  // namespace
+
+int64_t late_loads() { return loads_while_executing; }
+
 }  // namespace sdpa::launcher
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_sdpa_load_v1, sdpa::launcher::load,
+                              sdpa::launcher::binding<xla::ffi::ExecutionStage::kInitialize>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_sdpa_launch_v1, sdpa::launcher::run,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<sdpa::driver::Stream>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("program")
-                                  .Attr<std::string_view>("kernels"),
+                              sdpa::launcher::binding<xla::ffi::ExecutionStage::kExecute>(),
                               {xla::ffi::Traits::kCmdBufferCompatible});

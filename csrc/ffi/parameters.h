@@ -45,7 +45,6 @@ inline Tensor make_tensor(const Buffer& buffer, const Array& array) {
   int64_t sizes[kRoles], starts[kRoles] = {}, strides[kRoles] = {};
   for (int64_t& size : sizes) size = 1;
 
-  require(buffer.axes.size() == array.shape.size(), "an array's rank differs from its description");
   int64_t elements = 1, offset = 0;
   for (size_t i = array.shape.size(); i-- > 0;) {
     auto [role, start] = buffer.axes[i];
@@ -73,14 +72,11 @@ inline Tensor make_tensor(const Buffer& buffer, const Array& array) {
 }
 
 // The records of all the program's buffers.
-inline std::vector<Tensor> make_tensors(const Program& program, std::span<const Array> operands,
-                                        std::span<const Array> results) {
+inline std::vector<Tensor> make_tensors(const Program& program, std::span<const Array> arrays) {
   std::vector<Tensor> tensors;
-  tensors.reserve(program.buffers.size());
-  for (const Buffer& buffer : program.buffers) {
-    auto arrays = buffer.is_result ? results : operands;
-    require(buffer.index < std::ssize(arrays), "the call has fewer arrays than its description");
-    tensors.push_back(make_tensor(buffer, arrays[buffer.index]));
+  tensors.reserve(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    tensors.push_back(make_tensor(program.buffers[i], arrays[i]));
   }
   return tensors;
 }

@@ -35,13 +35,23 @@ def call(
             if operand in result_names
         },
     )
-    operands = [_checked(program, inputs, operand) for operand in operand_names]
+    given = {operand: _checked(program, inputs, operand) for operand in operand_names}
+    operands = [x if program.buffers[key].may_be_slice else _whole(x) for key, x in given.items()]
     # Under shard_map, every result varies over each mesh axis that any operand varies over.
     varying = frozenset().union(*map(_varying_axes, operands))
     outputs = function(
         *(_vary(x, varying) for x in operands), program=encode.encode_program(program), **attributes
     )
-    return {result: _vary(x, varying) for result, x in zip(result_names, outputs, strict=True)}
+    return {key: _vary(_whole(x), varying) for key, x in zip(result_names, outputs, strict=True)}
+
+
+def _whole(x: jax.Array) -> jax.Array:
+    """Keeps XLA from folding a slice or an update-slice of `x` into the call.
+
+    Folded, an operand can be misaligned and a result can lie on an operand. The launcher then has
+    to copy them, into memory outside XLA's pool. XLA looks through a barrier over a tuple.
+    """
+    return jax.lax.optimization_barrier(x)
 
 
 def _checked(program: Program, inputs: Mapping[str, jax.Array], name: str) -> jax.Array:

@@ -88,7 +88,11 @@ class Builder:
 
     def input(self, name: str, array: Shaped, axes: str) -> None:
         """Adds an array that has the batch axes and then `axes`."""
-        self.buffers[name] = Buffer(array.shape, array.dtype, self._letters + axes, is_input=True)
+        # Copying a layer of a stacked cache would take longer than attending to it.
+        may_be_slice = name in ("key", "value")
+        self.buffers[name] = Buffer(
+            array.shape, array.dtype, self._letters + axes, is_input=True, may_be_slice=may_be_slice
+        )
         self.inputs[name] = array
 
     def output(

@@ -49,6 +49,7 @@ class Buffer:
     start: tuple[int, ...] | None = None  # where the kernel's index 0 lies, for each axis
     is_input: bool = False
     is_output: bool = False  # an input that is also an output is updated in place
+    may_be_slice: bool = False  # whether XLA may hand over a part of a larger array as this input
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""XLA:GPU compiles the CUDA path for eight H100s, with no driver. test_processes.py runs this."""
+"""XLA:GPU compiles the CUDA path for H100s, with no driver. test_processes.py runs this."""
 
 import functools
 import pathlib
@@ -14,6 +14,8 @@ import jax_sdpa
 from jax_sdpa.cuda import compiler, ffi
 from tests.parallel import support
 from tests.parallel.support import collectives
+from tests.released import cases, test_promises
+from tests.runtime import placement
 
 CARD = (pathlib.Path(__file__).parent / "h100.txtpb").read_text()
 BOTH = P("data", None, "model")
@@ -149,3 +151,52 @@ def test_context_parallelism_keeps_heads_split(strategy, query):
     compiled = context_parallel(strategy, mesh=mesh, specs=specs)
     assert {operands[0] for operands in launches(compiled)} == {query}
     assert set(collectives(compiled)) == {"collective-permute"}
+
+
+def on_one_card(name, **options):
+    """The compiled text of one of the programs that slice their arrays."""
+    function, *shapes = placement.PROGRAMS[name]
+    attention = functools.partial(jax_sdpa.attention, implementation="cuda", **options)
+    card = jax.sharding.SingleDeviceSharding(devices()[0])
+    traced = jax.jit(functools.partial(function, attention), in_shardings=card).trace(*shapes)
+    return traced.lower(lowering_platforms=("cuda",)).compile().as_text()
+
+
+def folded_into_launches(text):
+    """The slices and update-slices that share a fusion with one of our calls."""
+    fusions = re.findall(r"^%dynamic-slice-fusion.*?^}", text, re.MULTILINE | re.DOTALL)
+    ours = "".join(x for x in fusions if ffi.TARGET_NAME in x)
+    return re.findall(r" ((?:dynamic-)?(?:update-)?slice)\(", ours)
+
+
+@pytest.mark.parametrize("kernel", ["sm90", "sm80"])
+@pytest.mark.parametrize("name", [x for x in placement.PROGRAMS if "over" in x])
+def test_no_result_is_written_into_a_larger_array(name, kernel):
+    text = on_one_card(name, config=jax_sdpa.Config(kernel=kernel))
+    assert "dynamic-update-slice" not in folded_into_launches(text)
+
+
+@pytest.mark.parametrize("name", ["cut-bias", "cut-query-and-cotangent"])
+def test_only_keys_and_values_are_read_from_a_larger_array(name):
+    assert not folded_into_launches(on_one_card(name))
+
+
+def test_a_layer_of_a_stacked_cache_is_not_copied():
+    text = on_one_card("stacked-cache")
+    if jax.__version_info__ < (0, 11, 2):  # XLA folds no slices yet
+        assert not folded_into_launches(text)
+        return
+    assert sorted(folded_into_launches(text)) == ["dynamic-slice"] * 2 + ["slice"] * 2
+    assert not re.search(r"= bf16\[\S*4096\S* (copy|fusion)\(", text)
+
+
+@pytest.mark.parametrize("release", cases.RELEASES)
+@pytest.mark.parametrize("name", cases.PARTITIONS)
+def test_stored_call_on_auto_axes_compiles(release, name):
+    exported = test_promises.load(release, f"partition-{name}-cuda")
+    mesh = support.make_mesh("AA", devices(), data=2, model=2)
+    arrays, _ = support.split_call(cases.PARTITIONS[name])
+    shardings = {x: jax.NamedSharding(mesh, support.spec_of(x, cases.SPECS)) for x in arrays}
+    traced = jax.jit(exported.call, in_shardings=(shardings,)).trace(arrays)
+    compiled = traced.lower(lowering_platforms=("cuda",)).compile()
+    assert [operands[0] for operands in launches(compiled)] == ["bf16[1,80,2,64]"] * 2

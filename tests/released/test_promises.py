@@ -8,6 +8,8 @@ import lzma
 import shutil
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_sdpa
@@ -52,6 +54,24 @@ def test_stored_launch_runs(release, name):
         arrays = {key: x for key, x in arrays.items() if not key.startswith("d_")}
     results = load(release, f"launch-{name}").call(arrays)
     harness.assert_accurate(jax.device_get(results), **arrays, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_stored_launch_whose_result_lands_on_its_keys(release):
+    x = jnp.asarray(harness.normal((4, 8192, 8, 64)))
+    alone = jax_sdpa.attention(x[1][..., ::-1] * 3, x[1], x[1])
+    results = jax.jit(load(release, "launch-overlap").call)(x)
+    np.testing.assert_allclose(np.float32(results[1]), np.float32(alone), atol=0.04)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_stored_launch_on_misaligned_arrays(release):
+    flat = harness.normal((60000,))
+    query, key = (flat[start : start + 200 * 4 * 64].reshape(1, 200, 4, 64) for start in (1, 3))
+    out = jax.jit(load(release, "launch-misaligned").call)(flat)
+    harness.assert_accurate({"out": out}, query=query, key=key, value=key)
 
 
 @pytest.mark.emulator

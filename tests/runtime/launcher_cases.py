@@ -37,8 +37,10 @@ driver.mock_take_events.restype = ctypes.c_char_p
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-handler = device.native().handlers()[ffi.TARGET_NAME]
-driver.mock_wrap(ctypes.c_void_p(capsule_pointer(handler, None)))
+stages = device.native().handlers()[ffi.TARGET_NAME]
+driver.mock_wrap(
+    *(ctypes.c_void_p(capsule_pointer(stages[x], None)) for x in ("initialize", "execute"))
+)
 driver.mock_record_parameters(ctypes.c_size_t(1024))
 jax.config.update("jax_num_cpu_devices", 4)
 jax.devices()
@@ -201,6 +203,64 @@ def test_a_cubin_loads_once_for_all_shapes_devices_and_threads():
     assert [event["name"] for event in events if event["call"] == "load"] == ["shared_by_all"]
     grids = sorted((event["device"], event["grid"][0]) for event in launches(events))
     assert grids == [(ordinal, 100 + ordinal) for ordinal in range(4) for _ in range(10)]
+
+
+def test_kernels_are_loaded_before_the_execute_stage():
+    jax.jit(traced(Program({"out": OUT}, (launch("early"), launch("earlier")))))({})["out"].item()
+    assert [event["call"] for event in take_events()] == ["load", "load", "launch", "launch"]
+    assert device.native().late_loads() == 0
+
+
+ARENA = 1 << 20  # the mock never follows an address
+
+
+def placed(operand, result, *, axes="rc", capturing=False, runs=1):
+    """The events of a call whose arrays of 128 bytes start at these offsets."""
+    array = Buffer((4, 8), jnp.float32, axes)
+    buffers = {
+        "x": dataclasses.replace(array, is_input=True),
+        "out": dataclasses.replace(array, is_output=True),
+    }
+    program = Program(buffers, (launch(tensors=("x", "out")),))
+    function = jax.jit(traced(program))
+    driver.mock_capture(capturing)
+    driver.mock_place(*map(ctypes.c_int64, (ARENA, operand, result)))
+    try:
+        for _ in range(runs):
+            jax.block_until_ready(function(zeros(program)))
+    finally:
+        driver.mock_capture(False)
+        driver.mock_place(None, 0, 0)
+    return [event for event in take_events() if event["call"] != "load"]
+
+
+@pytest.mark.parametrize(
+    ("operand", "result", "axes"), [(0, 128, "rc"), (128, 0, "rc"), (16, 256, "rc"), (4, 260, "0r")]
+)
+def test_well_placed_arrays_are_used_where_they_are(operand, result, axes):
+    (event,) = placed(operand, result, axes=axes)
+    assert record(event, TENSOR)["data"] == ARENA + operand
+
+
+@pytest.mark.parametrize(("operand", "result"), [(0, 0), (0, 112), (112, 0), (4, 256)])
+def test_overwritten_or_misaligned_operand_is_read_from_a_copy(operand, result):
+    events = placed(operand, result)
+    assert [event["call"] for event in events] == ["allocate", "copy", "launch", "free"]
+    _, copy, launched, _ = events
+    assert (copy["from"], copy["bytes"], copy["to"] % 16) == (ARENA + operand, 128, 0)
+    assert record(launched, TENSOR)["data"] == copy["to"]
+    assert record(launched, TENSOR, TENSOR.itemsize)["data"] == ARENA + result
+
+
+def test_misaligned_result_is_written_through_a_copy():
+    _, there, launched, back, _ = placed(0, 264)
+    assert record(launched, TENSOR, TENSOR.itemsize)["data"] == there["to"] == back["from"]
+    assert there["from"] == back["to"] == ARENA + 264
+
+
+def test_a_graph_keeps_the_memory_of_its_copies():
+    calls = [event["call"] for event in placed(4, 256, capturing=True, runs=2)]
+    assert calls == ["allocate", "copy", "launch", "copy", "launch"]
 
 
 def test_results_vary_over_the_operands_mesh_axes():

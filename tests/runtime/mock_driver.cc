@@ -1,6 +1,7 @@
 // Stands in for libcuda.so.1. It checks its arguments as the driver's manual says, and writes each
 // call down as a line of JSON. `mock_handler` lets XLA's CPU back end call the real FFI handler.
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -27,7 +28,12 @@ struct Function {
 std::mutex mutex;
 std::string events;
 size_t parameter_bytes = 0;
-XLA_FFI_Handler* real_handler = nullptr;
+XLA_FFI_Handler *initialize = nullptr, *execute = nullptr;
+bool is_capturing = false;
+// Applied to the next calls: the first operand and the first result start this far into `arena`.
+char* arena = nullptr;
+int64_t operand_offset, result_offset;
+thread_local int capture_mode = 0;
 thread_local std::vector<Handle> contexts;
 thread_local Handle next_stream = 1;
 
@@ -50,7 +56,13 @@ std::string list(const T* values, size_t count) {
 
 extern "C" {
 
-void mock_wrap(XLA_FFI_Handler* handler) { real_handler = handler; }
+void mock_wrap(XLA_FFI_Handler* first, XLA_FFI_Handler* second) {
+  initialize = first, execute = second;
+}
+void mock_capture(bool on) { is_capturing = on; }
+void mock_place(char* memory, int64_t operand, int64_t result) {
+  arena = memory, operand_offset = operand, result_offset = result;
+}
 void mock_record_parameters(size_t bytes) { parameter_bytes = bytes; }
 
 const char* mock_take_events() {
@@ -75,7 +87,18 @@ XLA_FFI_Error* mock_handler(XLA_FFI_CallFrame* frame) {
     args->stream = reinterpret_cast<void*>(next_stream);
     return nullptr;
   };
-  XLA_FFI_Error* error = real_handler(&copy);
+  XLA_FFI_Error* error = nullptr;
+  // XLA's CPU back end has no initialize stage.
+  if (frame->extension_start == nullptr) {
+    if (arena) {
+      static_cast<XLA_FFI_Buffer*>(frame->args.args[0])->data = arena + operand_offset;
+      static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0])->data = arena + result_offset;
+    }
+    copy.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+    error = initialize(&copy);
+    copy.stage = frame->stage;
+  }
+  if (!error) error = execute(&copy);
   if (!contexts.empty()) record(R"({"call":"context left current"})");
   if (auto* query = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)) {
     record(R"({"call":"metadata","traits":)", query->metadata->traits, "}");
@@ -107,6 +130,29 @@ int cuCtxPopCurrent_v2(Handle* context) {
 
 int cuCtxGetDevice(int* device) {
   return contexts.empty() ? kInvalidContext : (*device = contexts.back() - 1, 0);
+}
+
+int cuStreamIsCapturing(Handle, int* status) { return *status = is_capturing, 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+
+int cuMemAlloc_v2(void** memory, size_t bytes) {
+  if (is_capturing && capture_mode != 2) return kInvalidValue;
+  record(R"({"call":"allocate"})");
+  return *memory = std::aligned_alloc(256, bytes), 0;
+}
+
+int cuMemAllocAsync(void** memory, size_t bytes, Handle) {
+  return is_capturing ? kInvalidValue : cuMemAlloc_v2(memory, bytes);
+}
+
+int cuMemFreeAsync(void* memory, Handle) {
+  record(R"({"call":"free"})");
+  return std::free(memory), 0;
+}
+
+int cuMemcpyDtoDAsync_v2(intptr_t target, intptr_t source, size_t bytes, Handle) {
+  record(R"({"call":"copy","to":)", target, R"(,"from":)", source, R"(,"bytes":)", bytes, "}");
+  return 0;
 }
 
 // A cubin here is "cubin of " and its kernel's name.

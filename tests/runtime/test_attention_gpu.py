@@ -89,3 +89,22 @@ def test_a_variant_compiles_in_under_five_seconds(arguments):
             start = time.process_time()  # other tests share the cores
             compiler.compile_kernel(kernel, target)
             assert time.process_time() - start < 5, kernel.name
+
+
+@pytest.mark.parametrize(("graph_size", "head_dim"), [(1, 24), (1000, 40)])
+def test_every_kernel_is_loaded_before_the_execute_stage(graph_size, head_dim):
+    """In loops, branches and fusions too. No other test has loaded these head dims' kernels."""
+    train = Call({"is_causal": True, "logits_soft_cap": 3.0}).train
+
+    def step(total, layer):
+        def short():
+            return train(jax.tree.map(lambda x: x[:, :1], layer))[0].sum()
+
+        return total + jax.lax.cond(total > 0, short, lambda: train(layer)[1][0]["key"].sum()), None
+
+    def run(layers):
+        return jax.lax.scan(step, jnp.bfloat16(1), layers)[0]
+
+    options = {"xla_gpu_graph_min_graph_size": graph_size}
+    assert jnp.isfinite(jax.jit(run, compiler_options=options)(inputs(256, B=(3, 2), H=head_dim)))
+    assert device.native().late_loads() == 0
