@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_sdpa import autodiff
@@ -106,4 +107,5 @@ def _attention(problem: Problem, return_residual: bool, arguments: Arguments) ->
     if not return_residual:
         return out
     axes = problem.residual_axes(residual.ndim - 2)
+    residual = residual.astype(jnp.float32)
     return out, residual.squeeze([i for i, axis in enumerate(axes) if axis < added])

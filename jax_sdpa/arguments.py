@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa import checks, dropout
-from jax_sdpa.problem import Operands, Problem, Shaped
+from jax_sdpa import band, checks, dropout
+from jax_sdpa.problem import Operands, Problem, Shaped, accumulator_dtype
 
 
 class Arguments(NamedTuple):
@@ -19,7 +19,7 @@ class Arguments(NamedTuple):
     mask: Shaped = None
     scale: Shaped = None
     query_offset: Shaped = None
-    window: tuple[Shaped, Shaped] | None = None  # only where a bound is traced
+    window: tuple[Shaped, Shaped] | None = None  # the traced bounds, if either is
     query_lengths: Shaped = None
     key_lengths: Shaped = None
     query_segments: Shaped = None
@@ -57,33 +57,39 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
         return padded(x, rank)
 
     query = padded(a.query, 3)
+    wide = accumulator_dtype(query.dtype)
     query_segments, key_segments = _narrow_segments(a.query_segments, a.key_segments)
     is_wide_float = a.bias is not None and a.bias.dtype.name in checks.FLOATS
     operands = Operands(
         query=query,
         key=padded(a.key, 4 if paged else 3),
         value=padded(a.value, 4 if paged else 3),
-        bias=padded(a.bias, 3, None if is_wide_float else jnp.float32),
+        bias=padded(a.bias, 3, None if is_wide_float else wide),
         mask=padded(a.mask, 3),
-        scale=None if a.scale is None else padded(a.scale.reshape(()), 0, jnp.float32),
+        scale=None if a.scale is None else padded(a.scale.reshape(()), 0, wide),
         query_offset=counts(a.query_offset),
         query_lengths=counts(a.query_lengths),
         key_lengths=counts(a.key_lengths),
         query_segments=padded(query_segments, 1, jnp.int32),
         key_segments=padded(key_segments, 1, jnp.int32),
-        sinks=padded(a.sinks, 1, jnp.float32),
+        sinks=padded(a.sinks, 1, wide),
         page_table=counts(a.page_table, 1),
-        residual_out=a.residual_out,
+        residual_out=None if a.residual_out is None else a.residual_out.astype(wide),
     )
     if a.dropout_key is not None:
         seeds = dropout.make_seeds(a.dropout_key, query.shape[:-3], query.shape[-2])
         operands = operands._replace(dropout_seeds=seeds)
     if a.residual_out is not None and a.query.ndim == 3:
-        buffer = jnp.expand_dims(a.residual_out, problem.residual_layout.index("B"))
+        buffer = jnp.expand_dims(operands.residual_out, problem.residual_layout.index("B"))
         operands = operands._replace(residual_out=buffer)
+    if paged:
+        operands = _at_sequence_ends(operands)
     if a.window is not None:
-        operands = operands._replace(mask=_with_window(problem, operands, *a.window))
-    return _at_sequence_ends(operands) if paged else operands
+        offset = operands.query_offset
+        if offset is None:
+            offset = jnp.zeros((1,) * batch_rank, jnp.int32)
+        operands = operands._replace(band=band.of_window(*a.window, problem.query_offset, offset))
+    return operands
 
 
 def abstract_operands(problem: Problem, arguments: Arguments) -> Operands:
@@ -105,16 +111,6 @@ def _narrow_segments(query_ids: Shaped, key_ids: Shaped) -> tuple[Shaped, Shaped
     )
     ranks = rank(known, query_ids)
     return jnp.where(count(known, query_ids) > ranks, ranks, -1), rank(known, key_ids)
-
-
-def _with_window(problem: Problem, operands: Operands, left: Shaped, right: Shaped) -> jax.Array:
-    """The mask with a traced window in it. Back ends take only static windows."""
-    offset = 0 if operands.query_offset is None else operands.query_offset[..., None, None, None]
-    rows = jnp.arange(operands.query.shape[-3])[:, None] + problem.query_offset
-    ahead = jnp.arange(operands.key.shape[-3]) - rows
-    ahead = ahead.reshape(padded_shape(ahead, operands.query.ndim)) - offset
-    inside = (-ahead <= left) & (ahead <= right)
-    return inside if operands.mask is None else inside & operands.mask
 
 
 def _at_sequence_ends(operands: Operands) -> Operands:

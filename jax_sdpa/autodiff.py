@@ -63,12 +63,21 @@ def _attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]
 
 def _forward_rule(problem: Problem, primals: Operands) -> tuple[Any, _Saved]:
     operands = custom_vjp_primal_tree_values(primals)
-    out, *rows = primitives.forward(problem, operands)
-    out_name, residual_name = CHECKPOINT_NAMES
-    results = Results(checkpoint_name(out, out_name), *checkpoint_name(rows, residual_name))
+    results = named_for_checkpoints(primitives.forward(before_backward(problem), operands))
     bias_gradient = primals.bias is not None and primals.bias.perturbed
     # Keeping residual_out alive would stop the forward pass from updating it in place.
     return results[:2], _Saved(operands._replace(residual_out=None), results, bias_gradient)
+
+
+def before_backward(problem: Problem) -> Problem:
+    """The problem of a forward pass whose results a backward pass will read."""
+    return dataclasses.replace(problem, keeps_residual_error=True)
+
+
+def named_for_checkpoints(results: Results) -> Results:
+    out, *rows = results
+    out_name, residual_name = CHECKPOINT_NAMES
+    return Results(checkpoint_name(out, out_name), *checkpoint_name(rows, residual_name))
 
 
 def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Operands]:

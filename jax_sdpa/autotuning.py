@@ -23,7 +23,8 @@ def autotune(*args: Any, **kwargs: Any) -> Config:
     data, for a mask or segment ids that hide nothing, or for several lengths in turn. Give the
     shapes that one device gets.
 
-    Where the call takes the XLA path, this warns and gives `config` back.
+    Where the call takes the XLA path, or the job has several processes, this warns
+    and gives `config` back.
 
     Raises:
       TypeError, ValueError: As `attention` does, or an array is spread over several devices.
@@ -34,15 +35,22 @@ def autotune(*args: Any, **kwargs: Any) -> Config:
     device = device_of(arguments)
 
     def tune(backend: Any) -> Config:
-        from jax_sdpa.cuda import tuner
+        from jax_sdpa.cuda import tuner, winners
 
+        if not winners.is_in_use():
+            return skip(
+                "each process of this job would find its own winner, and all must compile the same "
+                "program. Tune in a single process, and give every process that Config",
+                False,
+                stacklevel=5,
+            )
         with jax.core.eval_context(), jax.default_device(device):
             config = tuner.tune(problem, arguments, backend.available_target())
         api.forget_compiled()
         return config
 
-    def skip(reason: str, _: bool) -> Config:
-        warnings.warn(f"jax_sdpa has nothing to tune: {reason}", RuntimeWarning, stacklevel=4)
+    def skip(reason: str, _: bool, stacklevel: int = 4) -> Config:
+        warnings.warn(f"jax_sdpa has nothing to tune: {reason}", RuntimeWarning, stacklevel)
         return problem.config
 
     return lowering.choose(problem, operands, platform_of(device), tune, skip)

@@ -1,6 +1,5 @@
 """Checks of single arguments. Every error names the argument, what came and what was expected."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -104,7 +103,9 @@ def number(name: str, x: Any) -> float:
         if x.size != 1:
             raise ValueError(f"{name} must be a single number, got {describe(x)}")
         x = x.item()
-    if math.isnan(x):
+    if isinstance(x, np.generic):
+        x = x.item()  # NumPy's own arithmetic would wrap
+    if x != x:
         raise ValueError(f"{name} must be a number, got nan")
     return x
 

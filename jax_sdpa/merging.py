@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_sdpa import checks
 from jax_sdpa.checks import describe
-from jax_sdpa.problem import Shaped
+from jax_sdpa.problem import Results, Shaped, accumulator_dtype
 
 
 def merge(
@@ -38,7 +38,7 @@ def merge(
             'residuals must have the "BTN" layout: the shape of outputs without its last axis. '
             f"Got outputs {describe(outs[0])} and residuals {describe(rows[0])}"
         )
-    return _merge(outs, rows)
+    return _merge([Results(*part) for part in zip(outs, rows, strict=True)])
 
 
 def _check_parts(name: str, parts: Any) -> list[Shaped]:
@@ -53,19 +53,32 @@ def _check_parts(name: str, parts: Any) -> list[Shaped]:
 
 
 @jax.jit
-def _merge(outputs: list[jax.Array], residuals: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    dtype = jnp.result_type(*outputs)
-    wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
-    residuals = [x.astype(wide) for x in residuals]
+def _merge(parts: list[Results]) -> tuple[jax.Array, jax.Array]:
+    out, residual, _ = merge_results(parts)
+    return out, residual.astype(jnp.float32)
+
+
+def merge_results(parts: Sequence[Results]) -> Results:
+    """`merge` on a back end's results. It has a residual error if they all have one."""
+    dtype = jnp.result_type(*(part.out for part in parts))
+    wide = accumulator_dtype(dtype)
+    residuals = [part.residual.astype(wide) for part in parts]
     largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
     empty = largest == -jnp.inf
     largest = jnp.where(empty, 0, largest)
-    weights = [jnp.exp(x - largest) for x in residuals]
+    exponents = [x - largest for x in residuals]
+    has_errors = all(part.residual_error is not None for part in parts)
+    if has_errors:
+        exponents = [x + part.residual_error for x, part in zip(exponents, parts, strict=True)]
+    weights = [jnp.exp(x) for x in exponents]
     total = jnp.where(empty, 1, sum(weights))
     out = sum(
-        (weight / total)[..., None] * jnp.where(residual[..., None] == -jnp.inf, 0, x.astype(wide))
-        for x, residual, weight in zip(outputs, residuals, weights, strict=True)
+        (weight / total)[..., None] * jnp.where(x[..., None] == -jnp.inf, 0, part.out.astype(wide))
+        for part, x, weight in zip(parts, residuals, weights, strict=True)
     )
-    out = jnp.where(empty[..., None], 0, out)
-    residual = jnp.where(empty, -jnp.inf, largest + jnp.log(total))
-    return out.astype(dtype), residual.astype(jnp.float32)
+    residual = largest + jnp.log(total)
+    return Results(
+        jnp.where(empty[..., None], 0, out).astype(dtype),
+        jnp.where(empty, -jnp.inf, residual),
+        (largest - residual) + jnp.log(total) if has_errors else None,
+    )

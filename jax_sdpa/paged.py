@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_sdpa import autodiff, checks, primitives, validation
@@ -37,8 +38,8 @@ def paged_attention(
       query: [B, T, N, H].
       key_pages: [P, page_size, K, H].
       value_pages: [P, page_size, K, V].
-      page_table: Ints [B, max_pages]: each sequence's pages, in order. Entries past its length
-        are never used.
+      page_table: Ints [B, max_pages]: each sequence's pages, in order. Entries past its length,
+        or wholly behind the window, are never used.
       key_value_seq_lengths: Ints [B]: each sequence's length, its T queries included.
 
     Returns:
@@ -88,8 +89,6 @@ def check_paged_call(
     problem, arguments = validation.check_call(
         query, key, value, is_causal=True, key_value_seq_lengths=key_value_seq_lengths, **options
     )
-    if arguments.window is not None:
-        raise TypeError("local_window_size must be known while tracing, got a traced bound")
     return problem, arguments._replace(key=keys, value=values, page_table=table)
 
 
@@ -99,4 +98,4 @@ def _paged_attention(problem: Problem, return_residual: bool, arguments: Argumen
     out, residual, _ = primitives.forward(problem, operands)
     if arguments.query.ndim == 3:
         out, residual = out[0], residual[0]
-    return (out, residual) if return_residual else out
+    return (out, residual.astype(jnp.float32)) if return_residual else out

@@ -1,6 +1,6 @@
 """A validated call, in the one form that every back end takes.
 
-A back end is two traceable functions:
+Below, "wide" is `accumulator_dtype` of the query's dtype. A back end is two traceable functions:
 
     forward(problem, operands) -> Results
     backward(problem, operands, results, d_out, d_residual) -> Gradients
@@ -22,6 +22,14 @@ from jax_sdpa.config import Config
 # An array, or only its shape and dtype where a call is planned and not run.
 Shaped = Any
 
+# Beyond any axis's end, yet twice this fits an int32.
+FAR = 2**30 - 1
+
+
+def accumulator_dtype(dtype: Any) -> Any:
+    """What sums, residuals and row statistics are kept in, for inputs of this dtype."""
+    return jnp.promote_types(dtype, jnp.float32)
+
 
 class Operands(NamedTuple):
     """The arrays of a call. An absent feature is None."""
@@ -31,25 +39,26 @@ class Operands(NamedTuple):
     value: Shaped  # [*b, S, K, V]; with a page table [*b, P, page_size, K, V]
     bias: Shaped = None  # float [*b, N or 1, T or 1, S or 1]
     mask: Shaped = None  # bool [*b, N or 1, T or 1, S or 1]
-    scale: Shaped = None  # float32 [*b]; present exactly when Problem.scale is None
+    scale: Shaped = None  # wide [*b]; present exactly when Problem.scale is None
     query_offset: Shaped = None  # int32 [*b], added to Problem.query_offset
     query_lengths: Shaped = None  # int32 [*b], any value: back ends clamp
     key_lengths: Shaped = None  # int32 [*b], any value: back ends clamp
     query_segments: Shaped = None  # int32 [*b, T]
     key_segments: Shaped = None  # int32 [*b, S]
-    sinks: Shaped = None  # float32 [*b, N]
+    sinks: Shaped = None  # wide [*b, N]
     dropout_seeds: Shaped = None  # uint32 [*b, N, 2]
     page_table: Shaped = None  # int32 [*b, max_pages], any value: back ends clamp
-    residual_out: Shaped = None  # float32, axes as Results.residual, never broadcast
+    residual_out: Shaped = None  # wide, axes as Results.residual, never broadcast
+    band: Shaped = None  # int32 [*b, 2]: row i also needs band[0] <= j - i <= band[1] to see key j
 
 
 class Results(NamedTuple):
     """What the forward pass gives."""
 
     out: Shaped  # [*b, T, N, V]
-    residual: Shaped  # float32, axes in Problem.residual_axes order; all of residual_out if given
-    # float32 [*b, T, N], with a bias only: the true logsumexp minus the float32 one. A huge bias
-    # absorbs log(sum), and without this the backward's probabilities would not add up to 1.
+    residual: Shaped  # wide, axes in Problem.residual_axes order; all of residual_out if given
+    # wide [*b, T, N], with Problem.keeps_residual_error: what rounding the residual lost. A huge
+    # logit absorbs log(sum), and without this the backward's probabilities would not add up to 1.
     residual_error: Shaped = None
 
 
@@ -61,8 +70,8 @@ class Gradients(NamedTuple):
     value: Shaped
     # With Problem.bias_gradient: the bias's dtype and shape, but full size on the mapped axes.
     bias: Shaped = None
-    scale: Shaped = None  # float32 [*b], with a scale operand
-    sinks: Shaped = None  # float32 [*b, N], with sinks
+    scale: Shaped = None  # wide [*b], with a scale operand
+    sinks: Shaped = None  # wide [*b, N], with sinks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +80,7 @@ class Problem:
 
     scale: float | None
     # Row i sees key j when -window_left <= j - (i + query_offset) <= window_right. None is no
-    # bound, and a causal call has window_right <= 0.
+    # bound, and a causal call has window_right <= 0. Any of the three may be beyond int32.
     window_left: int | None = None
     window_right: int | None = None
     query_offset: int = 0
@@ -87,6 +96,8 @@ class Problem:
     full_precision: bool = False
     implementation: str | None = None  # None, "cuda" or "xla"
     config: Config = dataclasses.field(default_factory=Config)
+    keeps_residual_error: bool = False  # whether a backward pass will follow
+    spare_multiprocessors: int = 0  # left free for a collective that runs beside the call
 
     def residual_axes(self, batch_rank: int) -> tuple[int, ...]:
         """For each axis of the residual, which axis of [*b, T, N] it is."""

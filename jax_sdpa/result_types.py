@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_sdpa.problem import Gradients, Operands, Problem, Results, Sizes
+from jax_sdpa.problem import Gradients, Operands, Problem, Results, Sizes, accumulator_dtype
 
 Aval = Any
 
@@ -16,16 +16,16 @@ def forward_types(problem: Problem, operands: Operands) -> Results:
     sizes = Sizes.of(operands)
     rows = (*sizes.batch, sizes.queries, sizes.heads)
     spec = (*_batch_spec(operands, operands.query), *operands.query.sharding.spec[-3:-1])
-    make = _TypeMaker(operands)
+    make, wide = _TypeMaker(operands), accumulator_dtype(operands.query.dtype)
     axes = problem.residual_axes(len(sizes.batch))
     if operands.residual_out is None:
-        residual = make([rows[i] for i in axes], jnp.float32, [spec[i] for i in axes])
+        residual = make([rows[i] for i in axes], wide, [spec[i] for i in axes])
     else:
         residual = make.like(operands.residual_out)
     return Results(
         out=make((*rows, sizes.value_dim), operands.query.dtype, (*spec, None)),
         residual=residual,
-        residual_error=None if operands.bias is None else make(rows, jnp.float32, spec),
+        residual_error=make(rows, wide, spec) if problem.keeps_residual_error else None,
     )
 
 

@@ -12,13 +12,17 @@ from jax_sdpa import checks
 from jax_sdpa.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.checks import describe
 from jax_sdpa.config import Config
-from jax_sdpa.problem import Problem, Shaped, Sizes
+from jax_sdpa.problem import FAR, Problem, Shaped, Sizes, accumulator_dtype
 
-# No axis is this long, so a wider window hides nothing.
-_FAR = 2**30
 _IMPLEMENTATIONS = {None: None, "cuda": "cuda", "cudnn": "cuda", "xla": "xla"}
 _LAYOUTS = ("BTN", "BNT", "TBN", "TNB", "NBT", "NTB")
-_REDUCED_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
+# The values of jax_default_matmul_precision that TF32 satisfies.
+_REDUCED_PRECISIONS = (
+    *(None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"),
+    *("BF16_BF16_F32", "BF16_BF16_BF16", "F16_F16_F32", "F16_F16_F16"),
+    *("ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"),
+    *("ANY_F8_ANY_F8_ANY", "ANY_F8_ANY_F8_ANY_FAST_ACCUM"),
+)
 
 
 def check_call(
@@ -49,15 +53,16 @@ def check_call(
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
     query, key, value = check_dtypes(query=query, key=key, value=value)
     sizes = _check_shapes(query, key, value)
-    static_scale, scale = _check_scale(scale, sizes.head_dim)
+    wide = jnp.finfo(accumulator_dtype(checks.dtype_of(query)))
+    static_scale, scale = _check_scale(scale, sizes.head_dim, wide)
     static_offset, query_offset = _check_offset(query_offset, sizes)
     left, right, traced_window = _check_window(local_window_size)
     if checks.flag("is_causal", is_causal):
         right = min(right, 0)
     if left == right == math.inf and traced_window is None:
         static_offset, query_offset = 0, None
-    elif abs(static_offset) > _FAR and traced_window is None:
-        left, right, static_offset = left - static_offset, right + static_offset, 0
+    # How far from key 0 a query or a key can be.
+    horizon = FAR + (abs(static_offset) if query_offset is None else 2**31)
     dropout_rate, dropout_key = _check_dropout(dropout_rate, dropout_key)
     query_segments, key_segments = _check_segments(segment_ids, query, sizes)
     if not isinstance(residual_layout, str) or residual_layout not in _LAYOUTS:
@@ -69,10 +74,10 @@ def check_call(
     )
     problem = Problem(
         scale=static_scale,
-        window_left=_bound(left),
-        window_right=_bound(right),
-        query_offset=max(-_FAR, min(static_offset, _FAR)),
-        soft_cap=_check_soft_cap(logits_soft_cap),
+        window_left=_bound(left, horizon),
+        window_right=_bound(right, horizon),
+        query_offset=static_offset,
+        soft_cap=_check_soft_cap(logits_soft_cap, wide),
         dropout_rate=dropout_rate,
         residual_layout=residual_layout,
         residual_start=residual_start,
@@ -140,17 +145,24 @@ def _check_shapes(query: Shaped, key: Shaped, value: Shaped) -> Sizes:
             "value must have key's shape on all axes but the last, got "
             f"key {describe(key)} and value {describe(value)}"
         )
+    for name, x, count, what, most in (
+        ("query", query, math.prod(batch), "batch entries", checks.INT32.max),
+        ("query", query, queries, "tokens", FAR),
+        ("key", key, keys, "tokens", FAR),
+    ):
+        if isinstance(count, int) and count > most:
+            raise ValueError(f"{name} may have at most {most} {what}, got {describe(x)}")
     return Sizes(tuple(batch), queries, keys, heads, key_heads, head_dim, value_dim)
 
 
-def _check_scale(scale: Any, head_dim: int) -> tuple[float | None, Shaped]:
+def _check_scale(scale: Any, head_dim: int, limits: Any) -> tuple[float | None, Shaped]:
     if scale is None:
         return 1 / math.sqrt(max(head_dim, 1)), None
     if not checks.is_on_device(scale):
-        static = float(checks.number("scale", scale))
-        if math.isinf(static):
-            raise ValueError(f"scale must be finite, got {static}")
-        return static, None
+        static = checks.number("scale", scale)
+        if abs(static) > float(limits.max):
+            raise ValueError(f"scale must be finite in {limits.dtype}, got {static}")
+        return float(static), None
     if math.prod(scale.shape) != 1:
         raise ValueError(f"scale must be a single number, got {describe(scale)}")
     return None, checks.reals("scale", scale)
@@ -163,7 +175,7 @@ def _check_offset(offset: Any, sizes: Sizes) -> tuple[int, Shaped]:
 
 
 def _check_window(window: Any) -> tuple[float, float, tuple[Shaped, Shaped] | None]:
-    """The static left and right bounds, and the pair of bounds if either is traced."""
+    """The static left and right bounds, and the traced ones if there are any."""
     name = "local_window_size"
     if window is None:
         return math.inf, math.inf, None
@@ -171,15 +183,19 @@ def _check_window(window: Any) -> tuple[float, float, tuple[Shaped, Shaped] | No
         window = (window, window)
     if isinstance(window, str) or not hasattr(window, "__len__") or len(window) != 2:
         raise TypeError(f"{name} must be an int or a pair (left, right), got {describe(window)}")
-    left, right = window
-    if not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in (left, right)):
-        return checks.number(name, left), checks.number(name, right), None
-    left, right = (checks.broadcasts(name, checks.reals(name, x), (), "[]") for x in (left, right))
-    return math.inf, math.inf, (left, right)
+
+    def sort(bound: Any) -> tuple[float, Shaped]:
+        if isinstance(bound, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return math.inf, checks.broadcasts(name, checks.reals(name, bound), (), "[]")
+        return checks.number(name, bound), None
+
+    (left, traced_left), (right, traced_right) = map(sort, window)
+    is_static = traced_left is None and traced_right is None
+    return left, right, None if is_static else (traced_left, traced_right)
 
 
-def _bound(reach: float) -> int | None:
-    return None if reach > _FAR else math.floor(max(reach, -_FAR))
+def _bound(reach: float, horizon: int) -> int | None:
+    return None if reach >= horizon else math.floor(max(reach, -horizon - 1))
 
 
 def _check_pairwise(name: str, x: Shaped, sizes: Sizes) -> Shaped:
@@ -251,13 +267,18 @@ def _renumber_wide_ids(pair: list[Shaped]) -> list[Shaped]:
     return [np.searchsorted(known, x).astype(np.int32) for x in pair]
 
 
-def _check_soft_cap(cap: Any) -> float | None:
+def _check_soft_cap(cap: Any, limits: Any) -> float | None:
     if cap is None:
         return None
-    cap = float(checks.number("logits_soft_cap", cap))
-    if not 0 < cap < math.inf:
-        raise ValueError(f"logits_soft_cap must be positive and finite, or None, got {cap}")
-    return cap
+    cap = checks.number("logits_soft_cap", cap)
+    if not 0 < cap <= float(limits.max):
+        raise ValueError(
+            f"logits_soft_cap must be positive and finite in {limits.dtype}, or None, got {cap}"
+        )
+    # Dividing by a cap beyond these bounds underflows or overflows. In float32 the upper one
+    # changes no score below 10^26, and under the lower one all weights are equal.
+    highest, lowest = 2.0 ** (limits.maxexp - 28), 2.0 ** (limits.minexp // 2)
+    return None if cap > highest else max(float(cap), lowest)
 
 
 def _check_sinks(sinks: Any, sizes: Sizes) -> Shaped:

@@ -99,7 +99,7 @@ def build_forward(job: Job, tiling: Tiling) -> Builder:
     builder = Builder(job)
     builder.output("out", (sizes.queries, sizes.heads, sizes.value_dim), job.dtype, "rhc")
     builder.residual("lse", job.operands.residual_out, is_output=True)
-    if job.operands.bias is not None:
+    if job.problem.keeps_residual_error:
         builder.output("lse_error", (sizes.queries, sizes.heads), jnp.float32, "rh")
     plan.add_forward(builder, tiling)
     return builder
@@ -136,7 +136,12 @@ def _vectors(operands: Operands) -> tuple[tuple[str, Shaped], ...]:
 
 
 def _run(builder: Builder) -> dict[str, jax.Array]:
-    return ffi.run(builder.program(), builder.inputs, builder.job.target)
+    cleared = {
+        name: jnp.zeros(buffer.shape, buffer.dtype)
+        for name, buffer in builder.buffers.items()
+        if buffer.is_input and name not in builder.inputs
+    }
+    return ffi.run(builder.program(), builder.inputs | cleared, builder.job.target)
 
 
 def _conform(problem: Problem, operands: Operands) -> Job:

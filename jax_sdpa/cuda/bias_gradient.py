@@ -27,7 +27,7 @@ def add(builder: Builder, stats_block: int) -> None:
     *batch, heads, queries, keys = shape
     tiles = _blocks_in(shape, tiling)
     terms = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
-    parts = _parts(tiles, terms, job.target.multiprocessors)
+    parts = _parts(tiles, terms, job.multiprocessors)
     is_final = parts == 1 and batch_letters(job).count("0") <= 1
     dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
     builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)

@@ -1,6 +1,6 @@
 """Compiles kernel variants at first use, and remembers them in memory and on disk.
 
-JAX_SDPA_DEBUG=1 adds line numbers, and makes a barrier wait that never ends trap.
+JAX_SDPA_DEBUG=1 adds line numbers, and makes a wait that never ends trap.
 """
 
 import concurrent.futures

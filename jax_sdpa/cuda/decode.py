@@ -94,7 +94,7 @@ def _row_choices(job: Job) -> Iterator[tuple[int, int]]:
 def _block_shapes(job: Job, block_q: int, pack: int) -> Iterator[Tiling]:
     """Two blocks on a multiprocessor hide each other's ends. One block means half the splits."""
     tiles = _Tiles(job, block_q, pack)
-    crowded = tiles.tasks * tiles.team_size > job.target.multiprocessors
+    crowded = tiles.tasks * tiles.team_size > job.multiprocessors
     strips = block_q // 16
     wanted = _WARP_SLICE_BYTES * strips // _key_bytes(job)
     slices = [x for x in (64, 32, 16) if x <= max(wanted, STEP)]
@@ -129,7 +129,7 @@ def _with_splits(job: Job, shape: Tiling) -> Iterator[Tiling]:
     if (asked := job.problem.config.num_splits) is not None:
         yield dataclasses.replace(shape, splits=asked)
         return
-    slots = job.target.multiprocessors * options["kResidentBlocks"]
+    slots = job.multiprocessors * options["kResidentBlocks"]
     teams = max(slots // tiles.team_size, 1)
     useful = max(reach(job, tiles.queries) // max(_LEAST_KEYS, shape.block_kv), 1)
     splits = max(min(teams // tiles.tasks, useful), 1)
@@ -161,6 +161,7 @@ def _is_ragged(job: Job, tiles: _Tiles) -> bool:
     operands, problem = job.operands, job.problem
     per_entry = (operands.key_lengths, operands.query_lengths, operands.query_offset)
     banded = problem.window_left is not None or problem.window_right is not None
+    banded |= operands.band is not None
     return any(x is not None and x.size > 1 for x in per_entry) or (banded and tiles.per_entry > 1)
 
 
@@ -231,6 +232,12 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         record = _FLAG_BYTES + round_up(partial_bytes, _FLAG_BYTES)
         builder.scratch("partials", (blocks, record), np.uint8, "rc")
 
+    # A block waits for blocks before it, which may not have started unless all fit at once.
+    is_resident = blocks <= job.multiprocessors * dict(tiling.options)["kResidentBlocks"]
+    draws_tickets = teams > 1 and not is_resident
+    if draws_tickets:
+        builder.tile_queue()
+
     passes.add_summaries(builder)
     builder.launch(
         "decode",
@@ -239,6 +246,7 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
             "kSharedBytes": shared_bytes,
+            "kDrawsTickets": draws_tickets,
             "kRowLanes": _row_lanes(job, threads, tiles.queries * tiles.pack),
             **dict(tiling.options),
         },
@@ -247,7 +255,7 @@ def add_forward(builder: Builder, tiling: Tiling) -> None:
         # The kernel needs exactly these blocks, whichever card it finds itself on.
         blocks_per_multiprocessor=blocks,
         max_blocks=blocks,
-        tensors=("partials",),
+        tensors=("partials", "tile_queue"),
         scalars=(
             *divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
             *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, _task_cost(job)),

@@ -1,5 +1,6 @@
 """Builds the Program of one pass: its buffers, and the `Call` of common/call.h for each launch."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ ELEMENT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 _CALL_TENSORS = (
     *("query", "key", "value", "out", "lse", "lse_error", "bias"),
     *("scale", "query_offset", "query_lengths", "key_lengths"),
-    *("query_segments", "key_segments", "sinks", "dropout_seeds", "page_table"),
+    *("query_segments", "key_segments", "sinks", "dropout_seeds", "page_table", "band"),
     *("query_summary", "key_summary", "mask_summary", "mask_bits"),
 )
 
@@ -30,6 +31,7 @@ _OPERAND_AXES = {
     **dict.fromkeys(("scale", "query_offset", "query_lengths", "key_lengths"), ""),
     **dict.fromkeys(("query_segments", "key_segments", "page_table"), "r"),
     "sinks": "h",
+    "band": "c",
     "dropout_seeds": "hc",
 }
 
@@ -106,6 +108,11 @@ class Builder:
         """Adds a result or scratch array. `shape` and `axes` follow the batch axes."""
         full = (*(self.batch if batch is None else batch), *shape)
         self.buffers[name] = Buffer(full, np.dtype(dtype), self._letters + axes, is_output=True)
+
+    def zeros(self, name: str, shape: Sequence[int], dtype: Any, axes: str) -> None:
+        """Like `output`, for an array that XLA clears first."""
+        self.output(name, shape, dtype, axes)
+        self.buffers[name] = dataclasses.replace(self.buffers[name], is_input=True)
 
     def residual(self, name: str, array: Shaped | None, *, is_output: bool) -> None:
         """Adds an array in the residual's layout. With no `array`, a new one that just fits."""
@@ -198,6 +205,7 @@ class Builder:
             # Only a known positive scale commutes with a row's maximum.
             "kScaleFirst": problem.scale is None or not 1e-20 < problem.scale < 1e20,
             "kDropout": problem.dropout_rate > 0,
+            "kBand": operands.band is not None,
             "kPaged": operands.page_table is not None,
         }
 

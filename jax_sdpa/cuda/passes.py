@@ -8,17 +8,19 @@ from jax_sdpa.cuda.tiling import ceil_div, round_up
 # As in common/summary.h.
 SEGMENT_CELL = 32
 MASK_CELL = 64
+STATS = 3  # as in common/gradients.h
 
 # The tensors of `Gradients` (common/gradients.h), in order.
 GRADIENT_TENSORS = (
     *("d_out", "d_lse", "d_query", "d_key", "d_value", "row_stats"),
-    *("query_sum", "key_sum", "value_sum", "d_sinks", "d_scale", "adders"),
+    *("query_sum", "key_sum", "value_sum", "d_sinks", "d_scale", "magnitudes"),
 )
 
 # Features that a small kernel ignores are fixed, so that one variant serves many calls.
 _PLAIN: Constants = {
     "BiasElement": "float",
     **dict.fromkeys(("kSegments", "kMask", "kBias", "kSoftCap", "kScaleFirst", "kDropout"), False),
+    "kBand": False,
 }
 _THREADS = 256
 
@@ -81,10 +83,12 @@ def add_prepare(builder: Builder, query_block: int) -> None:
     sizes, operands = builder.job.sizes, builder.job.operands
     positions = round_up(sizes.queries, query_block)
     has_bias = operands.bias is not None
-    builder.output("row_stats", (sizes.heads, 2 + has_bias, positions), np.float32, "hrc")
+    builder.output("row_stats", (sizes.heads, STATS, positions), np.float32, "hrc")
     for name, operand in (("d_sinks", operands.sinks), ("d_scale", operands.scale)):
         if operand is not None:
             builder.output(name, (sizes.heads, positions), np.float32, "hr")
+    if builder.job.dtype == np.float16:
+        builder.zeros("magnitudes", (sizes.key_heads, 3), np.float32, "hc")
     constants = {**_PLAIN, "kBias": has_bias}
     _launch(builder, "prepare", constants, _strips(builder), GRADIENT_TENSORS, (query_block,))
 

@@ -112,6 +112,9 @@ def _check_supported(job: Job) -> None:
         raise Unsupported(f"the kernels take head dims up to {MAX_HEAD_DIM}, not {dim}")
     if (length := max(sizes.queries, sizes.keys)) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH} tokens, not {length}")
+    # Tiles are counted in int32s, and the smallest has 16 tokens of one head.
+    if (tiles := job.streams * sizes.group * ceil_div(length, 16)) >= 2**31:
+        raise Unsupported(f"the kernels take up to 2^31 tiles, and query's shape makes {tiles}")
     if sizes.heads * dim * job.dtype.itemsize >= MAX_PITCH:
         raise Unsupported(f"the {sizes.heads} heads of one token take {MAX_PITCH} bytes or more")
     if any(0 in x.shape for x in job.operands if x is not None):
@@ -154,7 +157,7 @@ def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], st
     default = whole[0]
     rows = sizes.queries * default.pack
     tiles = job.streams * ceil_div(sizes.group, default.pack) * ceil_div(rows, default.block_q)
-    idle = 1 - tiles / job.target.multiprocessors
+    idle = 1 - tiles / job.multiprocessors
     is_long = decode.reach(job, default.block_q) >= _LEAST_KEYS_TO_SPLIT
     if is_long and idle > _IDLE_SHARE[name] and splits != 1:
         return decode.forward_tilings(job) + whole, f"{tiles} whole tiles would not fill the card"

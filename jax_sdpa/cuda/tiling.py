@@ -48,6 +48,15 @@ class Job:
         return np.dtype(self.operands.query.dtype)
 
     @property
+    def multiprocessors(self) -> int:
+        """How many the call may fill."""
+        return max(self.target.multiprocessors - self.problem.spare_multiprocessors, 1)
+
+    def persistent_blocks(self, tiles: int) -> int:
+        """The most blocks of a kernel that has one on each multiprocessor, on whichever card."""
+        return min(tiles, self.multiprocessors) if self.problem.spare_multiprocessors else tiles
+
+    @property
     def streams(self) -> int:
         """How many separate sequences of keys there are: batch entries times key heads."""
         sizes = self.sizes

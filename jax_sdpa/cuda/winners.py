@@ -15,6 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jax_sdpa.cuda import cache
 from jax_sdpa.cuda.tiling import Job, Plan, Tiling
 
@@ -65,13 +67,34 @@ def store(jobs: Sequence[Job], tilings: Mapping[str, Tiling]) -> None:
             _unsaved.get(path(), {}).pop(name, None)
 
 
-def digest() -> str:
-    """Changes whenever a winner does."""
-    return hashlib.sha256(json.dumps(_table(), sort_keys=True).encode()).hexdigest()[:32]
+def is_in_use() -> bool:
+    """The processes of a job must compile the same program, and each may have its own table."""
+    return jax.process_count() == 1
+
+
+def digest(job: Job) -> str:
+    """Changes whenever a winner does that a shard of this job's batch and heads could use."""
+    whole = _fields(job)
+
+    def may_serve(name: str) -> bool:
+        fields = dict(field.partition("=")[::2] for field in name.split(", "))
+        batch, heads = fields.get("batch", ""), fields.get("heads", "").partition("/")[0]
+        return (
+            fields | {key: whole[key] for key in ("batch", "heads")} == whole
+            and batch in {str(1 << k) for k in range(int(whole["batch"]).bit_length())}
+            and heads in {str(n) for n in range(1, job.sizes.heads + 1) if job.sizes.heads % n == 0}
+        )
+
+    related = {name: entry for name, entry in _table().items() if may_serve(name)}
+    return hashlib.sha256(json.dumps(related, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def class_of(job: Job) -> str:
     """Names the calls that share a winner. Batch sizes and lengths go by powers of two."""
+    return ", ".join(f"{name}={x}" for name, x in _fields(job).items())
+
+
+def _fields(job: Job) -> dict[str, str]:
     problem, sizes, target = job.problem, job.sizes, job.target
     bounds = (problem.window_left, problem.window_right)
     features = [name for name, x in job.operands._asdict().items() if x is not None]
@@ -89,7 +112,7 @@ def class_of(job: Job) -> str:
         "features": "+".join(features),
         **dataclasses.asdict(problem.config),
     }
-    return ", ".join(f"{name}={x}" for name, x in fields.items() if x not in (None, ""))
+    return {name: str(x) for name, x in fields.items() if x not in (None, "")}
 
 
 def _bucket(count: int) -> int:
@@ -101,6 +124,8 @@ def _record(tiling: Tiling) -> dict[str, Any]:
 
 
 def _table() -> _Table:
+    if not is_in_use():
+        return {}
     try:
         stored = _read()
     except _Unusable as error:

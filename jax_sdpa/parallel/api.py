@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -156,6 +157,7 @@ def _attend(
             out, residual = autodiff.attend(problem, operands)
         else:
             out, residual = STRATEGIES[strategy](ranks, problem, operands)
+        residual = residual.astype(jnp.float32)
         return (out[0], residual[0]) if shards.query.ndim == 3 else (out, residual)
 
     if mesh is None:

@@ -1,15 +1,15 @@
 """The ring: keys and values travel from rank to rank, and no device holds more than two shards."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from jax_sdpa import autodiff, primitives
-from jax_sdpa.merging import merge
+from jax_sdpa.merging import merge_results
 from jax_sdpa.parallel import parcel, sequence
 from jax_sdpa.parallel.schedule import Schedule, Sweep, Visit
 from jax_sdpa.parallel.sequence import KEY_AXES, ROW_AXES, Ranks
@@ -22,9 +22,13 @@ Sums = Any  # Results in the forward pass, and Gradients in the backward
 # With two steps in the loop's body, XLA makes one pass over the float32 sums for both, and receives
 # into two buffers in turn instead of copying. More would only keep more partial results alive.
 UNROLL = 2
+# The Hopper kernels would hold every multiprocessor until they end, and NCCL's kernel, which cannot
+# share one with them, could then start only afterwards.
+SPARE_MULTIPROCESSORS = 4
 
 
 def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
+    problem = dataclasses.replace(problem, spare_multiprocessors=SPARE_MULTIPROCESSORS)
     schedule = Schedule(ranks, problem, operands.query.shape[-3])
     if schedule.chunks_are_batch:
         operands = sequence.halves_as_batch(operands, ROW_AXES | KEY_AXES)
@@ -33,25 +37,23 @@ def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
     return sequence.join_halves(*results) if schedule.chunks_are_batch else results
 
 
-def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Pair:
+def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Results:
     def run(visit: Visit, call: Operands) -> Results:
         def nothing() -> Results:
-            return Results(jnp.zeros_like(own.out), jnp.full_like(own.residual, -jnp.inf))
+            zeros = jax.tree.map(jnp.zeros_like, own)
+            return zeros._replace(residual=jnp.full_like(own.residual, -jnp.inf))
 
         return _if_needed(visit, lambda: primitives.forward(visit.problem, call), nothing)
 
-    def add(total: Results, part: Results) -> Results:
-        return Results(*merge([total.out, part.out], [total.residual, part.residual]))
-
     ring = _Ring(schedule, rank, operands)
     own = primitives.forward(schedule.problem, operands)
-    total = Results(*_swap_pair(schedule, (widen(own.out), own.residual)))
-    total = ring.add_other_visits(total, run, add)
-    return _swap_pair(schedule, (total.out.astype(own.out.dtype), total.residual))
+    total = _swap_rows(schedule, own._replace(out=widen(own.out)))
+    total = ring.add_other_visits(total, run, lambda *parts: merge_results(parts))
+    return _swap_rows(schedule, total._replace(out=total.out.astype(own.out.dtype)))
 
 
 def _backward(
-    schedule: Schedule, operands: Operands, rank: jax.Array, results: Pair, cotangents: Pair
+    schedule: Schedule, operands: Operands, rank: jax.Array, results: Results, cotangents: Pair
 ) -> Operands:
     """Given the merged results, each visit's gradients are its exact share of the whole."""
 
@@ -63,9 +65,9 @@ def _backward(
         return _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, summed))
 
     ring = _Ring(schedule, rank, operands, travelling=("key", "value"))
-    own = primitives.backward(schedule.problem, operands, Results(*results), *cotangents)
-    swapped_results = Results(*_swap_pair(schedule, results))
-    swapped_cotangents = _swap_pair(schedule, cotangents)
+    own = primitives.backward(schedule.problem, operands, results, *cotangents)
+    swapped_results = _swap_rows(schedule, results)
+    swapped_cotangents = _swap_rows(schedule, Results(*cotangents))[:2]
     summed = own._replace(query=_swap(schedule, own.query, -3), sinks=None)
     add = functools.partial(jax.tree.map, jnp.add)
     sums = ring.add_other_visits(jax.tree.map(widen, summed), run, add)
@@ -74,9 +76,9 @@ def _backward(
 
 
 def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tuple[Pair, Any]:
-    results = _forward(schedule, operands, rank)
-    out, residual = map(checkpoint_name, results, autodiff.CHECKPOINT_NAMES)
-    return (out, residual), (operands, rank, (out, residual))
+    schedule = dataclasses.replace(schedule, problem=autodiff.before_backward(schedule.problem))
+    results = autodiff.named_for_checkpoints(_forward(schedule, operands, rank))
+    return results[:2], (operands, rank, results)
 
 
 def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Operands, None]:
@@ -84,7 +86,11 @@ def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Op
     return schedule.ranks.with_name_bound(backward, *saved, cotangents), None
 
 
-_attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(schedule: Schedule, operands: Operands, rank: jax.Array) -> Pair:
+    return _forward(schedule, operands, rank)[:2]
+
+
 _attend.defvjp(_forward_rule, _backward_rule)
 
 
@@ -197,8 +203,9 @@ def _swap(schedule: Schedule, x: jax.Array, axis: int) -> jax.Array:
     return jnp.flip(halves, axis).reshape(x.shape)
 
 
-def _swap_pair(schedule: Schedule, pair: Pair) -> Pair:
-    return _swap(schedule, pair[0], -3), _swap(schedule, pair[1], -2)
+def _swap_rows(schedule: Schedule, results: Results) -> Results:
+    rows = results.residual.ndim - 2
+    return jax.tree.map(lambda x: _swap(schedule, x, rows), results)
 
 
 def _if_needed(visit: Visit, run: Callable[[], Sums], skip: Callable[[], Sums]) -> Sums:

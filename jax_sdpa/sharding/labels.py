@@ -50,6 +50,7 @@ _AFTER_BATCH = Operands(
     sinks="n",
     dropout_seeds="n-",
     page_table="-",
+    band="-",
 )
 
 

@@ -66,9 +66,21 @@ class Placeholder:
                 "outputs": self.output_labels._asdict(),
                 "device_groups": self.device_groups,
                 # Never read. It keeps JAX's compilation cache from serving stale kernels.
-                "build": [_source_digest(), *(_kernel_facts() if self.platform == "cuda" else ())],
+                "build": [_source_digest(), *self._kernel_facts()],
             }
         )
+
+    def _kernel_facts(self) -> tuple[str, ...]:
+        if self.platform != "cuda":
+            return ()
+        from jax_sdpa.cuda import plan, winners  # which needs a POSIX system
+
+        try:
+            target = device.current_target()
+        except device.Unavailable as error:
+            return (str(error),)
+        job = plan.job_for(self.problem, self.arguments.operands, target)
+        return repr(target), compiler.fingerprint(), winners.digest(job)
 
     @classmethod
     def from_json(cls, text: bytes, arrays: Iterator[Shaped]) -> "Placeholder":
@@ -76,6 +88,8 @@ class Placeholder:
         problem = fields["problem"]
         start = problem["residual_start"]
         problem.update(config=Config(**problem["config"]), residual_start=start and tuple(start))
+        # Release 490aa71 has no such field, and kept the error of a call with a bias.
+        problem.setdefault("keeps_residual_error", "bias" in fields["operands"])
         arguments = Arguments(Operands(**{name: next(arrays) for name in fields["operands"]}))
         if fields["results"]:
             results = Results(**{name: next(arrays) for name in fields["results"]})
@@ -120,16 +134,6 @@ def _present(arrays: Operands | Results) -> list[str]:
 def _source_digest() -> str:
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def _kernel_facts() -> tuple[str, ...]:
-    from jax_sdpa.cuda import winners  # which needs a POSIX system
-
-    try:
-        card = repr(device.current_target())
-    except device.Unavailable as error:
-        card = str(error)
-    return card, compiler.fingerprint(), winners.digest()
 
 
 def _sharding_rule(sizes: Sizes, sides: list[tuple[list[Shaped], list[str]]]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.problem import Gradients, Sizes
+from jax_sdpa.problem import Gradients, Sizes, accumulator_dtype
 from jax_sdpa.sharding.labels import Arguments, Outputs
 
 Pass = Callable[[Arguments], Outputs]
@@ -49,4 +49,4 @@ def run(run_pass: Pass, arguments: Arguments, key_head_of: jax.Array, sharers: i
 
 def widen(x: jax.Array) -> jax.Array:
     """Sums over devices are kept in float32, so that their error does not grow with the mesh."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(accumulator_dtype(x.dtype))

@@ -27,8 +27,8 @@ def forward(problem: Problem, operands: Operands) -> Results:
 
     results = Results(
         jnp.zeros((*row_shape, sizes.value_dim), operands.query.dtype),
-        jnp.full(row_shape, -jnp.inf, jnp.float32),
-        jnp.zeros(row_shape, jnp.float32),
+        jnp.full(row_shape, -jnp.inf, scorer.dtype),
+        jnp.zeros(row_shape, scorer.dtype),
     )
     if 0 not in row_shape:
         end = scorer.visibility.query_end()
@@ -36,7 +36,7 @@ def forward(problem: Problem, operands: Operands) -> Results:
     return Results(
         results.out,
         residuals.store(problem, results.residual, operands.residual_out),
-        None if operands.bias is None else results.residual_error,
+        results.residual_error if problem.keeps_residual_error else None,
     )
 
 
@@ -71,10 +71,10 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> tuple[jax.A
 
     empty = total == 0
     total = jnp.where(empty, 1, total)
-    logsumexp = (largest + jnp.log(total)).astype(jnp.float32)
-    error = jnp.where(empty, 0, (largest - logsumexp.astype(scorer.dtype)) + jnp.log(total))
+    logsumexp = largest + jnp.log(total)
+    error = jnp.where(empty, 0, (largest - logsumexp) + jnp.log(total))
     out = jnp.where(empty[..., None], 0, out / total[..., None])
-    return out, logsumexp, error.astype(jnp.float32)
+    return out, logsumexp, error
 
 
 def backward(
@@ -110,9 +110,10 @@ def backward(
         shift = jnp.where(live, per_row(logsumexp), jnp.inf)
 
         def probabilities(scores: jax.Array) -> jax.Array:
-            if results.residual_error is None:
-                return jnp.exp(scores - shift)
-            return jnp.exp((scores - shift) - per_row(results.residual_error))
+            # XLA may round a huge score differently than it did in the forward pass.
+            below = jnp.minimum(scores - shift, 0)
+            error = 0 if results.residual_error is None else per_row(results.residual_error)
+            return jnp.exp(below - error)
 
         query = scorer.queries(rows)
         scaled_query = query * scorer.scale

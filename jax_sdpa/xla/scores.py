@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sdpa import dropout
-from jax_sdpa.problem import Operands, Problem, Sizes
+from jax_sdpa.problem import Operands, Problem, Sizes, accumulator_dtype
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.visibility import Visibility
 
@@ -26,7 +26,7 @@ class Scorer:
         self.sizes = Sizes.of(operands)
         self.visibility = Visibility(problem, operands)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
-        self.dtype = jnp.float64 if operands.query.dtype == jnp.float64 else jnp.float32
+        self.dtype = accumulator_dtype(operands.query.dtype)
         self.scale: Any = problem.scale
         if operands.scale is not None:
             self.scale = operands.scale[..., None, None, None].astype(self.dtype)

@@ -10,11 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sdpa.checks import INT32
-from jax_sdpa.problem import Operands, Problem, Sizes
+from jax_sdpa.problem import FAR, Operands, Problem, Sizes
 from jax_sdpa.xla.blocks import Block
-
-# Beyond any axis's end, yet twice this fits an int32.
-_FAR = 2**30 - 1
 
 
 class Visibility:
@@ -28,10 +25,14 @@ class Visibility:
         left, right = problem.window_left, problem.window_right
         self._lowest = None if left is None else self._diagonal(problem.query_offset - left)
         self._highest = None if right is None else self._diagonal(problem.query_offset + right)
+        if operands.band is not None:
+            low, high = operands.band[..., 0], operands.band[..., 1]
+            self._lowest = low if self._lowest is None else jnp.maximum(self._lowest, low)
+            self._highest = high if self._highest is None else jnp.minimum(self._highest, high)
 
     def _diagonal(self, static: int) -> jax.Array:
         """`static` plus the offset operand, saturating where it would overflow."""
-        low, high = -_FAR, _FAR
+        low, high = -FAR, FAR
         offset = self._operands.query_offset
         if offset is None:
             return jnp.full((1,) * len(self._sizes.batch), min(max(static, low), high), jnp.int32)
@@ -52,7 +53,7 @@ class Visibility:
             end = jnp.minimum(rows.start + rows.size + self._highest.max(), end)
         for seen in self._maybe_seen(rows):
             positions = lax.iota(jnp.int32, seen.size)
-            begin = jnp.maximum(jnp.where(seen, positions, _FAR).min(), begin)
+            begin = jnp.maximum(jnp.where(seen, positions, FAR).min(), begin)
             end = jnp.minimum(jnp.where(seen, positions + 1, 0).max(), end)
         return begin, end
 
@@ -70,8 +71,12 @@ class Visibility:
         """Bool [*b, rows], false on padding. None where there is none."""
         return _within(rows, self._operands.query_lengths)
 
-    def real_keys(self, keys: Block) -> jax.Array | None:
-        return _within(keys, self._operands.key_lengths)
+    def real_keys(self, keys: Block) -> Any:
+        real = _within(keys, self._operands.key_lengths)
+        if self._operands.page_table is None or self._lowest is None:
+            return real
+        # The pages behind the first query's window may have been freed.
+        return real & ~_within(keys, self._lowest)
 
     def visible(self, rows: Block, keys: Block) -> jax.Array | None:
         """Bool, broadcasting to [*b, N, rows, keys]. None where everything is visible."""
@@ -105,7 +110,7 @@ def _longest(lengths: jax.Array | None, size: int) -> Any:
     return size if lengths is None else jnp.clip(lengths.max(), 0, size)
 
 
-def _within(block: Block, lengths: jax.Array | None) -> jax.Array | None:
+def _within(block: Block, lengths: jax.Array | None) -> Any:
     if lengths is None:
         return None
     return lax.broadcast_to_rank(block.positions, lengths.ndim + 1) < lengths[..., None]

@@ -20,6 +20,7 @@ def ints(*shape):
 
 
 GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 7, 2, 6)}
+HUGE_BATCH = jax.ShapeDtypeStruct((2**16, 2**15, 1, 1, 8), np.float32)
 RESIDUAL = {"return_residual": True, "residual_out": zeros(2, 6, 4)}
 
 # The changed arguments, of which the last is at fault; the error; and a part of its message.
@@ -45,6 +46,11 @@ BAD = [
     ({"scale": jax.ShapeDtypeStruct((4,), np.float32)}, ValueError, "single number"),
     ({"scale": float("nan")}, ValueError, "nan"),
     ({"scale": float("inf")}, ValueError, "finite"),
+    ({"scale": 1e39}, ValueError, "finite in float32, got 1e+39"),
+    ({"scale": -(10**400)}, ValueError, "finite"),
+    ({"logits_soft_cap": 1e39}, ValueError, "finite in float32"),
+    ({"query": jax.ShapeDtypeStruct((2, 2**30, 4, 8), np.float32)}, ValueError, "at most"),
+    (dict.fromkeys(("key", "value", "query"), HUGE_BATCH), ValueError, "2147483647 batch entries"),
     ({"scale": "0.5"}, TypeError, "'0.5'"),
     ({"is_causal": "false"}, TypeError, "bool"),
     ({"is_causal": zeros(5, 7, dtype=bool)}, TypeError, "bool[5, 7]"),

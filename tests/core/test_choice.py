@@ -90,6 +90,29 @@ def test_highest_precision_takes_float32_off_tf32(backend):
     assert_accurate({"out": out}, **call)
 
 
+@pytest.mark.backends("sm80", "emulated-sm80")
+@pytest.mark.parametrize(
+    ("precision", "expected"),
+    [
+        ("BF16_BF16_F32", "cuda"),
+        ("F16_F16_F32", "cuda"),
+        ("TF32_TF32_F32", "cuda"),
+        ("TF32_TF32_F32_X3", "xla"),
+        ("BF16_BF16_F32_X6", "xla"),
+    ],
+)
+def test_the_kernels_serve_every_precision_that_tf32_reaches(backend, precision, expected):
+    with jax.default_matmul_precision(precision):
+        assert jax_sdpa.explain(**inputs(9, dtype=np.float32)).backend == expected
+
+
+@on_kernels
+def test_more_tiles_than_an_int32_counts(backend):
+    x = jax.ShapeDtypeStruct((2**30, 16, 4, 8), jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"up to 2\^31 tiles, and query's shape makes 4294967296"):
+        jax_sdpa.explain(x, x, x, **backend.options())
+
+
 def test_explain_takes_shapes(backend):
     shapes = {
         "query": jax.ShapeDtypeStruct((8, 4096, 32, 128), jnp.bfloat16),

@@ -5,7 +5,7 @@
 namespace sdpa {
 
 struct Params {
-  Tensor shares;
+  Tensor shares, tile_queue;
   Call call;
   Schedule schedule;
   Divisor page_size;
@@ -16,7 +16,7 @@ struct Params {
 
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   int keys = 0, pieces = 0;
-  params.schedule.for_each_piece(params.call, [&](const sdpa::Piece& piece) {
+  params.schedule.for_each_piece(params.call, blockIdx.x, [&](const sdpa::Piece& piece) {
     keys += piece.keys.size();
     ++pieces;
   });

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import pathlib
 
@@ -17,6 +18,7 @@ from jax_sdpa.cuda import device, plan, samples, tuner, winners
 from jax_sdpa.validation import check_call
 from tests.decode.jobs import job_of, plans_of, shapes, stand_in
 from tests.harness import check, inputs
+from tests.parallel import support
 
 on_kernels = pytest.mark.backends("gpu", "emulated-sm80")
 
@@ -94,7 +96,7 @@ def test_made_up_data_is_random_and_hides_nothing(on_cpu):
     for x in (made[0].query, made[0].key, made[0].value, made[0].bias):
         assert 0.9 < np.float32(x).std() < 1.1
     assert not np.array_equal(made[0].key, made[0].value)
-    assert made[0].mask.all() and made[0].scale == 0.125
+    assert made[0].band.tolist() == [[-80, 80]] and made[0].scale == 0.125
     for name in ("query_lengths", "key_lengths"):
         assert [getattr(x, name).tolist() for x in made] == [[40, 40], [20, 20], [5, 5], [40, 3]]
 
@@ -267,10 +269,43 @@ def test_a_failed_write_leaves_the_table_whole(table, monkeypatch):
 
 def test_tuners_side_by_side_keep_each_others_winners(table):
     jobs = [job_of(**shapes(1, 1024 << doublings)) for doublings in range(12)]
-    before = winners.digest()
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         stored = list(pool.map(store_another, jobs))
     content = json.loads(table.read_text())
     assert (content["version"], len(content["winners"])) == (1, 12)
     assert [planned(job) for job in jobs] == stored
-    assert winners.digest() != before
+
+
+def sharded_text():
+    """What is lowered for an Auto mesh, which is what keys JAX's compilation cache."""
+    mesh = support.make_mesh("A", data=2)
+    attention = functools.partial(jax_sdpa.attention, implementation="cuda")
+    function = jax.jit(attention, in_shardings=jax.NamedSharding(mesh, jax.P("data")))
+    traced = function.trace(*shapes(1024, 1024, B=16).values())
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_only_a_winner_that_a_shard_could_use_changes_the_program(monkeypatch):
+    monkeypatch.setattr(device, "current_target", lambda: device.H100)
+    before = sharded_text()
+    for unrelated in ({"S": 2048}, {"B": 32}, {"N": 6}, {"H": 128}):
+        store_another(job_of(**shapes(**{"T": 1024, "S": 1024, "B": 8} | unrelated)))
+    jax.clear_caches()
+    assert sharded_text() == before
+    store_another(job_of(**shapes(1024, 1024, B=8)))
+    jax.clear_caches()
+    assert sharded_text() != before
+
+
+@on_kernels
+def test_the_processes_of_a_job_neither_read_nor_write_their_tables(backend, table, monkeypatch):
+    call = shapes(1024, 1024, B=16) | backend.options()
+    job = job_of(device.current_target(), **call)
+    empty = winners.digest(job)
+    store_another(job)
+    stored = table.read_bytes()
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert (planned(job), winners.digest(job)) == (plans_of(job)[0].forward, empty)
+    with pytest.warns(RuntimeWarning, match="Tune in a single process") as caught:
+        assert jax_sdpa.autotune(**call) == call["config"]
+    assert caught[0].filename == __file__ and table.read_bytes() == stored

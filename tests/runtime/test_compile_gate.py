@@ -45,12 +45,14 @@ TRAINING = {
     "d128-mask-deterministic": dense(128, mask=MASK, config=Config(deterministic=True)),
     "d64-short": dense(64, B=64, T=512),
     "d128-short": dense(128, B=16, T=1024, K=4, is_causal=True),
+    "d128-f16": dense(128, is_causal=True, dtype=jnp.float16),
     "d192-128": dense(192, 128, is_causal=True),
     "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
 }
 INFERENCE = {
     "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
     "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
+    "decode-many-waves": dense(128, B=64, T=1, N=32, K=8, config=Config(num_splits=4)),
     "paged-decode": paged(64, T=4),
     "paged-decode-d256": paged(256, N=8, K=1),
     "paged-prefill": paged(128, T=1024),
@@ -90,14 +92,18 @@ def faults(log, shared_bytes, target):
     return found
 
 
-def illegal_instructions(cubin, folder):
-    """Those whose memory descriptor, a pair of registers, starts at an odd one."""
+def disassemble(cubin, folder):
     (folder / "kernel.cubin").write_bytes(cubin)
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     (program,) = (file.locate() for file in files if file.name == "nvdisasm")
     code = subprocess.check_output([program, "--print-code", folder / "kernel.cubin"], text=True)
     assert "EXIT" in code
-    return re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", code)
+    return code
+
+
+def illegal_instructions(cubin, folder):
+    """Those whose memory descriptor, a pair of registers, starts at an odd one."""
+    return re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", disassemble(cubin, folder))
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +125,19 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
         if problems := problems + illegal_instructions(compiled.cubin, tmp_path):
             found[launch.kernel.name] = problems
     assert not found
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", ["decode", "d128-mask-deterministic"])
+@pytest.mark.parametrize("debug", ["0", "1"])
+def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_path, monkeypatch):
+    """These kernels have no mbarrier, whose waits trap too."""
+    monkeypatch.setenv("JAX_SDPA_DEBUG", debug)
+    target = TARGETS["sm_80"]
+    every = launches(CALLS[name], target, train=name in TRAINING)
+    (kernel,) = (x.kernel for x in every if re.search("decode|backward", x.kernel.name))
+    code = disassemble(compiler.compile_kernel(kernel, target).cubin, tmp_path)
+    assert ("BPT.TRAP" in code) == (debug == "1")
 
 
 @pytest.mark.quick

@@ -12,6 +12,7 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa.cuda import compiler, device, ffi
+from tests.parallel import support
 from tests.runtime.calls import Call, array, dense, ints, lower, paged, programs
 
 # Operations that compute or move nothing.
@@ -96,8 +97,9 @@ def test_residual_is_written_and_read_in_its_layout(layout):
     module = train(dense(B=2, T=300, N=16, return_residual=True, residual_layout=layout))
     shape = tuple({"B": 2, "T": 300, "N": 16}[axis] for axis in layout)
     forward, backward = module.launches
-    assert forward.results.count(shape) == 1
-    assert backward.operands.count(shape) == 2  # it and its cotangent
+    errors = int(layout == "BTN")  # the residual's rounding error has that layout
+    assert forward.results.count(shape) == 1 + errors
+    assert backward.operands.count(shape) == 2 + errors  # it and its cotangent
     assert module.other_work() == []
 
 
@@ -137,6 +139,27 @@ def test_features_are_not_expanded(options):
     module = Module(call.forward, call.arrays)
     assert len(module.launches) == 1
     assert module.other_work(more_than=2) == []
+
+
+def test_a_traced_window_needs_no_mask():
+    call = Call(dense(T=65536, left=ints()))
+
+    def attend(arrays):
+        *vectors, left = (arrays[name] for name in ("query", "key", "value", "left"))
+        return jax_sdpa.attention(*vectors, local_window_size=(left, 0), implementation="cuda")
+
+    assert Module(attend, call.arrays).other_work(more_than=2) == []
+
+
+def test_the_ring_leaves_multiprocessors_for_its_transfers():
+    call = Call(dense(128, T=32768, is_causal=True))
+    ring = support.on_one_device(2, implementation="cuda")
+
+    def gradient(arrays):
+        return jax.grad(lambda x: ring(**x, return_residual=True)[0].sum())(arrays)
+
+    launches = [x for each in programs(gradient, call.arrays, device.H100) for x in each.launches]
+    assert {x.max_blocks for x in launches if "sm90" in x.kernel.name} == {128}
 
 
 def test_paged_cache_is_not_gathered():
@@ -189,5 +212,5 @@ def test_scratch_is_float32_gradients_and_a_few_numbers_a_row(deterministic):
         )
         for program in programs(call.train, call.arrays, device.H100)
     )
-    assert forward <= 2 * rows
+    assert forward <= 2 * rows + 16  # the residual, its error and the tile queue
     assert backward <= gradients + 8 * rows

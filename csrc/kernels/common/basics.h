@@ -40,6 +40,19 @@ DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 DEVICE bool agreed(bool x) { return __any_sync(kAllLanes, x); }
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
+// Every wait for another block goes through here, so that JAX_SDPA_DEBUG=1 traps an endless one.
+template <class Done>
+DEVICE void spin_until(Done is_done) {
+#ifdef SDPA_TRAP_ON_HANG
+  for (int polls = 0; !is_done(); ++polls) {
+    if (polls == 1 << 24) __trap();
+  }
+#else
+  while (!is_done()) {
+  }
+#endif
+}
+
 // A quad is the four lanes that share a row of an accumulator.
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));

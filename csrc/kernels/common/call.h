@@ -1,8 +1,8 @@
 // The arrays and numbers of an attention call, which every kernel takes. cuda/params.py fills them.
 //
 // The prelude gives the features that cost something in a main loop: Element, BiasElement,
-// kHeadDim, kValueDim, kBatchAxes, kSegments, kMask, kBias, kSoftCap, kScaleFirst, kDropout and
-// kPaged. The others cost one test a tile, so they share a kernel: an absent array has no data.
+// kHeadDim, kValueDim, kBatchAxes, kSegments, kMask, kBias, kSoftCap, kScaleFirst, kDropout, kBand
+// and kPaged. The others cost one test a tile, so they share a kernel: an absent array has no data.
 #pragma once
 
 #include "common/tensor.h"
@@ -19,6 +19,7 @@ struct Call {
   Tensor sinks;                                            // heads
   Tensor dropout_seeds;                                    // heads, two columns
   Tensor page_table;                                       // rows
+  Tensor band;                                             // two columns
   // Written by summarize.cu.
   Tensor query_summary, key_summary, mask_summary, mask_bits;
 

@@ -18,10 +18,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
   constexpr int kColumns = kOperand == Operand::kValue ? kValueDim : kHeadDim;
   if (!sum.data) return;
   const Call& call = params.call;
-  i64 items = i64(call.batch_size()) * sum.rows * sum.heads;
-  for (i64 index = blockIdx.x * (kThreads / 32) + warp_index(); index < items;
-       index += gridDim.x * (kThreads / 32)) {
-    StripItem item(index, sum.rows, sum.heads);
+  for_each_strip(call, sum.rows, sum.heads, [&](const StripItem& item) {
     Batch batch(call, item.batch);
     const float* source = sum_of(sum, batch, item.head, item.strip);
     float values[kColumns / 2];
@@ -35,7 +32,10 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     int live = kIsQuery ? visibility.queries : visibility.keys;
     int origin = kIsQuery ? origin_of(call.query_lengths, live, params.query_block)
                           : origin_of(call.key_lengths, live, params.key_block);
-    float factor = kOperand != Operand::kValue ? Scores::of(call, batch).scale : call.dropout_gain;
+    int key_head = kIsQuery && kHasGain ? item.head / call.group() : item.head;
+    float gain = score_gradient_gain(call, params.gradients, batch, key_head);
+    float factor = kOperand == Operand::kValue ? call.dropout_gain
+                                               : without_gain(Scores::of(call, batch).scale, gain);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int position = 16 * item.strip + strip_row(r);
@@ -47,11 +47,11 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
         float dot = dot_with_query(
             token < live ? batch.at<Element>(call.query, item.head, token) : nullptr, values, r);
         if (lane_index() % 4 == 0) {
-          *batch.at<float>(params.gradients.d_scale, item.head, position) = dot;
+          *batch.at<float>(params.gradients.d_scale, item.head, position) = without_gain(dot, gain);
         }
       }
     }
-  }
+  });
 }
 
 }  // namespace sdpa

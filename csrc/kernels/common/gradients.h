@@ -6,9 +6,14 @@
 
 namespace sdpa {
 
-// The rows of Gradients::row_stats.
-enum Stat { kLse, kDelta, kLseError };
-constexpr int kStats = kBias ? 3 : 2;
+// The rows of Gradients::row_stats. A probability is 2 ^ ((logit - shift) * log2(e) + offset).
+//
+// The shift is 0 where the logsumexp is small enough to be a part of the offset, which saves an
+// instruction for each score. In a far row, or with a bias, the shift is the logsumexp.
+enum Stat { kOffset, kDelta, kShift, kStats };
+
+// The columns of Gradients::magnitudes.
+enum Magnitude { kOutGradientSquared, kValueSquared, kLargestDelta };
 
 // Scratch is indexed by position: a token's index minus an origin. With lengths the origin is
 // negative, so that a block ends exactly at the live length and nothing past it is ever loaded.
@@ -22,8 +27,8 @@ struct Gradients {
   Tensor query_sum, key_sum, value_sum;
   // [head, position]: each row's part of these gradients.
   Tensor d_sinks, d_scale;
-  // [head, strip]: counters that start at zero, to put additions to query_sum in order.
-  Tensor adders;
+  // [key head, Magnitude], in float16 only: the largest squared norms of a row, and |delta|.
+  Tensor magnitudes;
 };
 
 // The origin for blocks of `block` tokens.
@@ -61,12 +66,46 @@ DEVICE float4 read_sum(const float* source) {
   return make_float4(__ldg(source), __ldg(source + 32), __ldg(source + 64), __ldg(source + 96));
 }
 
-// The probability of a value from Scores::transform, given its query's stats.
-DEVICE float probability(float value, float unit, float lse, float lse_error) {
-  // With a bias a logit may be too large to multiply by log2(e) before subtracting.
-  if constexpr (kBias) return ptx::exp2(fmaf(value - lse, kLog2E, lse_error));
-  return ptx::exp2(fmaf(value, unit * kLog2E, lse));
+// The probability of a value from Scores::transform, given its query's stats. Without a bias, far
+// rows must have gone through shift_far_rows.
+DEVICE float probability(float value, float unit, float offset, float shift) {
+  return ptx::exp2(fmaf(kBias ? value - shift : value, unit * kLog2E, offset));
 }
+
+// Whether a block needs shift_far_rows, given its queries' shifts in shared memory.
+template <int kQueries>
+DEVICE bool has_far_rows(const float (&shifts)[kQueries]) {
+  if constexpr (kBias) return false;
+  uint4 bits = reinterpret_cast<const uint4*>(shifts)[min(lane_index(), kQueries / 4 - 1)];
+  return agreed(bits.x | bits.y | bits.z | bits.w);
+}
+
+// Subtracts `shift(i)` from the logit of value i, rounded as the forward pass rounded it.
+template <int kCount, class Shift>
+DEVICE void shift_far_rows(float (&values)[kCount], float unit, Shift shift) {
+  float over_unit = ptx::reciprocal(unit);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (shift(i) != 0) values[i] = fminf(__fmul_rn(values[i], unit) - shift(i), 0) * over_unit;
+  }
+}
+
+// Score gradients can leave float16's range at either end while every result is inside it. So they
+// are multiplied by a power of two that puts their bound, by Cauchy-Schwarz, just under 2^15.
+constexpr bool kHasGain = kSame<Element, f16>;
+
+DEVICE float score_gradient_gain(const Call& call, const Gradients& gradients, const Batch& batch,
+                                 int key_head) {
+  if constexpr (!kHasGain) return 1;
+  const float* largest = batch.at<const float>(gradients.magnitudes, key_head);
+  float logarithm = ptx::log2(largest[kOutGradientSquared] * largest[kValueSquared]);
+  float bound = fmaf(ptx::exp2(logarithm / 2), call.dropout_gain, largest[kLargestDelta]);
+  int exponent = __float_as_int(bound) >> 23;
+  return __int_as_float(clamp(127 + 14 + 127 - exponent, 127 - 100, 127 + 60) << 23);
+}
+
+DEVICE float with_gain(float x, float gain) { return kHasGain ? x * gain : x; }
+DEVICE float without_gain(float x, float gain) { return kHasGain ? x * ptx::reciprocal(gain) : x; }
 
 // The scale's gradient is the sum over rows of a query times its unscaled gradient.
 template <int kCount>
@@ -103,5 +142,15 @@ struct StripItem {
   DEVICE StripItem(i64 item, int strips, int heads)
       : batch(item / heads / strips), strip(item / heads % strips), head(item % heads) {}
 };
+
+// Shares out the strips of all batch entries and heads among the grid's warps.
+template <class Visit>
+DEVICE void for_each_strip(const Call& call, int strips, int heads, Visit visit) {
+  i64 items = i64(call.batch_size()) * strips * heads;
+  for (i64 item = blockIdx.x * (kThreads / 32) + warp_index(); item < items;
+       item += gridDim.x * (kThreads / 32)) {
+    visit(StripItem(item, strips, heads));
+  }
+}
 
 }  // namespace sdpa

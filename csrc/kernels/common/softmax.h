@@ -6,6 +6,10 @@
 
 namespace sdpa {
 
+// Folding a row's peak or logsumexp into one multiply-add rounds `x * rate`, which shows when that
+// is large. In such a far row, logits are rounded to float32 and subtracted first, in both passes.
+DEVICE bool is_far(float x, float rate) { return fabsf(x * rate) > 256; }
+
 // A finished row.
 struct RowTotal {
   float factor;  // normalises the row's output; 0 for a row that saw nothing
@@ -36,7 +40,7 @@ DEVICE float sink_of(const Call& call, const Batch& batch, int head) {
 DEVICE void store_lse(const Call& call, const Batch& batch, int head, int query,
                       const RowTotal& total) {
   *batch.at<float>(call.lse, head, query) = total.lse;
-  if constexpr (kBias) *batch.at<float>(call.lse_error, head, query) = total.lse_error;
+  if (call.lse_error.data) *batch.at<float>(call.lse_error, head, query) = total.lse_error;
 }
 
 // Weights are relative to a peak that moves only when a value passes it by a wide margin, so most
@@ -60,7 +64,7 @@ struct Softmax {
     float margin = kHeadroom * ptx::reciprocal(rate);
     if constexpr (kFirst) reset();
     bool moved = kFirst || agreed(may_pass_peak(values, rate, margin));
-    if (moved) move_peak(values, rate, {margin, margin}, factor);
+    if (moved) move_peak(values, unit, {margin, margin}, factor);
     add_weights(values, rate, 0, sum, [&](int i, float first, float second) {
       values[i] = first, values[i + 1] = second;
     });
@@ -88,22 +92,21 @@ struct Softmax {
       return false;
     }
     auto margin = [&](int r) { return quad_max(too_large[r]) ? 0 : infinity(); };
-    move_peak(values, rate, {margin(0), margin(1)}, factor);
+    move_peak(values, unit, {margin(0), margin(1)}, factor);
     add_weights(values, rate, 0, sum, take);
     return true;
   }
 
+  DEVICE float peak_logit(int r, float unit) const { return __fmul_rn(peak[r], unit); }
+
   // The whole warp calls it.
   DEVICE RowTotal finish(int r, float unit, float sink) const {
-    return total_of(peak[r] * unit, quad_sum(sum[r]), sink);
+    return total_of(peak_logit(r, unit), quad_sum(sum[r]), sink);
   }
 
  private:
   static constexpr float kHeadroom = 8;  // in powers of two, well inside fp16's range
   static constexpr float kLargestWeight = kSame<Element, f16> ? 1 << 14 : 1 << 24;
-
-  // Folding the peak into one multiply-add rounds peak * rate, which shows when that is large.
-  static DEVICE bool is_far(float peak, float rate) { return fabsf(peak * rate) > 256; }
 
   // Never false when a value passes the margin. Floats compare as integers against a bound that
   // is not negative, and the integer maximum takes three operands.
@@ -165,23 +168,27 @@ struct Softmax {
     }
   }
 
-  // It also subtracts a far peak from its row's values.
+  // A far peak is the row's maximum, and is also subtracted from its values.
   template <int kCount>
-  DEVICE void move_peak(float (&values)[kCount], float rate, const float (&margin)[2],
+  DEVICE void move_peak(float (&values)[kCount], float unit, const float (&margin)[2],
                         float (&factor)[2]) {
-    float shift[2];
+    float rate = unit * kLog2E;
+    bool shifts[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float top = row_max(values, r);
-      bool passes = top > peak[r] + margin[r];
-      factor[r] = passes ? ptx::exp2((peak[r] - top) * rate) : 1;
+      float top = row_max(values, r), before = peak_logit(r, unit);
+      bool passes = top > peak[r] + (is_far(peak[r], rate) ? 0 : margin[r]);
       if (passes) peak[r] = top;
+      factor[r] = passes ? ptx::exp2((before - peak_logit(r, unit)) * kLog2E) : 1;
       sum[r] *= factor[r];
-      shift[r] = is_far(peak[r], rate) && peak[r] != -infinity() ? peak[r] : 0;
+      shifts[r] = is_far(peak[r], rate) && peak[r] != -infinity();
     }
-    if (agreed(shift[0] != 0 || shift[1] != 0)) {
+    if (!agreed(shifts[0] || shifts[1])) return;
+    float over_unit = ptx::reciprocal(unit);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] -= shift[row_of(i)];
+    for (int i = 0; i < kCount; ++i) {
+      float below = __fmul_rn(values[i], unit) - peak_logit(row_of(i), unit);
+      if (shifts[row_of(i)]) values[i] = kBias ? below : below * over_unit;
     }
   }
 };

@@ -1,8 +1,8 @@
 // Joins the parts of a tile's keys into its output and logsumexp, within the launch that made them.
 //
 // The blocks of a tile form a tree whose root has the last part. A block takes its children's
-// partial results through global memory, and waits only for blocks with lower indices, which start
-// no later than it does. The order of every sum is fixed, so each run gives the same bits.
+// partial results through global memory, and waits only for blocks with lower ranks. Those have
+// started or have room to start. The order of every sum is fixed, so each run gives the same bits.
 //
 // Nothing hides the time that this takes, so it is written for a short chain of instructions.
 #pragma once
@@ -16,21 +16,21 @@ namespace sdpa {
 // One row's attention over some keys, not yet normalised. A partial result is a tile's rows.
 struct alignas(16) PartialRow {
   float values[kValueDim];
-  float2 stats;     // Softmax's peak and sum
+  float2 stats;     // the logit of Softmax's peak, and its sum
   float unused[6];  // spreads the rows of a fragment over the banks
 };
 
 // Puts a warp's strip of 16 rows in a partial result, as far as the tile has rows.
 template <int kCount>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
-                        const Softmax& softmax) {
+                        const Softmax& softmax, float unit) {
   float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (strip_row(r) >= rows) continue;
     PartialRow& row = strip[strip_row(r)];
     store_row(row.values, values, r, 1, kValueDim);
-    if (lane_index() % 4 == 0) row.stats = make_float2(softmax.peak[r], sums[r]);
+    if (lane_index() % 4 == 0) row.stats = make_float2(softmax.peak_logit(r, unit), sums[r]);
   }
 }
 
@@ -47,7 +47,7 @@ struct alignas(16) Destination {
     int query = piece.rows.query(row), head = piece.rows.head(row);
     bool is_live = query < piece.visibility.queries;
     return {batch.at<Element>(call.out, head, query), batch.at<float>(call.lse, head, query),
-            kBias ? batch.at<float>(call.lse_error, head, query) : nullptr,
+            call.lse_error.data ? batch.at<float>(call.lse_error, head, query) : nullptr,
             is_live ? sink_of(call, batch, head) : -infinity(), is_live};
   }
 };
@@ -58,9 +58,9 @@ class MergedRow {
  public:
   static constexpr int kFours = ceil_div(kValueDim, 4 * kLanes);
 
-  // Adds the first `count` of kMost rows, `stride` apart. `rate` turns a peak into a power of two.
+  // Adds the first `count` of kMost rows, `stride` apart.
   template <int kMost>
-  DEVICE void absorb(const PartialRow* rows, int stride, int count, float rate) {
+  DEVICE void absorb(const PartialRow* rows, int stride, int count) {
     float2 stats[kMost];
     float highest = peak_;
 #pragma unroll
@@ -69,13 +69,13 @@ class MergedRow {
       highest = fmaxf(highest, stats[i].x);
     }
     float origin = highest == -infinity() ? 0 : highest;
-    float kept = ptx::exp2((peak_ - origin) * rate);
+    float kept = ptx::exp2((peak_ - origin) * kLog2E);
     peak_ = highest;
     sum_ *= kept;
     for_each_four([&](float4& own, int) { own = times(own, kept); });
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      float weight = ptx::exp2((stats[i].x - origin) * rate);
+      float weight = ptx::exp2((stats[i].x - origin) * kLog2E);
       sum_ = fmaf(weight, stats[i].y, sum_);
       for_each_four([&](float4& own, int column) {
         float4 x = {};
@@ -92,15 +92,15 @@ class MergedRow {
     if (lane() == 0) row.stats = make_float2(peak_, sum_);
   }
 
-  // A logit is `unit` times a peak, and `gain` multiplies the output.
-  DEVICE void finish(const Destination& to, float unit, float gain) {
-    RowTotal total = total_of(peak_ * unit, to.is_live ? sum_ : 0, to.sink);
+  // `gain` multiplies the output.
+  DEVICE void finish(const Destination& to, float gain) {
+    RowTotal total = total_of(peak_, to.is_live ? sum_ : 0, to.sink);
     for_each_four([&](float4& x, int column) {
       // A row that saw nothing is zero, whatever the values that it passed over held.
       store(to.out + column, total.factor == 0 ? float4{} : times(x, total.factor * gain));
     });
     if (lane() == 0) *to.lse = total.lse;
-    if (kBias && lane() == 0) *to.lse_error = total.lse_error;
+    if (to.lse_error && lane() == 0) *to.lse_error = total.lse_error;
   }
 
  private:
@@ -139,21 +139,21 @@ class MergedRow {
 // value that garbage does not hold, and its reader wipes the mark.
 class Exchange {
  public:
-  DEVICE explicit Exchange(const Tensor& scratch) : scratch_(scratch) {}
+  DEVICE Exchange(const Tensor& scratch, int rank) : scratch_(scratch), rank_(rank) {}
 
-  DEVICE PartialRow* own_result() const { return result_of(blockIdx.x); }
+  DEVICE PartialRow* own_result() const { return result_of(rank_); }
 
   // One thread calls it, after a barrier with all that wrote the result.
-  DEVICE void hand_on() const { ptx::store_release(flag_of(blockIdx.x), kReady); }
+  DEVICE void hand_on() const { ptx::store_release(flag_of(rank_), kReady); }
 
   // Copies the results of the `count` blocks before this one that lie `stride` apart. They are
   // dealt out to kWarps warps, which start each copy as soon as they can.
   template <int kWarps>
   DEVICE void fetch(PartialRow* target, int rows, int count, int stride, int warp) const {
     auto child_of = [&](int lane) { return warp + kWarps * lane; };
-    auto block_of = [&](int lane) { return int(blockIdx.x) - (child_of(lane) + 1) * stride; };
+    auto block_of = [&](int lane) { return rank_ - (child_of(lane) + 1) * stride; };
     bool is_awaited = child_of(lane_index()) < count;
-    while (__any_sync(kAllLanes, is_awaited)) {
+    spin_until([&] {
       u64* flag = flag_of(block_of(lane_index()));
       bool is_ready = is_awaited && ptx::load_acquire(flag) == kReady;
       if (is_ready) *flag = 0, is_awaited = false;
@@ -172,7 +172,8 @@ class Exchange {
           }
         }
       }
-    }
+      return !agreed(is_awaited);
+    });
     ptx::commit_copies();
     ptx::wait_copies<0>();
   }
@@ -190,6 +191,7 @@ class Exchange {
   }
 
   const Tensor& scratch_;
+  int rank_;
 };
 
 // The shape of the tree. The blocks of neighbouring parts lie `stride` apart.
@@ -203,8 +205,7 @@ struct Tree {
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
 DEVICE void combine(const Piece& piece, const Destination* destinations, PartialRow* parts,
-                    const Exchange& exchange, const Tree& tree, float unit, float gain,
-                    int worker) {
+                    const Exchange& exchange, const Tree& tree, float gain, int worker) {
   constexpr int kAtOnce = MergedRow<kLanes>::kFours <= 2 ? 8 : 2;
   int rows = piece.rows.count();
   bool is_root = piece.split.after == 0;
@@ -223,15 +224,15 @@ DEVICE void combine(const Piece& piece, const Destination* destinations, Partial
     for (int first = worker / 32 * (32 / kLanes); first < rows; first += kWorkers / kLanes) {
       int row = min(first + lane_index() / kLanes, rows - 1);
       MergedRow<kLanes> merged;
-      merged.template absorb<kOwn>(parts + row, rows, own, unit * kLog2E);
+      merged.template absorb<kOwn>(parts + row, rows, own);
 #pragma unroll 1
       for (int i = 0; i < children; i += kAtOnce) {
-        merged.template absorb<kAtOnce>(theirs + i * rows + row, rows, children - i, unit * kLog2E);
+        merged.template absorb<kAtOnce>(theirs + i * rows + row, rows, children - i);
       }
       __syncwarp();  // the row may be written in place
       if (first + lane_index() / kLanes >= rows) continue;
       if (is_root && !goes_on) {
-        merged.finish(destinations[row], unit, gain);
+        merged.finish(destinations[row], gain);
       } else {
         merged.write((goes_on ? parts : exchange.own_result())[row]);
       }

@@ -3,6 +3,7 @@
 // Within a block, crews of warps share out the keys again. A crew has a warp for each 16 rows, and
 // takes every kCrews-th slice of kSlice keys through a ring of its own, so crews never wait for
 // each other before the end.
+#include "common/scheduler.h"
 #include "common/scores.h"
 #include "decode/combine.h"
 #include "decode/schedule.h"
@@ -11,7 +12,7 @@
 namespace sdpa {
 
 struct Params {
-  Tensor partials;
+  Tensor partials, tile_queue;
   Call call;
   Schedule schedule;
   Divisor page_size;
@@ -175,7 +176,7 @@ DEVICE auto hold_if_small(const Queries& queries) {
   }
 }
 
-DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
+DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat, int rank) {
   const Call& call = params.call;
   const Rows& rows = piece.rows;
   Shared& shared = ptx::shared_memory<Shared>();
@@ -230,10 +231,11 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat) {
 
   __syncthreads();  // the partial results take the tiles' place
   write_strip(shared.parts + seat.crew * rows.count() + 16 * seat.strip,
-              rows.count() - 16 * seat.strip, attention.out[0], attention.softmax);
-  combine<kThreads, 0, kCrews, kRowLanes>(
-      piece, shared.destinations, shared.parts, Exchange(params.partials), params.tree,
-      attention.rules.unit, kDropout ? call.dropout_gain : 1, threadIdx.x);
+              rows.count() - 16 * seat.strip, attention.out[0], attention.softmax,
+              attention.rules.unit);
+  combine<kThreads, 0, kCrews, kRowLanes>(piece, shared.destinations, shared.parts,
+                                          Exchange(params.partials, rank), params.tree,
+                                          kDropout ? call.dropout_gain : 1, threadIdx.x);
 }
 
 }  // namespace sdpa
@@ -244,6 +246,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   static_assert(sizeof(Shared) <= kSharedBytes);
   int warp = warp_index();
   Seat seat = {warp / (kBlockQ / 16), warp % (kBlockQ / 16), int(threadIdx.x % kCrewThreads)};
-  params.schedule.for_each_piece(params.call,
-                                 [&](const Piece& piece) { attend(params, piece, seat); });
+  int rank = blockIdx.x;
+  if constexpr (kDrawsTickets) {
+    int& drawn = ptx::shared_memory<int>();
+    if (warp == 0) rank = start_rank(params.tile_queue);
+    if (threadIdx.x == 0) drawn = rank;
+    __syncthreads();
+    rank = drawn;
+    __syncthreads();
+  }
+  params.schedule.for_each_piece(params.call, rank,
+                                 [&](const Piece& piece) { attend(params, piece, seat, rank); });
 }

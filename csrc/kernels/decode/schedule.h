@@ -52,14 +52,14 @@ struct Schedule {
   u32 pool_size;  // so few that a pool's cost times its teams stays below 2^31
   u32 task_cost;  // in steps: what starting and finishing a task costs
 
-  // Calls `run(piece)` for each of the block's pieces. Every thread of the block takes part.
+  // Calls `run(piece)` for each piece of the block of this rank. Its every thread takes part.
   template <class Run>
-  DEVICE void for_each_piece(const Call& call, Run&& run) const {
-    u32 team = blockIdx.x / team_size % teams, pool = blockIdx.x / team_size / teams;
+  DEVICE void for_each_piece(const Call& call, u32 rank, Run&& run) const {
+    u32 team = rank / team_size % teams, pool = rank / team_size / teams, member = rank % team_size;
     if constexpr (kBalanced) {
-      share_pool(call, pool * pool_size, team, run);
+      share_pool(call, pool * pool_size, team, member, run);
     } else {
-      Piece piece = whole(call, pool);
+      Piece piece = whole(call, pool, member);
       int each = (steps_of(piece) + teams.value - 1) / teams;
       run(cut(piece, {int(team) * each, int(team + 1) * each},
               {int(team), int(teams.value - 1 - team)}));
@@ -68,12 +68,12 @@ struct Schedule {
 
  private:
   // Later queries come first: under a causal mask they have the most keys.
-  DEVICE Piece whole(const Call& call, u32 task) const {
+  DEVICE Piece whole(const Call& call, u32 task, u32 member) const {
     Batch batch(call, task / query_tiles);
     Visibility visibility = Visibility::of(call, batch);
     int query = (query_tiles.value - 1 - task % query_tiles) * tile_queries;
     Span queries = {query, min(query + int(tile_queries), call.queries())};
-    u32 member = blockIdx.x % team_size, key_head = member / packs;
+    u32 key_head = member / packs;
     // Where packs do not divide the group, the last overlaps: both write the same bits.
     int head = key_head * group + min(member % packs * pack.value, group - pack.value);
     Span keys = visibility.keys_seen_by(queries);
@@ -98,11 +98,12 @@ struct Schedule {
   // team an equal stretch. A team goes through its stretch backwards, so the one piece that it
   // hands on is done first, and the one that must wait for other teams last.
   template <class Run>
-  DEVICE void share_pool(const Call& call, u32 first_task, u32 team, Run&& run) const {
+  DEVICE void share_pool(const Call& call, u32 first_task, u32 team, u32 member, Run&& run) const {
     int count = min(pool_size, tasks - first_task);
     // A task with no keys takes a step too, so that some team writes its zeros.
     auto cost = [&](int i) {
-      return i < count ? int(task_cost + max(steps_of(whole(call, first_task + i)), 1u)) : 0;
+      return i < count ? int(task_cost + max(steps_of(whole(call, first_task + i, member)), 1u))
+                       : 0;
     };
     int own = 0, total = 0;
 #pragma unroll 1
@@ -134,7 +135,7 @@ struct Schedule {
         ours ^= 1u << lane;
         int begin = __shfl_sync(kAllLanes, place.begin, lane);
         int stop = __shfl_sync(kAllLanes, place.end, lane);
-        run(cut(whole(call, first_task + first + lane),
+        run(cut(whole(call, first_task + first + lane, member),
                 {max(stretch.begin - begin, 0), min(stretch.end, stop) - begin},
                 {int(team) - team_at(begin), team_at(stop - 1) - int(team)}));
       }

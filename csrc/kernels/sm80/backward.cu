@@ -13,6 +13,7 @@ namespace sdpa {
 struct Params {
   Gradients gradients;
   Tensor tile_queue;
+  Tensor adders;  // [head, strip]: counters that start at zero, to put additions to dQ in order
   Call call;
   int splits;  // how many tiles share the query heads of one block of keys
   int section_width;
@@ -27,8 +28,9 @@ struct KeyTile {
   int heads, first_head, key_head, first_key;
   int origin, last_query;  // where the first and the last block of queries start
   int steps;
+  float gain;  // see score_gradient_gain
 
-  DEVICE KeyTile(const Call& call, Place place, int splits)
+  DEVICE KeyTile(const Call& call, const Gradients& gradients, Place place, int splits)
       : batch(call, place.stream / (call.key_heads() * splits)),
         visibility(Visibility::of(call, batch)),
         scores(Scores::of(call, batch)),
@@ -41,6 +43,7 @@ struct KeyTile {
     int last = (seeing.end - 1 - origin) / kBlockQ;
     last_query = origin + last * kBlockQ;
     steps = seeing.empty() ? 0 : (last + 1 - (seeing.begin - origin) / kBlockQ) * heads;
+    gain = score_gradient_gain(call, gradients, batch, key_head);
   }
 
   // From the last queries down: under a causal mask that is the order in which earlier tiles reach
@@ -79,7 +82,8 @@ using ValueGrid = WarpGrid<kBlockKV, kValueWidth>;
 // A warp's share of the tile's work.
 class Worker {
  public:
-  DEVICE Worker(const Params& params) : call_(params.call), gradients_(params.gradients) {}
+  DEVICE Worker(const Params& params)
+      : call_(params.call), gradients_(params.gradients), adders_(params.adders) {}
 
   DEVICE void accumulate() {
     BlockWalk walk(tile_.steps, [&](int index) {
@@ -116,7 +120,8 @@ class Worker {
   }
 
   DEVICE void store() {
-    store<kHeadDim>(gradients_.d_key, gradients_.key_sum, key_grid_, d_key_, tile_.scores.scale);
+    store<kHeadDim>(gradients_.d_key, gradients_.key_sum, key_grid_, d_key_,
+                    without_gain(tile_.scores.scale, tile_.gain));
     store<kValueDim>(gradients_.d_value, gradients_.value_sum, value_grid_, d_value_,
                      call_.dropout_gain);
   }
@@ -147,7 +152,7 @@ class Worker {
     step.first_key = tile_.first_key;
     Derivatives<Respect::kProduct, ScoreGrid::kStrips, ScoreGrid::kWidth / 2> part(
         call_, batch_, tile_.visibility, tile_.scores, step, shared_.keys, shared_.queries,
-        shared_.bias, row, column);
+        shared_.bias, row, column, tile_.gain);
 #pragma unroll
     for (int strip = 0; strip < ScoreGrid::kStrips; ++strip) {
       shared_.weights.store(row + 16 * strip, column, part.weights[strip]);
@@ -198,11 +203,10 @@ class Worker {
     Block previous = earlier.next();
     if (lane_index() != 0) return;
     u32 expected = previous.exists() ? key - previous.index * kBlockKV : 0;
-    u32* turn = batch_.at<u32>(gradients_.adders, step.head, position(step) / 16);
+    u32* turn = batch_.at<u32>(adders_, step.head, position(step) / 16);
     shared_.turn = turn;
     shared_.advance = key + kBlockKV - expected;
-    while (ptx::load_acquire(turn) != expected) {
-    }
+    spin_until([&] { return ptx::load_acquire(turn) == expected; });
   }
 
   // Follows a barrier that follows the adds.
@@ -235,6 +239,7 @@ class Worker {
   const Batch& batch_ = tile_.batch;
   const Call& call_;
   const Gradients& gradients_;
+  const Tensor& adders_;
   u32 warp_ = warp_index();
   ScoreGrid score_grid_{warp_};
   QueryGrid query_grid_{warp_};
@@ -251,15 +256,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   using namespace sdpa;
   const Call& call = params.call;
   if (warp_index() == 0) {
-    // Blocks need not start in order, and a tile may wait only for tiles that have started. So
-    // each block draws one ticket, as it would from a queue with nothing in it.
-    int ticket = kDeterministic ? TileQueue<true>(params.tile_queue, 0).first() : blockIdx.x;
+    // A tile may wait only for tiles that have started.
+    int ticket = kDeterministic ? start_rank(params.tile_queue) : blockIdx.x;
     if (lane_index() == 0) {
       Shared& shared = ptx::shared_memory<Shared>();
       int streams = call.batch_size() * call.key_heads() * params.splits;
       Place place =
           place_of(ticket, streams, ceil_div(call.keys(), kBlockKV), params.section_width);
-      shared.tile = KeyTile(call, place, params.splits);
+      shared.tile = KeyTile(call, params.gradients, place, params.splits);
       shared.turn = nullptr;
     }
   }

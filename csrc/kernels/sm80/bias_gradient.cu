@@ -218,7 +218,7 @@ class BiasTile {
   DEVICE void add(const Term& term, Stage& stage) {
     Derivatives<Respect::kBias, Grid::kStrips, kCount> part(
         call_, term.site.batch, term.visibility, term.scores, term.site.block, stage.keys,
-        stage.queries, shared_.loop.bias, grid_.row(), grid_.column());
+        stage.queries, shared_.loop.bias, grid_.row(), grid_.column(), 1);
 #pragma unroll
     for (int strip = 0; strip < Grid::kStrips; ++strip) {
 #pragma unroll

@@ -103,7 +103,8 @@ struct Derivatives {
   template <class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
                      const Scores& scores, const ScoreBlock& block, KeySide& keys,
-                     QuerySide& queries, Bias& bias, int row, int column) {
+                     QuerySide& queries, Bias& bias, int row, int column, float gain) {
+    bool is_far = has_far_rows(queries.stats[kShift]);
     multiply(weights, rows_of(keys.keys, row), rows_of(queries.queries, column));
     multiply(d_scores, rows_of(keys.values, row), rows_of(queries.d_out, column));
     auto stat = [&](int which, int i) {
@@ -119,14 +120,16 @@ struct Derivatives {
           weights[strip],
           bias.template strip<kCount>(call, batch, visibility, fragment, row + 16 * strip, column),
           slope);
+      if (is_far)
+        shift_far_rows(weights[strip], scores.unit, [&](int i) { return stat(kShift, i); });
       Bits<kCount> kept;
       if constexpr (kDropout) kept = kept_by_dropout<kCount>(call, batch, fragment);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         float& d = d_scores[strip][i];
-        float p = probability(weights[strip][i], scores.unit, stat(kLse, i), stat(kStats - 1, i));
+        float p = probability(weights[strip][i], scores.unit, stat(kOffset, i), stat(kShift, i));
         if constexpr (kDropout) d = kept[i] ? d * call.dropout_gain : 0;
-        d = p * (d - stat(kDelta, i));
+        d = with_gain(p * (d - stat(kDelta, i)), gain);
         if constexpr (kSoftCap && kRespect == Respect::kProduct) d *= slope[i];
         weights[strip][i] = !kDropout || kept[i] ? p : 0;
       }

@@ -46,7 +46,7 @@ class Consumer {
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
     // Shared memory answers slowly while matmuls run.
-    if constexpr (kReadAhead) read_stat(lse_, kLse);
+    if constexpr (kReadAhead) read_stat(lse_, kBias ? kShift : kOffset);
     start_matmul<kHeadDim>(scores_, shared_.keys[tile_ % kKeyStages].rows_from(64 * group_),
                            queries().rows_from(0));
     shared_.d_out_ring.wait(step_);
@@ -130,6 +130,7 @@ class Consumer {
     Bits<kScores> visible;
     if (partial) visible = tile().visibility.visible<kScores>(call_, batch(), fragment(), cover_);
     if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(call_, batch(), fragment());
+    bool is_far = has_far_rows(shared_.stats[step_ % kStages][kShift]);
 
     finish_matmuls<kWithKeys>(scores_);
     Scores scores = Scores::of(call_, batch());
@@ -140,12 +141,17 @@ class Consumer {
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope_);
     }
-    if constexpr (!kReadAhead) read_stat(lse_, kLse);
-    float error[kScores / 2] = {};
-    if constexpr (kBias) read_stat(error, kLseError);
+    if (is_far) {
+      const float* shifts = shared_.stats[step_ % kStages][kShift];
+      shift_far_rows(scores_, scores.unit, [&](int i) { return shifts[strip_column(slot_of(i))]; });
+    }
+    if constexpr (!kReadAhead) read_stat(lse_, kBias ? kShift : kOffset);
+    float offset[kScores / 2];
+    if constexpr (kBias) read_stat(offset, kOffset);
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      scores_[i] = probability(scores_[i], scores.unit, lse_[slot_of(i)], error[slot_of(i)]);
+      scores_[i] = probability(scores_[i], scores.unit, (kBias ? offset : lse_)[slot_of(i)],
+                               lse_[slot_of(i)]);
       // Only the values' gradient needs the two factors apart.
       if constexpr (kSoftCap && !kWithValues) scores_[i] *= slope_[i];
     }
@@ -166,12 +172,12 @@ class Consumer {
   DEVICE void differentiate() {
     if constexpr (kDropout) kept_.fill_unset(d_weights_, 0);
     if constexpr (!kReadAhead) read_stat(delta_, kDelta);
-    float d_scores[kScores];
+    float gain = tile().gain, d_scores[kScores];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       float d_weight = kDropout ? d_weights_[i] * call_.dropout_gain : d_weights_[i];
       float weight = kSoftCap && kWithValues ? scores_[i] * slope_[i] : scores_[i];
-      d_scores[i] = weight * (d_weight - delta_[slot_of(i)]);
+      d_scores[i] = with_gain(weight * (d_weight - delta_[slot_of(i)]), gain);
     }
     pack_values<Element>(d_scores_, d_scores);
   }
@@ -182,7 +188,7 @@ class Consumer {
       store(tile, d_value_, call_.dropout_gain, kValueDim, gradients.d_value, gradients.value_sum);
     }
     if constexpr (kWithKeys) {
-      float scale = Scores::of(call_, batch()).scale;
+      float scale = without_gain(Scores::of(call_, batch()).scale, tile.gain);
       store(tile, d_key_, scale, kHeadDim, gradients.d_key, gradients.key_sum);
     }
   }

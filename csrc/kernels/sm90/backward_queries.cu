@@ -88,10 +88,13 @@ class Consumer {
     } else {
       scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()), slope);
     }
+    if (!kBias && agreed(stats_[0][kShift] != 0 || stats_[1][kShift] != 0)) {
+      shift_far_rows(scores_, scores.unit, [&](int i) { return stats_[row_of(i)][kShift]; });
+    }
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float* stats = stats_[row_of(i)];
-      scores_[i] = probability(scores_[i], scores.unit, stats[kLse], stats[kStats - 1]);
+      scores_[i] = probability(scores_[i], scores.unit, stats[kOffset], stats[kShift]);
       if constexpr (kSoftCap) scores_[i] *= slope[i];
     }
     // As in backward.cu, this branch keeps the exponentials beside the matmul.
@@ -103,13 +106,14 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       float d_weight = kDropout ? d_weights_[i] * call_.dropout_gain : d_weights_[i];
-      scores_[i] *= d_weight - stats_[row_of(i)][kDelta];
+      scores_[i] = with_gain(scores_[i] * (d_weight - stats_[row_of(i)][kDelta]), gain_);
     }
     pack_values<Element>(d_scores_, scores_);
   }
 
   // A row that is not live takes the stats of one that is, and is cleared at the end.
   DEVICE void read_stats() {
+    gain_ = score_gradient_gain(call_, gradients_, batch(), tile().key_head);
     int live = tile().visibility.queries;
     int origin = origin_of(call_.query_lengths, live, kStatsBlock);
 #pragma unroll
@@ -125,7 +129,7 @@ class Consumer {
 
   DEVICE void store() {
     Batch entry = batch();
-    float scale = Scores::of(call_, entry).scale;
+    float scale = without_gain(Scores::of(call_, entry).scale, gain_);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int row = consumer_strip() + strip_row(r);
@@ -138,7 +142,8 @@ class Consumer {
       if (kScaleFirst && gradients_.d_scale.data) {
         float dot = dot_with_query(live ? entry.at<Element>(call_.query, head, query) : nullptr,
                                    d_query_, r);
-        if (live && lane_index() % 4 == 0) *entry.at<float>(gradients_.d_scale, head, query) = dot;
+        if (live && lane_index() % 4 == 0)
+          *entry.at<float>(gradients_.d_scale, head, query) = without_gain(dot, gain_);
       }
     }
   }
@@ -156,7 +161,7 @@ class Consumer {
   Turns<kTakeTurns ? kConsumers : 1> turns_;
   u32 tile_ = 0, block_ = 0;
   Step step_;
-  float stats_[2][kStats];
+  float stats_[2][kStats], gain_;
   Bits<kScores> kept_;
   float scores_[kScores], d_weights_[kScores];
   u32 d_scores_[kScores / 2];

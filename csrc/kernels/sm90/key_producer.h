@@ -13,6 +13,9 @@ DEVICE void describe(const Params& params, Tile& tile, Place place) {
   tile.key_head = stream / params.splits;
   tile.first_head = stream * params.heads.value;
   tile.visibility = Visibility::of(call, Batch(call, tile.batch));
+  if constexpr (kHasGain) {
+    tile.gain = score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
+  }
   tile.position = place.rank * kBlockKV;
   tile.origin = origin_of(call.key_lengths, tile.visibility.keys, kBlockKV);
   tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, kBlockQ);

@@ -47,6 +47,7 @@ struct Tile {
   Visibility visibility;
   int batch, key_head;
   int position, origin;  // the first key is their sum
+  float gain;            // see score_gradient_gain
 
   // For the producer, which has too few registers to hold them.
   int first_head;

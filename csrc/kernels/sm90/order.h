@@ -34,7 +34,7 @@ struct TileFeed {
   template <class Describe>
   DEVICE void run(const Tensor& scratch, const Order& order, Describe describe) {
     TileQueue<> queue(scratch, order.tickets);
-    int ticket = queue.first();
+    int ticket = blockIdx.x;
     for (u32 count = 0;; ticket = queue.next()) {
       if (ptx::elect_one()) {
         exists = ticket < order.tickets;
@@ -42,6 +42,8 @@ struct TileFeed {
       }
       ring.hand_in(count);
       if (ticket >= order.tickets) return;
+      if (count == 0) queue.open();  // while the first tile loads
+      __syncwarp();
       ring.wait_until_free(++count);
       __syncwarp();
     }

@@ -55,7 +55,7 @@ def add_backward(builder: Builder, tiling: Tiling) -> None:
     if deterministic:
         builder.tile_queue()
         strips = round_up(sizes.queries, tiling.block_q) // 16
-        builder.output("adders", (sizes.heads, strips), np.uint32, "hr")
+        builder.zeros("adders", (sizes.heads, strips), np.uint32, "hr")
     if tiling.splits > 1:
         passes.add_sum(builder, "key", tiling.block_kv, sizes.head_dim)
         passes.add_sum(builder, "value", tiling.block_kv, sizes.value_dim)
@@ -69,7 +69,7 @@ def add_backward(builder: Builder, tiling: Tiling) -> None:
         {"kDeterministic": deterministic},
         tiles=job.streams * tiling.splits * ceil_div(sizes.keys, tiling.block_kv),
         shared_bytes=_shared_bytes(job, tiling),
-        tensors=(*passes.GRADIENT_TENSORS, "tile_queue"),
+        tensors=(*passes.GRADIENT_TENSORS, "tile_queue", "adders"),
         scalars=(tiling.splits, blocks.section_width(stream_bytes)),
     )
     # Blocks of keys start at 0 whatever the live length, as blocks of one key would.
@@ -82,7 +82,7 @@ def _splits(job: Job, block_kv: int) -> int:
         return 1
     group = job.sizes.group
     tiles = job.streams * ceil_div(job.sizes.keys, block_kv)
-    enough = min(ceil_div(3 * job.target.multiprocessors, tiles), group)
+    enough = min(ceil_div(3 * job.multiprocessors, tiles), group)
     return next(parts for parts in range(enough, group + 1) if group % parts == 0)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jax_sdpa.cuda import passes
 from jax_sdpa.cuda.params import Builder, Constants
 from jax_sdpa.cuda.tiling import MAX_PITCH, Job, Tiling, Unsupported, round_up
 
@@ -50,9 +51,8 @@ def vector_width(job: Job) -> int:
 
 def side_bytes(job: Job, tiling: Tiling) -> int:
     """The size of a KeySide and a QuerySide (sm80/derivatives.h)."""
-    stats = 2 if job.operands.bias is None else 3
     vectors = (tiling.block_kv + tiling.block_q) * vector_width(job) * job.dtype.itemsize
-    return vectors + round_up(4 * stats * tiling.block_q, 128)
+    return vectors + round_up(4 * passes.STATS * tiling.block_q, 128)
 
 
 def section_width(stream_bytes: int) -> int:

@@ -26,7 +26,7 @@ def forward_tilings(job: Job) -> list[Tiling]:
 
     def merit(tiling: Tiling) -> tuple[int, ...]:
         rows_are_many = sizes.queries * tiling.pack > 64
-        fills_card = _tiles(job, tiling) >= job.target.multiprocessors
+        fills_card = _tiles(job, tiling) >= job.multiprocessors
         return (
             (tiling.pack > 1) == packs_well,
             tiling.block_kv >= 32,

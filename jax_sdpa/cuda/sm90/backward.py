@@ -37,7 +37,7 @@ def backward_tilings(job: Job) -> list[Tiling]:
     if fits_registers and not job.problem.config.deterministic:
         together = [_fit(job, block_q, with_queries=True) for block_q in _query_blocks(job)]
     is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
-    is_large = job.streams * ceil_div(sizes.keys, BLOCK_KV) >= job.target.multiprocessors
+    is_large = job.streams * ceil_div(sizes.keys, BLOCK_KV) >= job.multiprocessors
     return [x for x in (apart + together if is_short and is_large else together + apart) if x]
 
 
@@ -96,7 +96,7 @@ def _splits(job: Job) -> int:
     if job.problem.config.deterministic:
         return 1
     tiles = job.streams * ceil_div(job.sizes.keys, BLOCK_KV)
-    blocks = job.target.multiprocessors
+    blocks = job.multiprocessors
 
     def time(splits: int) -> float:
         if memory.is_triangular(job):
@@ -117,7 +117,7 @@ def _shared_bytes(job: Job, tiling: Tiling) -> int:
     total += options["kWithKeys"] * memory.tile_bytes(BLOCK_KV, sizes.value_dim)
     if options["kWithQueries"]:
         total += 2 * scores + tiling.block_q * sizes.head_dim * 4
-    stats = tiling.stages * (2 + (job.operands.bias is not None)) * tiling.block_q * 4
+    stats = tiling.stages * passes.STATS * tiling.block_q * 4
     return total + round_up(stats + 1024, memory.RECORD_BYTES)
 
 
@@ -150,7 +150,7 @@ def _launch(builder: Builder, tiling: Tiling) -> None:
     ranks = ceil_div(job.sizes.keys, BLOCK_KV)
     streams = job.streams * tiling.splits
     if memory.is_triangular(job):
-        sweep, width = _Sweep.DOWN_THEN_UP, 2 * job.target.multiprocessors // ranks
+        sweep, width = _Sweep.DOWN_THEN_UP, 2 * job.multiprocessors // ranks
     else:
         sweep, width = _Sweep.DOWN if job.band_width is None else _Sweep.AROUND, 1
     builder.launch(
@@ -165,7 +165,7 @@ def _launch(builder: Builder, tiling: Tiling) -> None:
         },
         threads=384,
         shared_bytes=shared_bytes,
-        max_blocks=streams * ranks,
+        max_blocks=job.persistent_blocks(streams * ranks),
         maps=(
             TensorMap("query", tiling.block_q),
             TensorMap("key", BLOCK_KV),

@@ -38,7 +38,7 @@ def mean_blocks(job: Job, tiling: Tiling) -> float:
 
 def rounds(job: Job, tiling: Tiling) -> float:
     """How many tiles' time the launch takes."""
-    count = job.streams * _ranks(job, tiling.block_q, tiling.pack) / job.target.multiprocessors
+    count = job.streams * _ranks(job, tiling.block_q, tiling.pack) / job.multiprocessors
     # A last round that is not full runs at a higher clock, and uneven tiles fill it.
     return max(1.0, count + (-count % 1) / 2)
 
@@ -52,7 +52,7 @@ def useful(
     """
     fitting = {width: x for width in WIDTHS if (x := fit(job, block_q, width, pack))}
     widths = [width for width in fitting if width <= 128][:1]
-    if job.streams * _ranks(job, block_q, pack) < 2 * job.target.multiprocessors:
+    if job.streams * _ranks(job, block_q, pack) < 2 * job.multiprocessors:
         return [fitting[width] for width in widths if block_q == 128]
     keys = _keys_in_tile(job, block_q // pack)
     snug = (round_up(ceil_div(keys, blocks), 16) for blocks in (1, 2))
@@ -106,7 +106,7 @@ def _section_width(job: Job, count: int) -> int:
         return 1
     sizes = job.sizes
     in_cache = memory.L2_BYTES // (2 * sizes.keys * (sizes.head_dim + sizes.value_dim))
-    return min(ceil_div(4 * job.target.multiprocessors, count), in_cache)
+    return min(ceil_div(4 * job.multiprocessors, count), in_cache)
 
 
 def launch(
@@ -136,7 +136,7 @@ def launch(
         },
         threads=128 + 2 * tiling.block_q,
         shared_bytes=shared_bytes,
-        max_blocks=job.streams * count,
+        max_blocks=job.persistent_blocks(job.streams * count),
         maps=(
             TensorMap("query", tokens, tiling.pack),
             TensorMap("key", tiling.block_kv),

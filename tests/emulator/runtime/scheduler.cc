@@ -1,8 +1,8 @@
 // Starts a launch, and chooses who runs next.
 //
 // The warp with the highest priority runs until it must wait. Priorities are random and change
-// seldom, so some warps get far ahead of others. Blocks that do not fit at once start in order, as
-// others end.
+// seldom, so some warps get far ahead of others. Blocks that do not fit at once start as others
+// end: in order, or with a negative seed from the last one down.
 
 #include <sys/mman.h>
 
@@ -107,6 +107,7 @@ void start_block(int place, int index) {
   Block& block = machine->blocks[place];
   std::vector<History> history = std::move(block.history);
   history.assign(launch.shared_bytes / kChunk + 1, {});
+  if (i64(launch.seed) < 0) index = launch.blocks - 1 - index;
   block = {index, piece_of(shared_memories, place, kSharedReach), std::move(history)};
   std::memset(block.shared, 0xff, launch.shared_bytes);
   block.threads.resize(launch.threads);

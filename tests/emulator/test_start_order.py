@@ -1,0 +1,40 @@
+"""CUDA does not promise that blocks start in the order of their indices."""
+
+import dataclasses
+
+import pytest
+
+from jax_sdpa import Config
+from tests import emulator
+from tests.harness import Backend, check, inputs
+
+pytestmark = pytest.mark.emulator
+LAST_FIRST = -1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        inputs(1, 600, N=8, K=8) | {"config": Config(num_splits=3)},
+        inputs(1, 600, B=1) | {"gradients": False},
+        inputs(600, B=4, H=128) | {"is_causal": True, "config": Config(deterministic=True)},
+    ],
+    ids=["splits-in-many-waves", "splits-in-one-wave", "ordered-adds"],
+)
+def test_no_block_waits_for_one_that_cannot_start(call):
+    with emulator.activate("sm80", LAST_FIRST):
+        check(Backend("emulated-sm80"), **call)
+
+
+def test_any_block_can_open_the_tile_queue(monkeypatch):
+    """As when another kernel holds all multiprocessors but one."""
+    run = emulator.call
+
+    def on_one_multiprocessor(program, inputs, target, seed):
+        launches = [dataclasses.replace(x, blocks_per_multiprocessor=3) for x in program.launches]
+        program = dataclasses.replace(program, launches=tuple(launches))
+        return run(program, inputs, dataclasses.replace(target, multiprocessors=1), seed)
+
+    monkeypatch.setattr(emulator, "call", on_one_multiprocessor)
+    with emulator.activate("sm90", LAST_FIRST):
+        check(Backend("emulated-sm90"), **inputs(300), is_causal=True)
