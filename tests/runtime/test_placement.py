@@ -21,7 +21,7 @@ def test_slices_change_nothing(backend, name, graph_size):
     function = functools.partial(function, attention)
     fused = jax.jit(function, compiler_options={"xla_gpu_graph_min_graph_size": graph_size})
     plain = jax.jit(function, compiler_options=UNFUSED).lower(*shapes).compile()
-    assert "dynamic_slice_fusion" not in plain.as_text()
+    assert "%dynamic-slice-fusion" not in plain.as_text()
     for seed in range(3):
         arrays = [normal(x.shape, x.dtype, seed) for x in shapes]
         assert_identical(*jax.device_get([fused(*arrays), plain(*arrays)]))
