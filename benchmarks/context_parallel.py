@@ -21,10 +21,10 @@ import numpy as np
 
 import jax_sdpa
 from benchmarks import report, tables, timing
-from jax_sdpa.arguments import to_operands
-from jax_sdpa.parallel.api import STRATEGIES
-from jax_sdpa.parallel.sequence import Ranks
-from jax_sdpa.validation import check_call
+from jax_sdpa.api.arguments import to_operands
+from jax_sdpa.api.context_parallel import STRATEGIES
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.context_parallel.sequence import Ranks
 
 PASSES = ("fwd", "train")
 # What one GPU is assumed to send in a second: within a host on NVLink, and between hosts.

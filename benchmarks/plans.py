@@ -16,10 +16,12 @@ import jax
 from benchmarks import measure, run
 from benchmarks.contender import Contender, Variant, our_arguments
 from benchmarks.workloads import Inputs, Workload, input_shapes
-from jax_sdpa.arguments import abstract_operands, to_operands
-from jax_sdpa.cuda import backend, device, plan
-from jax_sdpa.cuda.tiling import Plan, Tiling
-from jax_sdpa.validation import check_call
+from jax_sdpa.api.arguments import abstract_operands, to_operands
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.cuda import backend
+from jax_sdpa.cuda.kernels import plan
+from jax_sdpa.cuda.kernels.tiling import Plan, Tiling
+from jax_sdpa.cuda.runtime import device
 
 
 def candidates(w: Workload, train: bool) -> list[Plan]:

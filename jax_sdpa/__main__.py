@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sdpa
-from jax_sdpa.cuda import cache, compiler, device, nvrtc
+from jax_sdpa.cuda.runtime import cache, compiler, device, nvrtc
 
 # Several times bfloat16's rounding, and far below the error of any wrong result.
 _TOLERANCE = 0.03

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sdpa import autodiff, dropout
-from jax_sdpa.api import Implementation, attention
-from jax_sdpa.arguments import Arguments, to_operands
-from jax_sdpa.config import Config
-from jax_sdpa.problem import Problem
-from jax_sdpa.validation import check_call
+from jax_sdpa.api.arguments import Arguments, to_operands
+from jax_sdpa.api.attention import Implementation, attention
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import autodiff, dropout
+from jax_sdpa.core.config import Config
+from jax_sdpa.core.problem import Problem
 
 
 # flax.linen passes only the keywords that it finds here by name. So each one is named, even those

@@ -14,7 +14,7 @@ if not shutil.which("nvidia-smi"):
 import jax
 import pytest
 
-from jax_sdpa.cuda import device
+from jax_sdpa.cuda.runtime import device
 from tests.harness import Backend
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.cuda import bias_gradient, compiler, device, ffi, plan, winners
-from jax_sdpa.cuda.params import Builder, batch_letters
-from jax_sdpa.cuda.program import Target
-from jax_sdpa.cuda.tiling import Job, Plan, Tiling, Unsupported
-from jax_sdpa.problem import Gradients, Operands, Problem, Results, Shaped
+from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped
+from jax_sdpa.cuda.kernels import bias_gradient, plan
+from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
+from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling, Unsupported
+from jax_sdpa.cuda.runtime import compiler, device, ffi
+from jax_sdpa.cuda.runtime.program import Target
+from jax_sdpa.cuda.tuning import autotune_cache
 
 _FORWARD_RESULTS = ("out", "lse", "lse_error")
 _BACKWARD_RESULTS = ("d_query", "d_key", "d_value", "d_bias")
@@ -24,7 +26,7 @@ def plan_for(problem: Problem, operands: Operands) -> Plan:
     """
     target = available_target()
     plans = plan.candidates(problem, operands, target)
-    return winners.choose(plan.job_for(problem, operands, target), plans)
+    return autotune_cache.choose(plan.job_for(problem, operands, target), plans)
 
 
 def available_target() -> Target:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_sdpa.problem import Problem, Sizes
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS, Arguments, Outputs
 

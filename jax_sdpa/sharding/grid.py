@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_sdpa.problem import Sizes
+from jax_sdpa.core.problem import Sizes
 from jax_sdpa.sharding import labels
 from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS
 

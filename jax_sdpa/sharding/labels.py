@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 
-from jax_sdpa import result_types
-from jax_sdpa.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.core import result_types
+from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
 
 HEADS = "n"
 KEY_HEADS = "k"

@@ -20,7 +20,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_sdpa.problem import Problem, Sizes
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.grid import DeviceGrid, HloSharding
 from jax_sdpa.sharding.labels import GROUP, Arguments, Outputs

@@ -21,9 +21,9 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_sdpa.config import Config
-from jax_sdpa.cuda import compiler, device
-from jax_sdpa.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.core.config import Config
+from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE, Arguments, Outputs
 
@@ -73,14 +73,15 @@ class Placeholder:
     def _kernel_facts(self) -> tuple[str, ...]:
         if self.platform != "cuda":
             return ()
-        from jax_sdpa.cuda import plan, winners  # which needs a POSIX system
+        from jax_sdpa.cuda.kernels import plan
+        from jax_sdpa.cuda.tuning import autotune_cache  # which needs a POSIX system
 
         try:
             target = device.current_target()
         except device.Unavailable as error:
             return (str(error),)
         job = plan.job_for(self.problem, self.arguments.operands, target)
-        return repr(target), compiler.fingerprint(), winners.digest(job)
+        return repr(target), compiler.fingerprint(), autotune_cache.digest(job)
 
     @classmethod
     def from_json(cls, text: bytes, arrays: Iterator[Shaped]) -> "Placeholder":

@@ -10,9 +10,9 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jax_sdpa import residuals
-from jax_sdpa.cuda import device
-from jax_sdpa.problem import Problem, Results, Sizes
+from jax_sdpa.core import residuals
+from jax_sdpa.core.problem import Problem, Results, Sizes
+from jax_sdpa.cuda.runtime import device
 from jax_sdpa.sharding import explicit, labels, partitioner, placeholder
 from jax_sdpa.sharding.labels import Arguments, Outputs
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.problem import Gradients, Sizes, accumulator_dtype
+from jax_sdpa.core.problem import Gradients, Sizes, accumulator_dtype
 from jax_sdpa.sharding.labels import Arguments, Outputs
 
 Pass = Callable[[Arguments], Outputs]

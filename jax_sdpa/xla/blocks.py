@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.problem import Operands, Sizes
+from jax_sdpa.core.problem import Operands, Sizes
 
 Carry = TypeVar("Carry")
 

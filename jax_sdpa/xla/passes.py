@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa import residuals
-from jax_sdpa.problem import Gradients, Operands, Problem, Results, Sizes
+from jax_sdpa.core import residuals
+from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Sizes
 from jax_sdpa.xla.blocks import Axis, Block
 from jax_sdpa.xla.scores import Scorer
 

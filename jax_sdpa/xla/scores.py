@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa import dropout
-from jax_sdpa.problem import Operands, Problem, Sizes, accumulator_dtype
+from jax_sdpa.core import dropout
+from jax_sdpa.core.problem import Operands, Problem, Sizes, accumulator_dtype
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.visibility import Visibility
 

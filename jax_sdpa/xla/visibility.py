@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.checks import INT32
-from jax_sdpa.problem import FAR, Operands, Problem, Sizes
+from jax_sdpa.core.problem import FAR, Operands, Problem, Sizes
 from jax_sdpa.xla.blocks import Block
+
+INT32 = jnp.iinfo(jnp.int32)
 
 
 class Visibility:

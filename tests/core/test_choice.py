@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_sdpa
-from jax_sdpa import Config, lowering
+from jax_sdpa import Config
+from jax_sdpa.core import lowering
 from tests.harness import assert_accurate, check, inputs
 
 on_kernels = pytest.mark.backends("gpu", "emulated")

@@ -10,8 +10,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jax_sdpa.cuda import device, encode, ffi
-from jax_sdpa.cuda.program import Target
+from jax_sdpa.cuda.runtime import device, encode, ffi
+from jax_sdpa.cuda.runtime.program import Target
 
 from . import build
 
@@ -71,7 +71,7 @@ def activate(family, seed=None):
 
     `family` is "sm90", "sm80" or a Target.
     """
-    from jax_sdpa import lowering
+    from jax_sdpa.core import lowering
 
     target = TARGETS[family] if isinstance(family, str) else family
     with (

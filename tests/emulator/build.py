@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from jax_sdpa.cuda import compiler
+from jax_sdpa.cuda.runtime import compiler
 
 HERE = Path(__file__).resolve().parent
 INCLUDE = HERE / "include"

@@ -47,7 +47,7 @@ def is_caught(name):
         if text.count(old) != 1:
             sys.exit(f"{name} is out of date: {source} has {old!r} {text.count(old)} times")
         path.write_text(text.replace(old, new))
-        report = run_tests(tree, "tests/common", "-k", "emulated-sm90").stdout
+        report = run_tests(tree, "tests/backends", "-k", "emulated-sm90").stdout
 
     failed = re.search(r"^FAILED (.+?\])(?: - |$)", report, re.MULTILINE)
     if not failed or "CompileError" in report:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jax_sdpa.cuda.program import Buffer, Kernel, Launch, Program
+from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program
 
 KERNELS = Path(__file__).resolve().parent / "kernels"
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jax_sdpa
-from jax_sdpa.cuda import compiler
-from jax_sdpa.cuda.program import Kernel
+from jax_sdpa.cuda.runtime import compiler
+from jax_sdpa.cuda.runtime.program import Kernel
 from tests import emulator, harness
 from tests.emulator import build
 from tests.emulator.mutations import MUTATIONS

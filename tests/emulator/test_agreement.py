@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
-from jax_sdpa.cuda import device
+from jax_sdpa.cuda.runtime import device
 from tests import emulator, harness
 
 CALLS = {

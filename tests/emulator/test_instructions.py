@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_sdpa.cuda import device, ffi
-from jax_sdpa.cuda.program import TensorMap
+from jax_sdpa.cuda.runtime import device, ffi
+from jax_sdpa.cuda.runtime.program import TensorMap
 from tests import emulator
 from tests.emulator import programs
 

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from jax_sdpa.cuda import compiler
+from jax_sdpa.cuda.runtime import compiler
 from tests import emulator
 from tests.emulator import build, programs
 

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 import jax_sdpa
-from jax_sdpa.cuda import device, winners
+from jax_sdpa.cuda.runtime import device
+from jax_sdpa.cuda.tuning import autotune_cache
 from tests import emulator, harness
-from tests.parallel import support
 from tests.released import cases
+from tests.sharding import support
 
 pytestmark = pytest.mark.parametrize("release", cases.RELEASES, ids=lambda folder: folder.name)
 
@@ -89,7 +90,7 @@ def test_stored_call_on_auto_axes_runs(release, name):
 @pytest.mark.parametrize("name", cases.TUNED)
 def test_stored_winners_are_still_chosen(release, name, tmp_path, monkeypatch):
     shutil.copy(release / "autotune.json", tmp_path)
-    monkeypatch.setattr(winners, "path", lambda: tmp_path / "autotune.json")
+    monkeypatch.setattr(autotune_cache, "path", lambda: tmp_path / "autotune.json")
     with emulator.activate(device.H100):
         details = jax_sdpa.explain(**cases.TUNED[name]).details
     tile, packing, backward_tile = cases.WINNERS[name]

@@ -1,0 +1,111 @@
+"""`attention`, the drop-in replacement for `jax.nn.dot_product_attention`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_sdpa.api.arguments import Arguments, to_operands
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import autodiff
+from jax_sdpa.core.config import Config
+from jax_sdpa.core.problem import Problem
+
+Implementation = Literal["cuda", "cudnn", "xla"] | None
+Window = int | tuple[int, int] | None
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    residual_layout: str = "BTN",
+    residual_out: ArrayLike | None = None,
+    residual_start: Sequence[int] | None = None,
+    config: Config | None = None,
+) -> Any:
+    """Exact attention, `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
+
+    B is the batch (any number of axes, or none), T the queries, S the keys, N the query heads,
+    K the key and value heads, H the head dim and V the value head dim. N is a multiple of K, and
+    query head n reads key head `n // (N // K)`.
+
+    A call of `jax.nn.dot_product_attention` gives the same result here, but for three things. A
+    row that sees no key gives output 0, residual -inf and no gradient. The residual is float32 and
+    differentiable. Data past the sequence lengths affects nothing, even if it is NaN.
+
+    Args:
+      query: [B, T, N, H].
+      key: [B, S, K, H], of query's dtype.
+      value: [B, S, K, V], of query's dtype.
+      bias: Added to the scores after the scale and the soft cap. Broadcasts to [B, N, T, S].
+      mask: Bool, true where a query sees a key. Broadcasts to [B, N, T, S].
+      scale: Multiplies the scores; `1 / sqrt(H)` by default. May be traced and differentiated.
+      is_causal: Whether a query sees only keys at or before its own position.
+      query_seq_lengths: Ints [B]. Later queries are padding.
+      key_value_seq_lengths: Ints [B]. Later keys and values are padding.
+      local_window_size: `(left, right)`, or one int for both: a query at position p sees the keys
+        from `p - left` to `p + right`, both included.
+      implementation: None runs the CUDA kernels where they apply and the XLA path elsewhere.
+        "cuda" (or "cudnn") raises where they do not apply. "xla" forces the XLA path.
+      return_residual: Whether to return each row's logsumexp too.
+      query_offset: An int, or ints [] or [B]. Query row i is at position `i + query_offset` for
+        `is_causal` and the window. `S - T` aligns the last query with the last key.
+      segment_ids: Ints [B, T], or a pair ([B, T], [B, S]). A query sees keys with an equal id.
+      logits_soft_cap: c, to turn the scaled scores into `c * tanh(score / c)`.
+      sinks: Floats [N]: for each head, one more logit that has no value.
+      dropout_rate: The share of probabilities to drop. The rest are scaled up to make up for it.
+      dropout_key: A `jax.random` key, needed when `dropout_rate` is not 0.
+      residual_layout: The order of the residual's axes "B", "T" and "N".
+      residual_out: A float32 buffer in `residual_layout`. The residual is written into it, and
+        all of it is returned as the residual.
+      residual_start: Static ints: the corner of `residual_out` to write at. Zeros by default.
+      config: Overrides for the kernels' plan.
+
+    Returns:
+      The output [B, T, N, V] in query's dtype, or with `return_residual` a pair of it and the
+      float32 natural-log logsumexp.
+
+    Raises:
+      TypeError, ValueError: An argument is wrong, or `implementation` or `config` asks for what
+        cannot be done.
+    """
+    problem, arguments = check_call(**locals())
+    return _attention(problem, bool(return_residual), arguments)
+
+
+def forget_compiled() -> None:
+    """Makes eager calls compile again, and so follow a new plan."""
+    _attention.clear_cache()  # type: ignore[attr-defined]
+
+
+# Jitted so that eager calls, and eager gradients, reuse one compiled program.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attention(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:
+    out, residual = autodiff.attend(problem, to_operands(problem, arguments))
+    added = out.ndim - arguments.query.ndim
+    out = out.reshape(out.shape[added:])
+    if not return_residual:
+        return out
+    axes = problem.residual_axes(residual.ndim - 2)
+    residual = residual.astype(jnp.float32)
+    return out, residual.squeeze([i for i, axis in enumerate(axes) if axis < added])

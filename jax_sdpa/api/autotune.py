@@ -1,0 +1,57 @@
+"""`autotune`, which finds a call's fastest plan by timing."""
+
+import warnings
+from typing import Any
+
+import jax
+
+from jax_sdpa.api.arguments import abstract_operands
+from jax_sdpa.api.attention import forget_compiled
+from jax_sdpa.api.explain import device_of, platform_of
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import lowering
+from jax_sdpa.core.config import Config
+
+
+def autotune(*args: Any, **kwargs: Any) -> Config:
+    """Times the plans that fit `attention` with these arguments, and gives the fastest `Config`.
+
+    The winners of both passes are stored on disk, and calls of this kind that are compiled later
+    use them without being given the Config. Fields set in `config` are kept. A call with at most
+    16 queries is taken for decoding, and only its forward pass is tuned.
+
+    Arrays are used as they are. A `jax.ShapeDtypeStruct` or a traced array stands for random
+    data, for a mask or segment ids that hide nothing, or for several lengths in turn. Give the
+    shapes that one device gets.
+
+    Where the call takes the XLA path, or the job has several processes, this warns
+    and gives `config` back.
+
+    Raises:
+      TypeError, ValueError: As `attention` does, or an array is spread over several devices.
+      RuntimeError: No plan gave the right result.
+    """
+    problem, arguments = check_call(*args, **kwargs)
+    operands = abstract_operands(problem, arguments)
+    device = device_of(arguments)
+
+    def tune(backend: Any) -> Config:
+        from jax_sdpa.cuda.tuning import autotune_cache, tuner
+
+        if not autotune_cache.is_in_use():
+            return skip(
+                "each process of this job would find its own winner, and all must compile the same "
+                "program. Tune in a single process, and give every process that Config",
+                False,
+                stacklevel=5,
+            )
+        with jax.core.eval_context(), jax.default_device(device):
+            config = tuner.tune(problem, arguments, backend.available_target())
+        forget_compiled()
+        return config
+
+    def skip(reason: str, _: bool, stacklevel: int = 4) -> Config:
+        warnings.warn(f"jax_sdpa has nothing to tune: {reason}", RuntimeWarning, stacklevel)
+        return problem.config
+
+    return lowering.choose(problem, operands, platform_of(device), tune, skip)

@@ -1,0 +1,67 @@
+"""Says how a call would run, without running it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jax_sdpa import xla
+from jax_sdpa.api.arguments import Arguments, abstract_operands
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import lowering
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The plan of a call, for printing.
+
+    Attributes:
+      backend: "cuda" or "xla".
+      details: The kernel, tile, packing, splits, scratch bytes and why, as far as they apply. They
+        are for people to read, and their names may change.
+    """
+
+    backend: str
+    details: Mapping[str, object]
+
+    def __repr__(self) -> str:
+        rows = {"back end": self.backend} | {
+            name.replace("_", " "): value for name, value in self.details.items()
+        }
+        width = max(map(len, rows))
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+
+
+def explain(*args: Any, **kwargs: Any) -> Explanation:
+    """The plan that `attention` would follow with these arguments. Nothing is compiled or run.
+
+    `jax.ShapeDtypeStruct`s may stand for the arrays. It raises whatever the call would raise.
+    """
+    problem, arguments = check_call(*args, **kwargs)
+    operands = abstract_operands(problem, arguments)
+    return lowering.choose(
+        problem,
+        operands,
+        platform_of(device_of(arguments)),
+        lambda backend: Explanation("cuda", backend.describe(problem, operands)),
+        lambda reason, _: Explanation("xla", xla.describe(operands) | {"why": reason}),
+    )
+
+
+def device_of(arguments: Arguments) -> Any:
+    """Where the call would run: beside its placed arrays, or else on the default device."""
+    placed = [
+        x
+        for x in jax.tree.leaves(arguments)
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+    ]
+    device = next(iter(placed[0].devices())) if placed else jax.config.values["jax_default_device"]
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return device
+
+
+def platform_of(device: Any) -> str:
+    # NVIDIA and AMD cards both call their platform "gpu".
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform

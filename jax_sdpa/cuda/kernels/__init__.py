@@ -1,0 +1,1 @@
+"""Plans each pass, and describes its launches."""

@@ -1,0 +1,100 @@
+"""The launch that follows any family's backward pass when the bias needs its gradient."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_sdpa.core.problem import Shaped
+from jax_sdpa.cuda.kernels import passes
+from jax_sdpa.cuda.kernels.builder import ELEMENT_TYPES, Builder, batch_letters
+from jax_sdpa.cuda.kernels.sm80 import blocks
+from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div
+
+_TERM_LIST_BYTES = 32 * 112 + blocks.RECORD_BYTES
+
+
+def add(builder: Builder, stats_block: int) -> None:
+    """Adds the launch and its result, "d_bias", which `collect` turns into the gradient.
+
+    `stats_block` is the `query_block` of `passes.add_prepare`. Summaries must be transposed.
+    """
+    job = builder.job
+    sizes = job.sizes
+    tiling = _tiling(job)
+    shape = _kernel_shape(job)
+    *batch, heads, queries, keys = shape
+    tiles = _blocks_in(shape, tiling)
+    terms = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
+    parts = _parts(tiles, terms, job.multiprocessors)
+    is_final = parts == 1 and batch_letters(job).count("0") <= 1
+    dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
+    builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)
+    blocks.launch(
+        builder,
+        "bias_gradient",
+        tiling,
+        {"kStages": tiling.stages, "Result": ELEMENT_TYPES[dtype.name]},
+        tiles=tiles * parts,
+        shared_bytes=_shared_bytes(job, tiling),
+        tensors=(*passes.GRADIENT_TENSORS, "d_bias"),
+        scalars=(parts, stats_block),
+    )
+
+
+def collect(d_bias: jax.Array, bias: Shaped, mapped_axes: int) -> jax.Array:
+    """The gradient of `bias`, from the parts that the kernel wrote."""
+    rank = d_bias.ndim - 3
+    d_bias = d_bias.reshape(*d_bias.shape[:rank], -1, *bias.shape[rank:])
+    widened = [axis for axis in range(mapped_axes, rank) if d_bias.shape[axis] != bias.shape[axis]]
+    return d_bias.sum((*widened, rank), keepdims=True).squeeze(rank).astype(bias.dtype)
+
+
+def _kernel_shape(job: Job) -> tuple[int, ...]:
+    """The bias's shape, but full on mapped axes, and on all merged axes if on one."""
+    shape, batch = job.operands.bias.shape, job.sizes.batch
+    full, merged = job.problem.mapped_axes, batch_letters(job).count("0")
+    if full or math.prod(shape[:merged]) > 1:
+        full = max(full, merged)
+    return (*batch[:full], *shape[full:])
+
+
+def _blocks_in(shape: tuple[int, ...], tiling: Tiling) -> int:
+    *outer, queries, keys = shape
+    return math.prod(outer) * ceil_div(queries, tiling.block_q) * ceil_div(keys, tiling.block_kv)
+
+
+def _tiling(job: Job) -> Tiling:
+    """The largest tile that fits, since all four operands come from L2 for every term."""
+    sizes = job.sizes
+    tilings = [
+        Tiling("sm80", block_q, block_kv, stages, options=(("kThreads", 256),))
+        for block_q, block_kv, stages in itertools.product(blocks.SIZES, blocks.SIZES, (2, 1))
+        if block_q < 2 * max(sizes.queries, 64) and block_kv < 2 * max(sizes.keys, 64)
+    ]
+    return max(
+        (x for x in tilings if _shared_bytes(job, x) <= job.target.shared_bytes),
+        key=lambda x: (
+            x.block_q * x.block_kv * x.stages,
+            x.stages,
+            -x.block_q - x.block_kv,
+            x.block_kv,
+        ),
+    )
+
+
+def _shared_bytes(job: Job, tiling: Tiling) -> int:
+    loop = tiling.stages * blocks.side_bytes(job, tiling) + blocks.bias_bytes(job, tiling)
+    sums = 4 * tiling.block_q * (tiling.block_kv + 4)
+    return max(loop + _TERM_LIST_BYTES, sums) + blocks.RECORD_BYTES
+
+
+def _parts(tiles: int, terms: int, multiprocessors: int) -> int:
+    """Among how many blocks a tile's terms are shared: what gives the shortest run, in terms."""
+    most = min(terms, ceil_div(2 * multiprocessors, tiles))
+    overhead = 2  # reading the bias and writing the sums take about as long as this many terms
+    return min(
+        range(1, most + 1),
+        key=lambda x: ceil_div(tiles * x, multiprocessors) * (ceil_div(terms, x) + overhead),
+    )

@@ -1,0 +1,196 @@
+"""Chooses how a call runs. Everything here is a pure function of shapes, options and the card."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jax_sdpa.core.config import Config
+from jax_sdpa.core.problem import Operands, Problem
+from jax_sdpa.cuda.kernels import decode, sm80, sm90
+from jax_sdpa.cuda.kernels.builder import ELEMENT_TYPES, Builder, residual_letters
+from jax_sdpa.cuda.kernels.tiling import (
+    MAX_PITCH,
+    BadConfig,
+    Job,
+    Plan,
+    Tiling,
+    Unsupported,
+    ceil_div,
+    round_up,
+)
+from jax_sdpa.cuda.runtime.program import Target
+
+__all__ = ["BadConfig", "Plan", "Unsupported", "candidates", "choose"]
+
+MAX_HEAD_DIM = 256
+MAX_LENGTH = 1 << 28  # sums of positions and bounds fit an int32
+
+# Splitting pays when a family's tiles leave more than this share of the card idle. The Hopper
+# kernels are so much faster than the split one that they win on half a card.
+_IDLE_SHARE = {"sm90": 0.6, "sm80": 0.25}
+_LEAST_KEYS_TO_SPLIT = 1024
+_RIVALS = 2
+
+
+class Family(Protocol):
+    """A module of kernels. Its lists of tilings all fit the card, and start with the default."""
+
+    def forward_tilings(self, job: Job) -> list[Tiling]: ...
+    def backward_tilings(self, job: Job) -> list[Tiling]: ...
+    def add_forward(self, builder: Builder, tiling: Tiling) -> None: ...
+    def add_backward(self, builder: Builder, tiling: Tiling) -> None: ...
+
+
+FAMILIES: dict[str, Family] = {"sm90": sm90, "sm80": sm80}
+
+
+def choose(problem: Problem, operands: Operands, target: Target) -> Plan:
+    """The default plan.
+
+    Raises:
+      Unsupported: the kernels cannot run the call.
+      BadConfig: they can, but not as `problem.config` asks.
+    """
+    return candidates(problem, operands, target)[0]
+
+
+def candidates(problem: Problem, operands: Operands, target: Target) -> list[Plan]:
+    """The plans that fit the card and the Config, the default first.
+
+    Each of the others differs from the default in one pass.
+    """
+    job = job_for(problem, operands, target)
+    _check_supported(job)
+    name, reason = _family(job)
+    tilings, reason = _forward_tilings(job, name, reason)
+    forward = _allowed(tilings, job)
+    if forward[0].kernel != tilings[0].kernel:
+        reason = "only this kernel honours the Config"
+    # The kernel that the rules pass over seldom wins, and each of its tilings takes time to try.
+    rivals = [x for x in forward if x.kernel != forward[0].kernel]
+    forward = [x for x in forward if x not in rivals[_RIVALS:]]
+    backward = [] if operands.page_table is not None else FAMILIES[name].backward_tilings(job)
+    return [Plan(tiling, next(iter(backward), None), reason) for tiling in forward] + [
+        Plan(forward[0], tiling, reason) for tiling in backward[1:]
+    ]
+
+
+def add_forward(builder: Builder, tiling: Tiling) -> None:
+    """Adds the launches of a forward tiling."""
+    module = decode if tiling.kernel == "decode" else FAMILIES[tiling.kernel]
+    module.add_forward(builder, tiling)
+
+
+def job_for(problem: Problem, operands: Operands, target: Target) -> Job:
+    """The call's shapes as the kernels get them."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    padded = {
+        name: jax.ShapeDtypeStruct((*x.shape[:-1], round_up(x.shape[-1], 8)), x.dtype)
+        for name, x in zip(("query", "key", "value"), shapes, strict=False)
+    }
+    if shapes.bias is not None and shapes.bias.dtype.name not in ELEMENT_TYPES:
+        padded["bias"] = jax.ShapeDtypeStruct(shapes.bias.shape, jnp.float32)
+    return Job(problem, shapes._replace(**padded), target)
+
+
+def _check_supported(job: Job) -> None:
+    sizes, target = job.sizes, job.target
+    if target.capability < (8, 0):
+        major, minor = target.capability
+        raise Unsupported(
+            f"{target.name} has compute capability {major}.{minor}, and the kernels need 8.0"
+        )
+    if job.dtype.name not in ELEMENT_TYPES:
+        raise Unsupported(f"the kernels take bfloat16, float16 and float32, not {job.dtype.name}")
+    if job.dtype == jnp.float32 and job.problem.full_precision:
+        raise Unsupported(
+            "jax_default_matmul_precision asks for more than the TF32 that the kernels use"
+        )
+    if (dim := max(sizes.head_dim, sizes.value_dim)) > MAX_HEAD_DIM:
+        raise Unsupported(f"the kernels take head dims up to {MAX_HEAD_DIM}, not {dim}")
+    if (length := max(sizes.queries, sizes.keys)) > MAX_LENGTH:
+        raise Unsupported(f"the kernels take up to {MAX_LENGTH} tokens, not {length}")
+    # Tiles are counted in int32s, and the smallest has 16 tokens of one head.
+    if (tiles := job.streams * sizes.group * ceil_div(length, 16)) >= 2**31:
+        raise Unsupported(f"the kernels take up to 2^31 tiles, and query's shape makes {tiles}")
+    if sizes.heads * dim * job.dtype.itemsize >= MAX_PITCH:
+        raise Unsupported(f"the {sizes.heads} heads of one token take {MAX_PITCH} bytes or more")
+    if any(0 in x.shape for x in job.operands if x is not None):
+        raise Unsupported("an axis is empty")
+    if job.operands.page_table is not None and (size := job.operands.key.shape[-3]) % decode.STEP:
+        raise Unsupported(f"the kernels take page sizes that {decode.STEP} divides, not {size}")
+    residual_letters(job)
+
+
+def _family(job: Job) -> tuple[str, str]:
+    """The kernel family, and why."""
+    asked = job.problem.config.kernel
+    major, minor = job.target.capability
+    if job.target.capability != (9, 0):
+        obstacle = f"{job.target.name} has compute capability {major}.{minor}, not 9.0"
+    elif job.dtype == jnp.float32:
+        obstacle = "float32 runs through TF32 on the sm80 kernels"
+    else:
+        obstacle = None
+    if asked == "sm90" and obstacle:
+        raise BadConfig(f'Config(kernel="sm90") cannot be honoured: {obstacle}')
+    name = asked or ("sm80" if obstacle else "sm90")
+    if asked:
+        return name, "Config.kernel asks for it"
+    return name, obstacle or f"{job.dtype.name} on a Hopper card"
+
+
+def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], str]:
+    """The family's and the split kernel's tilings, the default first, and why it is."""
+    sizes, splits = job.sizes, job.problem.config.num_splits
+    if job.operands.page_table is not None:
+        name, reason = "sm80", "on every card, the sm80 kernel reads pages for many queries"
+    whole = FAMILIES[name].forward_tilings(job)
+    if not whole:
+        return decode.forward_tilings(job), f"no {name} tile fits the card's shared memory"
+    if sizes.queries <= decode.FEW_QUERIES:
+        return decode.forward_tilings(job) + whole, "there are few queries"
+    default = whole[0]
+    rows = sizes.queries * default.pack
+    tiles = job.streams * ceil_div(sizes.group, default.pack) * ceil_div(rows, default.block_q)
+    idle = 1 - tiles / job.multiprocessors
+    is_long = decode.reach(job, default.block_q) >= _LEAST_KEYS_TO_SPLIT
+    if is_long and idle > _IDLE_SHARE[name] and splits != 1:
+        return decode.forward_tilings(job) + whole, f"{tiles} whole tiles would not fill the card"
+    may_split = (splits or 1) > 1 or (is_long and idle > -1)
+    return whole + (decode.forward_tilings(job) if may_split else []), reason
+
+
+def _allowed(tilings: Iterable[Tiling], job: Job) -> list[Tiling]:
+    """The forward tilings that agree with the Config."""
+    left = list(tilings)
+    if not left:
+        raise Unsupported("no tile fits the card's shared memory")
+    config = job.problem.config
+    for field in ("num_splits", "pack_gqa", "block_q", "block_kv"):
+        asked = getattr(config, field)
+        if asked is None or (field == "pack_gqa" and job.sizes.group == 1):
+            continue
+        offered = [getattr(config_of(tiling, job), field) for tiling in left]
+        if asked not in offered:
+            values = sorted(set(offered) - {None})
+            raise BadConfig(
+                f"Config.{field}={asked} cannot be honoured: the kernels that fit this call, the "
+                f"card and the Config's other fields have {field} in {values}"
+            )
+        left = [tiling for tiling, value in zip(left, offered, strict=True) if value == asked]
+    return left
+
+
+def config_of(forward: Tiling, job: Job) -> Config:
+    """The job's Config, with the fields that describe a forward tiling."""
+    return dataclasses.replace(
+        job.problem.config,
+        block_q=forward.block_q,
+        block_kv=forward.block_kv,
+        pack_gqa=None if job.sizes.group == 1 else forward.pack > 1,
+        num_splits=None if decode.is_balanced(forward) else forward.splits,
+    )

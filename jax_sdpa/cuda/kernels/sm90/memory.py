@@ -1,0 +1,35 @@
+"""What both Hopper passes know about shared memory and L2."""
+
+from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
+
+# What may be live in L2 at once. Each half of its 50 MB keeps its own copy of what it reads.
+L2_BYTES = 20 << 20
+# Barriers and records, and the padding up to a tile's alignment.
+RECORD_BYTES = 1024
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    """The size of a SharedTile (sm90/tiles.h)."""
+    return ceil_div(columns, 64) * rows * 128
+
+
+def can_stage_bias(job: Job) -> bool:
+    """Whether TMA can load tiles of the bias: they must start on 16 bytes, and hold no padding."""
+    operands, sizes = job.operands, job.sizes
+    return (
+        operands.bias is not None
+        and operands.bias.dtype.itemsize == 2
+        and operands.bias.shape[-2:] == (sizes.queries, sizes.keys)
+        and sizes.keys % 8 == 0
+        and operands.query_lengths is None
+        and operands.key_lengths is None
+    )
+
+
+def is_triangular(job: Job) -> bool:
+    """Whether later queries are likely to see more keys. A dense mask is often a causal one."""
+    mask = job.operands.mask
+    if mask is not None and 1 not in mask.shape[-2:]:
+        return True
+    width = job.band_width
+    return job.problem.window_right is not None and (width is None or 2 * width > job.sizes.keys)

@@ -1,0 +1,1 @@
+"""Compiles, caches and launches a Program. It knows nothing of attention."""

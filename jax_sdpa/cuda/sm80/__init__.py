@@ -1,6 +1,0 @@
-"""Plans and launches of the mma.sync kernels, which run on every card from Ampere on."""
-
-from jax_sdpa.cuda.sm80.backward import add_backward, backward_tilings
-from jax_sdpa.cuda.sm80.forward import add_forward, forward_tilings
-
-__all__ = ["add_backward", "add_forward", "backward_tilings", "forward_tilings"]

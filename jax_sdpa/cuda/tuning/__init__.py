@@ -1,0 +1,1 @@
+"""Times candidate plans, and remembers the fastest."""

@@ -1,0 +1,170 @@
+"""The table of tilings that `autotune` found fastest, by card and class of problem.
+
+It is one JSON file in the cache folder: {"version": 1, "winners": {class: {pass: tiling}}}.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling
+from jax_sdpa.cuda.runtime import cache
+
+VERSION = 1
+
+_Table = dict[str, dict[str, Any]]
+
+# Winners that could not be written, by file. They serve until the process ends.
+_unsaved: dict[Path, _Table] = {}
+
+
+class _Unusable(Exception):
+    """The file is there, and is not a table that this release can read."""
+
+
+def path() -> Path:
+    return cache.directory() / "autotune.json"
+
+
+def choose(job: Job, plans: Sequence[Plan]) -> Plan:
+    """The first plan, with the stored winner of each pass if that is among the plans."""
+    chosen, stored = plans[0], _table().get(class_of(job), {})
+    for name in ("forward", "backward"):
+        for tiling in (getattr(plan, name) for plan in plans):
+            if tiling is not None and _record(tiling) == stored.get(name):
+                chosen = dataclasses.replace(chosen, reason="autotune chose it", **{name: tiling})
+    return chosen
+
+
+def store(jobs: Sequence[Job], tilings: Mapping[str, Tiling]) -> None:
+    """Remembers the winner of each pass for these jobs. An unusable file is left as it is."""
+    record = {name: _record(tiling) for name, tiling in tilings.items()}
+    entries = {class_of(job): record for job in jobs}
+    try:
+        with _locked():
+            table = {"version": VERSION, "winners": _read() | entries}
+            cache.publish(path(), json.dumps(table, indent=1, sort_keys=True).encode())
+    except (OSError, _Unusable) as error:
+        _unsaved.setdefault(path(), {}).update(entries)
+        warnings.warn(
+            f"jax_sdpa cannot store what autotune found in {path()}: {error}. It holds for this "
+            "process only.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    else:
+        for name in entries:
+            _unsaved.get(path(), {}).pop(name, None)
+
+
+def is_in_use() -> bool:
+    """The processes of a job must compile the same program, and each may have its own table."""
+    return jax.process_count() == 1
+
+
+def digest(job: Job) -> str:
+    """Changes whenever a winner does that a shard of this job's batch and heads could use."""
+    whole = _fields(job)
+
+    def may_serve(name: str) -> bool:
+        fields = dict(field.partition("=")[::2] for field in name.split(", "))
+        batch, heads = fields.get("batch", ""), fields.get("heads", "").partition("/")[0]
+        return (
+            fields | {key: whole[key] for key in ("batch", "heads")} == whole
+            and batch in {str(1 << k) for k in range(int(whole["batch"]).bit_length())}
+            and heads in {str(n) for n in range(1, job.sizes.heads + 1) if job.sizes.heads % n == 0}
+        )
+
+    related = {name: entry for name, entry in _table().items() if may_serve(name)}
+    return hashlib.sha256(json.dumps(related, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def class_of(job: Job) -> str:
+    """Names the calls that share a winner. Batch sizes and lengths go by powers of two."""
+    return ", ".join(f"{name}={x}" for name, x in _fields(job).items())
+
+
+def _fields(job: Job) -> dict[str, str]:
+    problem, sizes, target = job.problem, job.sizes, job.target
+    bounds = (problem.window_left, problem.window_right)
+    features = [name for name, x in job.operands._asdict().items() if x is not None]
+    features = [name for name in features[3:] if name != "residual_out"]
+    features += [name for name in ("soft_cap", "dropout_rate") if getattr(problem, name)]
+    fields = {
+        "card": f"{target.name}/{target.multiprocessors}",
+        "dtype": job.dtype.name,
+        "batch": _bucket(math.prod(sizes.batch)),
+        "queries": _bucket(sizes.queries),
+        "keys": _bucket(sizes.keys),
+        "heads": f"{sizes.heads}/{sizes.key_heads}",
+        "dims": f"{sizes.head_dim}/{sizes.value_dim}",
+        "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
+        "features": "+".join(features),
+        **dataclasses.asdict(problem.config),
+    }
+    return {name: str(x) for name, x in fields.items() if x not in (None, "")}
+
+
+def _bucket(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count > 0 else 0
+
+
+def _record(tiling: Tiling) -> dict[str, Any]:
+    return dataclasses.asdict(tiling) | {"options": dict(tiling.options)}
+
+
+def _table() -> _Table:
+    if not is_in_use():
+        return {}
+    try:
+        stored = _read()
+    except _Unusable as error:
+        _warn_once(path(), str(error))
+        stored = {}
+    return stored | _unsaved.get(path(), {})
+
+
+def _read() -> _Table:
+    try:
+        content = json.loads(path().read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise _Unusable(f"it cannot be read ({error})") from None
+    version = content.get("version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise _Unusable(f"it has version {version}, and this release reads up to {VERSION}")
+    table = content.get("winners") if version == VERSION else None
+    if not isinstance(table, dict) or not all(isinstance(x, dict) for x in table.values()):
+        raise _Unusable("it is not a table of winners")
+    return table
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    """Keeps processes that tune at the same time from dropping each other's winners."""
+    path().parent.mkdir(parents=True, exist_ok=True)
+    with path().with_suffix(".lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@functools.cache
+def _warn_once(file: Path, reason: str) -> None:
+    warnings.warn(
+        f"jax_sdpa is passing over its autotuning table {file}: {reason}. Move the file away to "
+        "start a new table.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

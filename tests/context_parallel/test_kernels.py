@@ -1,0 +1,43 @@
+"""The CUDA kernels, real and emulated, in each strategy and on shards."""
+
+import numpy as np
+import pytest
+from jax import P
+
+from tests.harness import inputs, normal
+from tests.sharding import support
+from tests.sharding.support import ORDERS, STRATEGIES, check_on_one_device
+
+
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("features", ["causal", "window-and-more"])
+def test_strategy_with_vmap_for_devices(backend, strategy, order, features):
+    call = inputs(1200, B=1, H=128) | {"is_causal": True}
+    if features != "causal":
+        call["local_window_size"] = (333, 0)
+        call["segment_ids"] = support.documents(1, 1200)
+        call |= {"logits_soft_cap": 4.0, "sinks": normal((4,), np.float32)}
+    check_on_one_device(backend, 4, strategy, order, **call)
+
+
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_ring_sizes(backend, ranks):
+    check_on_one_device(backend, ranks, "ring", "zigzag", **inputs(1024, H=64), is_causal=True)
+
+
+@pytest.mark.backends("emulated-sm90")
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy_in_the_emulator(backend, strategy):
+    check_on_one_device(backend, 2, strategy, "zigzag", **inputs(160, B=1, N=2), is_causal=True)
+
+
+@pytest.mark.backends("emulated-sm90")
+@pytest.mark.parametrize("kinds", ["AA", "EE"])
+def test_kernels_on_each_device_of_a_mesh(backend, kinds):
+    mesh = support.make_mesh(kinds, data=2, model=2)
+    specs = {"query": P("data", None, "model"), "key": P("data")}
+    compiled = support.check_sharded(backend.attention, mesh, specs, **inputs(80), is_causal=True)
+    assert set(support.collectives(compiled)) == {"all-reduce"}

@@ -1,0 +1,83 @@
+"""Calls given by shapes alone, and what they become for an NVIDIA GPU. None of this needs one."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import jax_sdpa
+from jax_sdpa.cuda.runtime import device, ffi
+from tests.harness import DIFFERENTIABLE
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def ints(*shape):
+    return array(*shape, dtype=jnp.int32)
+
+
+def dense(H=64, V=None, *, B=2, T=4096, S=None, N=16, K=16, dtype=jnp.bfloat16, **options):
+    """The arguments of an `attention` call."""
+    return {
+        "query": array(B, T, N, H, dtype=dtype),
+        "key": array(B, S or T, K, H, dtype=dtype),
+        "value": array(B, S or T, K, V or H, dtype=dtype),
+        **options,
+    }
+
+
+def paged(H=128, *, T=1, page_size=16, N=32, K=8, dtype=jnp.bfloat16, **options):
+    """The arguments of a `paged_attention` call."""
+    return {
+        "query": array(4, T, N, H, dtype=dtype),
+        "key_pages": array(4096, page_size, K, H, dtype=dtype),
+        "value_pages": array(4096, page_size, K, H, dtype=dtype),
+        "page_table": ints(4, 8192 // page_size),
+        "key_value_seq_lengths": ints(4),
+        **options,
+    }
+
+
+@dataclasses.dataclass
+class Call:
+    """A call's passes, as functions of its arrays."""
+
+    arguments: dict
+
+    @property
+    def arrays(self):
+        items = self.arguments.items()
+        return {name: x for name, x in items if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def forward(self, arrays):
+        function = jax_sdpa.paged_attention if "page_table" in arrays else jax_sdpa.attention
+        return function(**self.arguments | arrays, implementation="cuda")
+
+    def train(self, arrays):
+        """The results, and the gradients when each result is its own cotangent."""
+        primals = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
+        results, pull_back = jax.vjp(lambda primals: self.forward(arrays | primals), primals)
+        return results, pull_back(results)
+
+
+def lower(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def programs(function, arrays, target):
+    """The Programs that the function runs on the target, in order. Nothing is compiled."""
+    seen = []
+
+    def record(program, inputs, target):
+        seen.append(program)
+        return ffi.call(ffi.TARGET_NAME, program, inputs)
+
+    with (
+        mock.patch.object(ffi, "run", record),
+        mock.patch.object(device, "current_target", lambda: target),
+    ):
+        lower(function, arrays)
+    return seen

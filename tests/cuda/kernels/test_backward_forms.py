@@ -1,0 +1,91 @@
+"""The query gradient is found together with the others or apart, whichever the plan prefers.
+
+The common suite gets each form only on the shapes that choose it. Here every call runs both.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_sdpa import Config
+from jax_sdpa.cuda.kernels import sm90
+from jax_sdpa.cuda.runtime import device
+from tests.cuda.calls import Call, dense, programs
+from tests.harness import check, coin, inputs, normal, poison
+
+
+def padded(**shape):
+    call, queries, keys = inputs(300, 290, **shape), [300, 77], [131, 290]
+    call["query"] = poison(call["query"], queries)
+    call |= {name: poison(call[name], keys) for name in ("key", "value")}
+    return call | {"query_seq_lengths": np.int32(queries), "key_value_seq_lengths": np.int32(keys)}
+
+
+CALLS = {
+    "causal-group-of-7": lambda: inputs(330, B=1, N=7, K=1, H=128) | {"is_causal": True},
+    "empty-rows-and-window": lambda: (
+        inputs(400, 300) | {"local_window_size": (90, 3), "query_offset": -140}
+    ),
+    "padding-sinks-scale": lambda: (
+        padded(H=72, V=40) | {"sinks": normal((4,), np.float32), "scale": np.float32(-0.2)}
+    ),
+    "staged-bias-f16": lambda: (
+        inputs(200, 264, dtype=jnp.float16) | {"bias": normal((1, 4, 200, 264), jnp.float16)}
+    ),
+    "everything": lambda: (
+        padded()
+        | {
+            "bias": normal((2, 1, 300, 290), np.float32),
+            "mask": coin((1, 4, 300, 290), 0.8),
+            "segment_ids": tuple(np.tile(np.arange(n) // 140, (2, 1)) for n in (300, 290)),
+            "logits_soft_cap": 3.0,
+            "dropout_rate": 0.2,
+            "dropout_key": jax.random.key(0),
+        }
+    ),
+}
+
+
+@pytest.mark.memcheck
+@pytest.mark.backends("sm90", "emulated-sm90")
+@pytest.mark.parametrize("together", [True, False], ids=["together", "apart"])
+@pytest.mark.parametrize("name", CALLS)
+def test_each_form_is_right(backend, name, together, monkeypatch):
+    all_tilings, offered = sm90.backward_tilings, []
+
+    def tilings(job):
+        offered[:] = [x for x in all_tilings(job) if dict(x.options)["kWithQueries"] == together]
+        return offered
+
+    monkeypatch.setattr(sm90, "backward_tilings", tilings)
+    # Beside three multiprocessors these calls are large, and get the tiles of large calls.
+    small = dataclasses.replace(device.current_target(), multiprocessors=3)
+    monkeypatch.setattr(device, "current_target", lambda: small)
+    check(backend, **CALLS[name]())
+    assert offered
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kernels"),
+    [
+        (dense(128, is_causal=True), ["prepare", "backward", "finish"]),
+        (dense(64, B=1, T=256), ["prepare", "backward", "finish"]),
+        (dense(64, B=64, T=256), ["prepare", "backward_queries", "backward_keys_values"]),
+        (dense(local_window_size=64), ["prepare", "backward_queries", "backward_keys_values"]),
+        (
+            dense(128, config=Config(deterministic=True)),
+            ["prepare", "backward_queries", "backward_keys_values"],
+        ),
+        (dense(192, 128), ["prepare", "backward_queries", "backward_keys_values"]),
+        (dense(256), ["prepare", "backward_queries", "backward_values", "backward_keys"]),
+    ],
+    ids=["long", "small", "short", "window", "deterministic", "wide", "widest"],
+)
+def test_default_form(arguments, kernels):
+    call = Call(arguments)
+    _, backward = programs(call.train, call.arrays, device.H100)
+    names = [launch.kernel.name.partition("_bf16")[0] for launch in backward.launches]
+    assert [name.removeprefix("jax_sdpa_").removeprefix("sm90_") for name in names] == kernels

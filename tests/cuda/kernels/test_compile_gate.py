@@ -1,0 +1,206 @@
+"""Compiles the default plans of a covering set of calls for each architecture.
+
+ptxas reports lost performance as mere information, so its log is the test. It says nothing when it
+emits an instruction that the card refuses, so the machine code is read too.
+"""
+
+import importlib.metadata
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_sdpa import Config
+from jax_sdpa.cuda.runtime import compiler, device
+from jax_sdpa.cuda.runtime.program import Kernel, Target
+from tests.cuda.calls import Call, array, dense, ints, paged, programs
+
+TARGETS = {
+    "sm_80": Target("A100", (8, 0), 108, 166912),
+    "sm_86": Target("A10", (8, 6), 72, 101376),
+    "sm_89": Target("L40S", (8, 9), 142, 101376),
+    "sm_90a": device.H100,
+    "sm_100": Target("B200", (10, 0), 148, 232448),
+    "sm_120": Target("RTX 5090", (12, 0), 170, 101376),
+}
+
+KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+LENGTHS = {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)}
+MASK = array(2, 1, 4096, 4096, dtype=bool)
+
+# Between them: every dtype, head dim class, feature and kernel.
+TRAINING = {
+    "d32": dense(32),
+    "d64": dense(64),
+    "d64-causal-gqa-f16": dense(64, K=4, is_causal=True, dtype=jnp.float16),
+    "d64-bias": dense(64, bias=array(1, 16, 4096, 4096)),
+    "d64-dropout-lengths": dense(64, dropout_rate=0.1, dropout_key=KEY, **LENGTHS),
+    "d64-f32": dense(64, is_causal=True, dtype=jnp.float32),
+    "d80-window-sinks": dense(80, local_window_size=(127, 0), sinks=array(16), scale=array()),
+    "d128": dense(128, return_residual=True),
+    "d128-causal-gqa": dense(128, N=28, K=4, is_causal=True),
+    "d128-segments": dense(128, is_causal=True, segment_ids=ints(2, 4096)),
+    "d128-mask-deterministic": dense(128, mask=MASK, config=Config(deterministic=True)),
+    "d64-short": dense(64, B=64, T=512),
+    "d128-short": dense(128, B=16, T=1024, K=4, is_causal=True),
+    "d128-f16": dense(128, is_causal=True, dtype=jnp.float16),
+    "d192-128": dense(192, 128, is_causal=True),
+    "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
+}
+INFERENCE = {
+    "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
+    "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
+    "decode-many-waves": dense(128, B=64, T=1, N=32, K=8, config=Config(num_splits=4)),
+    "paged-decode": paged(64, T=4),
+    "paged-decode-d256": paged(256, N=8, K=1),
+    "paged-prefill": paged(128, T=1024),
+}
+CALLS = TRAINING | INFERENCE
+
+# The later cards share the sm80 kernels, and differ in shared memory and instruction selection.
+COVER = {
+    "sm_90a": list(CALLS),
+    "sm_80": [
+        *("d64-bias", "d64-dropout-lengths", "d80-window-sinks", "d128-causal-gqa"),
+        *("d128-mask-deterministic", "d256-cap", "decode", "paged-prefill"),
+    ],
+    "sm_86": ["d128-segments", "d64-f32"],
+    "sm_89": ["d192-128", "paged-decode"],
+    "sm_100": ["d128", "paged-decode-d256"],
+    "sm_120": ["d64-causal-gqa-f16", "decode"],
+}
+
+
+def launches(arguments, target, train):
+    call = Call(arguments)
+    passes = programs(call.train if train else call.forward, call.arrays, target)
+    assert len(passes) == 1 + train
+    return [launch for program in passes for launch in program.launches]
+
+
+def faults(log, shared_bytes, target):
+    """What is wrong with a compiled kernel, given its log and its dynamic shared memory."""
+    found = re.findall(r".*\bC75\d\d\b.*", log)
+    spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    assert spills, f"the log has no line on spills:\n{log}"
+    found += [f"spills {stores} bytes" for stores, loads in spills if int(stores) or int(loads)]
+    shared_bytes += sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+    if shared_bytes > target.shared_bytes:
+        found.append(f"needs {shared_bytes} bytes of shared memory")
+    return found
+
+
+def disassemble(cubin, folder):
+    (folder / "kernel.cubin").write_bytes(cubin)
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    (program,) = (file.locate() for file in files if file.name == "nvdisasm")
+    code = subprocess.check_output([program, "--print-code", folder / "kernel.cubin"], text=True)
+    assert "EXIT" in code
+    return code
+
+
+def illegal_instructions(cubin, folder):
+    """Those whose memory descriptor, a pair of registers, starts at an odd one."""
+    return re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", disassemble(cubin, folder))
+
+
+@pytest.fixture(autouse=True)
+def release_build(monkeypatch):
+    monkeypatch.delenv("JAX_SDPA_DEBUG", raising=False)
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize(
+    ("architecture", "name"), [(arch, name) for arch, names in COVER.items() for name in names]
+)
+def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
+    target = TARGETS[architecture]
+    assert compiler.architecture(target) == architecture
+    found = {}
+    for launch in launches(CALLS[name], target, train=name in TRAINING):
+        compiled = compiler.compile_kernel(launch.kernel, target)
+        problems = faults(compiled.log, launch.shared_bytes, target)
+        if problems := problems + illegal_instructions(compiled.cubin, tmp_path):
+            found[launch.kernel.name] = problems
+    assert not found
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", ["decode", "d128-mask-deterministic"])
+@pytest.mark.parametrize("debug", ["0", "1"])
+def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_path, monkeypatch):
+    """These kernels have no mbarrier, whose waits trap too."""
+    monkeypatch.setenv("JAX_SDPA_DEBUG", debug)
+    target = TARGETS["sm_80"]
+    every = launches(CALLS[name], target, train=name in TRAINING)
+    (kernel,) = (x.kernel for x in every if re.search("decode|backward", x.kernel.name))
+    code = disassemble(compiler.compile_kernel(kernel, target).cubin, tmp_path)
+    assert ("BPT.TRAP" in code) == (debug == "1")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_kernels_compile_without_lost_performance(architecture):
+    """CI runs this with other versions of NVRTC, whose register use differs a little."""
+    target = TARGETS[architecture]
+    for launch in launches(CALLS["d128-causal-gqa"], target, train=True):
+        assert "C75" not in compiler.compile_kernel(launch.kernel, target).log
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90a"])
+def test_default_plans_fit_shared_memory(architecture):
+    target = TARGETS[architecture]
+    for name, arguments in CALLS.items():
+        for launch in launches(arguments, target, train=name in TRAINING):
+            assert launch.shared_bytes <= target.shared_bytes, (name, launch.kernel.name)
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        (
+            'extern "C" __global__ void KERNEL_NAME() {'
+            '  asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }',
+            "C7508",
+        ),
+        (
+            'extern "C" __global__ void __launch_bounds__(1024, 2) KERNEL_NAME(volatile int* x) {'
+            "  int held[64];\n"
+            "  for (int i = 0; i < 64; ++i) held[i] = x[i];\n"
+            "  for (int i = 0; i < 64; ++i) x[i] = held[63 - i]; }",
+            "spills",
+        ),
+        (
+            'extern "C" __global__ void KERNEL_NAME(int i) {'
+            "  __shared__ volatile int words[256]; words[i] = words[0]; }",
+            "needs 233024 bytes of shared memory",
+        ),
+    ],
+    ids=["C75", "spill", "shared"],
+)
+def test_gate_finds_a_planted_fault(source, fault, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_SDPA_CACHE_DIR", str(tmp_path))
+    (tmp_path / "planted.cu").write_text(source)
+    log = compiler.compile_kernel(
+        Kernel("planted", str(tmp_path / "planted.cu"), ()), device.H100
+    ).log
+    (found,) = faults(log, 232000, device.H100)
+    assert fault in found
+
+
+@pytest.mark.gate
+def test_gate_finds_a_miscompiled_copy(tmp_path, monkeypatch):
+    """A cp.async with an eviction policy, to an address that has a uniform part."""
+    monkeypatch.setenv("JAX_SDPA_CACHE_DIR", str(tmp_path))
+    (tmp_path / "planted.cu").write_text(
+        'extern "C" __global__ void KERNEL_NAME(const char* x, unsigned base) {'
+        "  unsigned long long policy;"
+        '  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));'
+        '  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"'
+        '      :: "r"(threadIdx.x * 16 + base), "l"(x + threadIdx.x * 16), "l"(policy)); }'
+    )
+    kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
+    (found,) = illegal_instructions(compiler.compile_kernel(kernel, device.H100).cubin, tmp_path)
+    assert found.startswith("LDGSTS")

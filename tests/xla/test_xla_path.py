@@ -1,0 +1,95 @@
+"""The XLA path's cost: memory linear in length, and no work on hidden blocks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_sdpa import xla
+from jax_sdpa.api.arguments import to_operands
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.xla.scores import Scorer
+from tests.harness import (
+    Backend,
+    assert_accurate,
+    check,
+    coin,
+    cotangents,
+    inputs,
+    jit,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+XLA = Backend("xla")
+
+
+def scratch_bytes(length):
+    call = inputs(length, B=1, N=2, K=1, H=16, dtype=np.float32)
+    call |= {"mask": coin((1, 1, 1, length)), "bias": np.zeros((2, 1, length), np.float32)}
+    call |= {"segment_ids": np.zeros((1, length), np.int32), "dropout_key": jax.random.key(0)}
+    run = with_gradients(XLA.attention, call | {"is_causal": True, "dropout_rate": 0.1})
+    return jit(run).lower(call, **cotangents(call)).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_memory_is_linear_in_length():
+    """That covers both passes, and a mask and a bias that broadcast along the queries."""
+    short, long = scratch_bytes(8192), scratch_bytes(65536)
+    assert long <= 8 * short
+    assert long < 65536**2 / 64
+
+
+def test_decode_does_not_copy_the_cache():
+    call = inputs(1, 16384, B=1, dtype=np.float32) | {"key_value_seq_lengths": np.int32([100])}
+    compiled = jit(lambda call: XLA.attention(**call)).lower(call).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < call["key"].nbytes / 4
+
+
+@pytest.mark.parametrize(
+    ("options", "blocks"),
+    [
+        ({"is_causal": True}, 8 * 9 // 2),
+        ({"local_window_size": (64, 0), "query_offset": np.int32(-64)}, 2 * 7 - 1),
+        ({"query_seq_lengths": np.int32([65]), "key_value_seq_lengths": np.int32([192])}, 2 * 3),
+        ({"segment_ids": np.arange(512)[None] // 128}, 4 * 2 * 2),
+        ({"mask": np.eye(512, k=64, dtype=bool)}, 7),
+    ],
+    ids=["causal", "window", "lengths", "segments", "mask"],
+)
+def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
+    visited, scores = [], Scorer.scores
+
+    def counted(self, query, key, rows, keys):
+        jax.debug.callback(lambda *corner: visited.append(corner), rows.start, keys.start)
+        return scores(self, query, key, rows, keys)
+
+    monkeypatch.setattr(Scorer, "scores", counted)
+
+    # A callback cannot be added while lowering, so the back end is called as a function.
+    @jit
+    def both_passes():
+        problem, arguments = check_call(**inputs(512, B=1, N=1, K=1, H=8), **options)
+        operands = to_operands(problem, jax.tree.map(jnp.asarray, arguments))
+        results = xla.forward(problem, operands)
+        return xla.backward(problem, operands, results, results.out, None)
+
+    jax.block_until_ready(both_passes())
+    jax.effects_barrier()
+    assert len(visited) == 2 * blocks
+
+
+def test_strict_numpy_promotion():
+    call = inputs(70, H=8) | {"bias": np.zeros(70, np.float32), "sinks": np.zeros(4, np.float32)}
+    call |= {"scale": np.float32(0.3), "query_seq_lengths": np.uint8([70, 5]), "is_causal": True}
+    call |= {"dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check(XLA, **call)
+
+
+@pytest.mark.parametrize("shapes", ["b, 70, _, _", "b, t, _, _"])
+def test_export_with_symbolic_shapes(shapes):
+    call = inputs(70, H=8)
+    run, given = with_gradients(XLA.attention, call | {"is_causal": True}), cotangents(call)
+    specs = jax.export.symbolic_args_specs((call, given["d_out"]), shapes)
+    results = jax.export.export(jax.jit(run))(*specs).call(call, given["d_out"])
+    assert_accurate(results, **call, is_causal=True, d_out=given["d_out"])
