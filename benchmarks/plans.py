@@ -18,6 +18,7 @@ from benchmarks.contender import Contender, Variant, our_arguments
 from benchmarks.workloads import Inputs, Workload, input_shapes
 from jax_sdpa.api.arguments import abstract_operands, to_operands
 from jax_sdpa.api.validation import check_call
+from jax_sdpa.core.operands import Results
 from jax_sdpa.cuda import backend
 from jax_sdpa.cuda.kernels import plan
 from jax_sdpa.cuda.kernels.tiling import Plan, Tiling
@@ -34,9 +35,9 @@ def candidates(w: Workload, train: bool) -> list[Plan]:
 
 
 def _label(tiling: Tiling) -> str:
-    fields = [f"{name}={getattr(tiling, name)}" for name in ("stages", "pack", "splits")]
-    options = [f"{name}={value}" for name, value in tiling.options]
-    return " ".join([tiling.kernel, f"{tiling.block_q}x{tiling.block_kv}", *fields, *options])
+    block_q, block_kv, *others = dataclasses.asdict(tiling).items()
+    fields = (f"{name}={value}" for name, value in others)
+    return " ".join([tiling.kernel, f"{block_q[1]}x{block_kv[1]}", *fields])
 
 
 def _contender(index: int, w: Workload, train: bool) -> list[Variant]:
@@ -54,9 +55,9 @@ def _contender(index: int, w: Workload, train: bool) -> list[Variant]:
             return (results.out,)
         problem = dataclasses.replace(problem, bias_gradient=w.bias is not None)
         gradients = backend.backward(
-            problem, operands, results, inputs.d_out, None, chosen.backward
+            problem, operands, results, Results(inputs.d_out), chosen.backward
         )
-        return (results.out, *(x for x in gradients if x is not None))
+        return (results.out, *jax.tree.leaves(gradients))
 
     compiled = jax.jit(attend).lower(input_shapes(w)).compile()
     label = _label(chosen.backward if train else chosen.forward)

@@ -104,4 +104,4 @@ def _with_one_dropout_pattern(problem: Problem, arguments: Arguments) -> jax.Arr
     seeds = dropout.make_seeds(arguments.dropout_key, (), 1)
     shared = jnp.broadcast_to(seeds, operands.dropout_seeds.shape)
     out, _ = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
-    return out.reshape(out.shape[-arguments.query.ndim :])
+    return out.reshape(out.shape[-arguments.arrays.query.ndim :])

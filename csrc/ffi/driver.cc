@@ -158,10 +158,10 @@ void encode_map(const launcher::MapLayout& layout, TensorMap& map) {
                    kElementSteps, kNoInterleave, kSwizzle128, kPromoteL2By128, kFillWithZeros);
 }
 
-void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream,
+void launch(Function function, int ctas, int threads, int shared_bytes, Stream stream,
             launcher::Parameters& parameters) {
   void* arguments[] = {parameters.bytes};
-  api().launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr);
+  api().launch(function, ctas, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr);
 }
 
 bool is_capturing(Stream stream) {

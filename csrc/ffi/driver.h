@@ -17,7 +17,7 @@ struct Card {
   int major;
   int minor;
   int multiprocessors;
-  int shared_bytes;  // the most that one block may use
+  int shared_bytes;  // the most that one CTA may use
 };
 
 // All of these throw std::runtime_error with the driver's name for the failure.
@@ -44,7 +44,7 @@ Library load_library(const void* cubin);
 // The kernel in the current context, allowed all the shared memory that the card has.
 Function load_function(Library library, const char* name, const Card& card);
 void encode_map(const launcher::MapLayout& layout, TensorMap& map);
-void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream,
+void launch(Function function, int ctas, int threads, int shared_bytes, Stream stream,
             launcher::Parameters& parameters);
 
 // Whether the stream's work is being recorded in a CUDA graph.

@@ -104,10 +104,10 @@ ffi::Error run(driver::Stream stream, ffi::RemainingArgs operands, ffi::Remainin
       require(launch.kernel < std::ssize(kernels), "the call lacks one of its kernels");
       subject = kernels[launch.kernel].name;
       LoadedKernel kernel = kernel_cache().get(kernels[launch.kernel], scope.context(), true);
-      int blocks = launch.blocks(kernel.card.multiprocessors);
-      if (blocks == 0) continue;
+      int ctas = launch.ctas(kernel.card.multiprocessors);
+      if (ctas == 0) continue;
       make_parameters(program, launch, tensors, driver::encode_map, parameters);
-      driver::launch(kernel.function, blocks, launch.threads, launch.shared_bytes, stream,
+      driver::launch(kernel.function, ctas, launch.threads, launch.shared_bytes, stream,
                      parameters);
     }
     staging.copy_results_back();

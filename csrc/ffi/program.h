@@ -41,15 +41,15 @@ struct Launch {
   int64_t kernel;
   int64_t threads;
   int64_t shared_bytes;
-  int64_t blocks_per_multiprocessor;
-  int64_t max_blocks;  // or kNone
+  int64_t ctas_per_multiprocessor;
+  int64_t max_ctas;  // or kNone
   std::vector<Box> maps;
   std::vector<int64_t> tensors;  // buffers, or kNone
   std::string_view scalars;
 
-  int64_t blocks(int multiprocessors) const {
-    int64_t resident = blocks_per_multiprocessor * multiprocessors;
-    return max_blocks != kNone && max_blocks < resident ? max_blocks : resident;
+  int64_t ctas(int multiprocessors) const {
+    int64_t resident = ctas_per_multiprocessor * multiprocessors;
+    return max_ctas != kNone && max_ctas < resident ? max_ctas : resident;
   }
 };
 
@@ -128,8 +128,8 @@ inline Program read_program(std::string_view bytes) {
     launch.kernel = in.word(0, kLimit);
     launch.threads = in.word(1, kLimit);
     launch.shared_bytes = in.word(0, kLimit);
-    launch.blocks_per_multiprocessor = in.word(1, 1 << 20);
-    launch.max_blocks = in.word(kNone, kLimit);
+    launch.ctas_per_multiprocessor = in.word(1, 1 << 20);
+    launch.max_ctas = in.word(kNone, kLimit);
     launch.maps = in.list([&] { return Box{buffer(), in.word(), in.word()}; });
     launch.tensors = in.list(buffer);
     launch.scalars = in.bytes();

@@ -7,28 +7,20 @@ import jax.numpy as jnp
 
 from jax_sdpa.api import band, checks
 from jax_sdpa.core import dropout
-from jax_sdpa.core.problem import Operands, Problem, Shaped, accumulator_dtype
+from jax_sdpa.core.operands import SPECS, Operands, Shaped, axes_after_batch, map_present
+from jax_sdpa.core.problem import Problem, accumulator_dtype
 
 
 class Arguments(NamedTuple):
-    """A call's arrays, in the caller's shapes and dtypes. An absent feature is None."""
+    """A call's arrays, in the caller's shapes and dtypes."""
 
-    query: Shaped
-    key: Shaped
-    value: Shaped
-    bias: Shaped = None
-    mask: Shaped = None
-    scale: Shaped = None
-    query_offset: Shaped = None
+    arrays: Operands
+    # These become operands of another form.
     window: tuple[Shaped, Shaped] | None = None  # the traced bounds, if either is
-    query_lengths: Shaped = None
-    key_lengths: Shaped = None
-    query_segments: Shaped = None
-    key_segments: Shaped = None
-    sinks: Shaped = None
     dropout_key: Shaped = None
-    page_table: Shaped = None
-    residual_out: Shaped = None
+
+    def replace(self, **arrays: Shaped) -> "Arguments":
+        return self._replace(arrays=self.arrays._replace(**arrays))
 
 
 def batch_rank_of(*arrays: Shaped) -> int:
@@ -42,54 +34,39 @@ def padded_shape(x: Shaped, rank: int) -> tuple[int, ...]:
 
 def to_operands(problem: Problem, arguments: Arguments) -> Operands:
     """Gives every array the same batch axes and its back-end dtype. Traceable."""
-    a = arguments
+    a = arguments.arrays
     paged = a.page_table is not None
     batch_rank = batch_rank_of(a.query) if paged else batch_rank_of(a.query, a.key, a.value)
+    wide = accumulator_dtype(checks.dtype_of(a.query))
 
-    def padded(x: Shaped, rank: int, dtype: Shaped = None) -> Shaped:
-        if x is None:
-            return None
-        # Naming the dtype also drops a weak type.
-        return jnp.asarray(x, dtype or x.dtype).reshape(padded_shape(x, batch_rank + rank))
-
-    def counts(x: Shaped, rank: int = 0) -> Shaped:
-        if x is not None and x.dtype != jnp.int32:
+    def convert(name: str, x: Shaped) -> jax.Array:
+        spec = SPECS[name]
+        if spec.dtype == "index" and x.dtype != jnp.int32:
             x = checks.to_int32(x)
-        return padded(x, rank)
+        is_wide = spec.dtype == "wide" or (
+            spec.dtype == "float" and x.dtype.name not in checks.FLOATS
+        )
+        # Naming the dtype also drops a weak type.
+        x = jnp.asarray(x, wide if is_wide else jnp.int32 if spec.dtype == "int32" else x.dtype)
+        if spec.layout:
+            has_batch = a.query.ndim > 3
+            return x if has_batch else jnp.expand_dims(x, getattr(problem, spec.layout).index("B"))
+        rank = batch_rank + len(axes_after_batch(name, a))
+        return x.reshape(padded_shape(x, rank)[-rank:])  # a scale may have any axes of size 1
 
-    query = padded(a.query, 3)
-    wide = accumulator_dtype(query.dtype)
-    query_segments, key_segments = _narrow_segments(a.query_segments, a.key_segments)
-    is_wide_float = a.bias is not None and a.bias.dtype.name in checks.FLOATS
-    operands = Operands(
-        query=query,
-        key=padded(a.key, 4 if paged else 3),
-        value=padded(a.value, 4 if paged else 3),
-        bias=padded(a.bias, 3, None if is_wide_float else wide),
-        mask=padded(a.mask, 3),
-        scale=None if a.scale is None else padded(a.scale.reshape(()), 0, wide),
-        query_offset=counts(a.query_offset),
-        query_lengths=counts(a.query_lengths),
-        key_lengths=counts(a.key_lengths),
-        query_segments=padded(query_segments, 1, jnp.int32),
-        key_segments=padded(key_segments, 1, jnp.int32),
-        sinks=padded(a.sinks, 1, wide),
-        page_table=counts(a.page_table, 1),
-        residual_out=None if a.residual_out is None else a.residual_out.astype(wide),
-    )
-    if a.dropout_key is not None:
-        seeds = dropout.make_seeds(a.dropout_key, query.shape[:-3], query.shape[-2])
+    query_ids, key_ids = _narrow_segments(a.query_segments, a.key_segments)
+    operands = map_present(convert, a._replace(query_segments=query_ids, key_segments=key_ids))
+    if arguments.dropout_key is not None:
+        *batch, _, heads, _ = operands.query.shape
+        seeds = dropout.make_seeds(arguments.dropout_key, tuple(batch), heads)
         operands = operands._replace(dropout_seeds=seeds)
-    if a.residual_out is not None and a.query.ndim == 3:
-        buffer = jnp.expand_dims(operands.residual_out, problem.residual_layout.index("B"))
-        operands = operands._replace(residual_out=buffer)
     if paged:
         operands = _at_sequence_ends(operands)
-    if a.window is not None:
+    if (window := arguments.window) is not None:
         offset = operands.query_offset
         if offset is None:
             offset = jnp.zeros((1,) * batch_rank, jnp.int32)
-        operands = operands._replace(band=band.of_window(*a.window, problem.query_offset, offset))
+        operands = operands._replace(band=band.of_window(*window, problem.query_offset, offset))
     return operands
 
 

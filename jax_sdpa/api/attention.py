@@ -1,5 +1,6 @@
 """`attention`, the drop-in replacement for `jax.nn.dot_product_attention`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -101,11 +102,14 @@ def forget_compiled() -> None:
 # Jitted so that eager calls, and eager gradients, reuse one compiled program.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attention(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:
+    if not return_residual:
+        # Heads first, the kernels write and read it in whole sectors.
+        problem = dataclasses.replace(problem, residual_layout="BNT")
     out, residual = autodiff.attend(problem, to_operands(problem, arguments))
-    added = out.ndim - arguments.query.ndim
+    added = out.ndim - arguments.arrays.query.ndim
     out = out.reshape(out.shape[added:])
     if not return_residual:
         return out
-    axes = problem.residual_axes(residual.ndim - 2)
+    axes = problem.row_axes("residual", residual.ndim - 2)
     residual = residual.astype(jnp.float32)
     return out, residual.squeeze([i for i, axis in enumerate(axes) if axis < added])

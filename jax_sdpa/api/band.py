@@ -7,7 +7,8 @@ two digits, which are added apart.
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import FAR, Shaped
+from jax_sdpa.core.operands import Shaped
+from jax_sdpa.core.problem import FAR
 
 _BASE = 1 << 16
 _LARGEST_DIGIT = 1 << 28  # four of them fit an int32

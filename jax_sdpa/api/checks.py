@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.core.problem import Shaped
+from jax_sdpa.core.operands import Shaped
 
 INT32 = np.iinfo(np.int32)
 FLOATS = ("bfloat16", "float16", "float32", "float64")

@@ -118,13 +118,13 @@ def _find_axis(axis_name: Any, arguments: Arguments) -> tuple[int, AbstractMesh 
 def _check_sizes(
     problem: Problem, arguments: Arguments, strategy: str, order: str, count: int, is_global: bool
 ) -> None:
-    query, key = arguments.query, arguments.key
+    query, key, value = arguments.arrays[:3]
     if arguments.window is not None:
         raise TypeError("local_window_size decides which shards travel, so it cannot be traced")
-    if len(query.shape) < 3 or {len(key.shape), len(arguments.value.shape)} != {len(query.shape)}:
+    if len(query.shape) < 3 or {len(key.shape), len(value.shape)} != {len(query.shape)}:
         raise ValueError(
             "query, key and value must all have the axes [batch..., sequence, heads, head dim], "
-            f"got {describe(query)}, {describe(key)} and {describe(arguments.value)}"
+            f"got {describe(query)}, {describe(key)} and {describe(value)}"
         )
     chunks = (count if is_global else 1) * (2 if order == "zigzag" else 1)
     for name, length in (("query", query.shape[-3]), ("key", key.shape[-3])):
@@ -158,7 +158,7 @@ def _attend(
         else:
             out, residual = STRATEGIES[strategy](ranks, problem, operands)
         residual = residual.astype(jnp.float32)
-        return (out[0], residual[0]) if shards.query.ndim == 3 else (out, residual)
+        return (out[0], residual[0]) if shards.arrays.query.ndim == 3 else (out, residual)
 
     if mesh is None:
         return on_shards(arguments)
@@ -167,11 +167,11 @@ def _attend(
         return PartitionSpec(*[None] * (rank + axis), ranks.axis_name)
 
     axes = ROW_AXES | KEY_AXES
-    in_specs = jax.tree.map(lambda _: PartitionSpec(), arguments)._replace(
+    in_specs = jax.tree.map(lambda _: PartitionSpec(), arguments).replace(
         **{
             name: split_along(axis, x.ndim)
             for name, axis in axes.items()
-            if (x := getattr(arguments, name)) is not None
+            if (x := getattr(arguments.arrays, name)) is not None
         }
     )
 
@@ -179,7 +179,7 @@ def _attend(
         return jax.shard_map(
             on_shards,
             in_specs=(in_specs,),
-            out_specs=in_specs.query,
+            out_specs=in_specs.arrays.query,
             axis_names=frozenset([ranks.axis_name]),
         )(arrays)
 
@@ -187,7 +187,7 @@ def _attend(
         if not mesh.explicit_axes:
             return on_mesh(arguments)
         # In JAX 0.10, a shard_map gathers the Explicit axes that it does not make manual.
-        rows = _spec_of_rows(arguments.query, ranks.axis_name, mesh)
+        rows = _spec_of_rows(arguments.arrays.query, ranks.axis_name, mesh)
         return jax.sharding.auto_axes(on_mesh, axes=mesh.explicit_axes, out_sharding=rows)(
             arguments
         )

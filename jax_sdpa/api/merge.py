@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jax_sdpa.api import checks
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core.merging import merge_results
-from jax_sdpa.core.problem import Results, Shaped
+from jax_sdpa.core.operands import Results, Shaped
 
 
 def merge(

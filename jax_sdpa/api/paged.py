@@ -13,6 +13,7 @@ from jax_sdpa.api.attention import Implementation, Window
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core import autodiff, primitives
 from jax_sdpa.core.config import Config
+from jax_sdpa.core.passes import Forward
 from jax_sdpa.core.problem import Problem
 
 
@@ -90,13 +91,13 @@ def check_paged_call(
     problem, arguments = validation.check_call(
         query, key, value, is_causal=True, key_value_seq_lengths=key_value_seq_lengths, **options
     )
-    return problem, arguments._replace(key=keys, value=values, page_table=table)
+    return problem, arguments.replace(key=keys, value=values, page_table=table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _paged_attention(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:
     operands = autodiff.vary_alike(to_operands(problem, arguments))
-    out, residual, _ = primitives.forward(problem, operands)
-    if arguments.query.ndim == 3:
+    out, residual = primitives.run(problem, Forward(operands))[:2]
+    if arguments.arrays.query.ndim == 3:
         out, residual = out[0], residual[0]
     return (out, residual.astype(jnp.float32)) if return_residual else out

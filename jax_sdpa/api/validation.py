@@ -12,7 +12,8 @@ from jax_sdpa.api import checks
 from jax_sdpa.api.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.problem import FAR, Problem, Shaped, Sizes, accumulator_dtype
+from jax_sdpa.core.operands import Operands, Shaped
+from jax_sdpa.core.problem import FAR, Problem, Sizes, accumulator_dtype
 
 _IMPLEMENTATIONS = {None: None, "cuda": "cuda", "cudnn": "cuda", "xla": "xla"}
 _LAYOUTS = ("BTN", "BNT", "TBN", "TNB", "NBT", "NTB")
@@ -86,7 +87,7 @@ def check_call(
         implementation=_check_implementation(implementation),
         config=_check_config(config),
     )
-    arguments = Arguments(
+    arrays = Operands(
         query,
         key,
         value,
@@ -94,16 +95,14 @@ def check_call(
         mask=_check_mask(mask, sizes),
         scale=scale,
         query_offset=query_offset,
-        window=traced_window,
         query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, sizes),
         key_lengths=_check_lengths("key_value_seq_lengths", key_value_seq_lengths, sizes),
         query_segments=query_segments,
         key_segments=key_segments,
         sinks=_check_sinks(sinks, sizes),
-        dropout_key=dropout_key,
         residual_out=residual_out,
     )
-    return problem, arguments
+    return problem, Arguments(arrays, traced_window, dropout_key)
 
 
 def check_dtypes(**named: Any) -> list[Shaped]:

@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec
 from jax_sdpa.context_parallel import sequence
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
 from jax_sdpa.core import autodiff
-from jax_sdpa.core.problem import Operands, Problem
+from jax_sdpa.core.operands import SPECS, Operands, map_present
+from jax_sdpa.core.problem import Problem
 
 _SEQUENCE = -3
 
@@ -57,16 +58,19 @@ def all_to_all(ranks: Ranks, problem: Problem, operands: Operands) -> tuple[jax.
             return ranks.to_natural_order(_reshape(x, heads, 3, (-1,), dealt_spec), rows)
         return ranks.to_natural_order(ranks.gather(x, rows), rows)
 
+    def own_heads(name: str, x: jax.Array) -> jax.Array:
+        if not SPECS[name].axes.startswith("N"):
+            return x
+        x = jax.lax.dynamic_slice_in_dim(by_rank(x, rows, ranks.count), ranks.index(), 1, rows + 1)
+        return _reshape(x, rows, 3, (-1,), dealt_spec)
+
     def own_rows(x: jax.Array) -> jax.Array:
         x = ranks.trade(by_rank(ranks.from_natural_order(x, rows), heads, 1), rows, heads + 1)
         return _reshape(x, heads, 3, (-1,), head_spec)
 
     operands = operands._replace(key=with_copies(operands.key), value=with_copies(operands.value))
     operands = sequence.map_along(whole_sequence, operands, ROW_AXES | KEY_AXES)
-    if operands.sinks is not None:
-        sinks = by_rank(operands.sinks, rows, ranks.count)
-        sinks = jax.lax.dynamic_slice_in_dim(sinks, ranks.index(), 1, rows + 1)
-        operands = operands._replace(sinks=_reshape(sinks, rows, 3, (-1,), dealt_spec))
+    operands = map_present(own_heads, operands)
     out, residual = autodiff.attend(problem, operands)
     return own_rows(out), own_rows(residual)
 

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import Shaped
+from jax_sdpa.core.operands import Shaped
 
 _WORD_BYTES = 4
 
 
 def pack(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Uint32 words. Two parcels may be concatenated, or a parcel cut, along their last axis."""
+    """Uint32 words. Packed buffers may be concatenated, or cut, along their last axis."""
     return jnp.concatenate([_to_words(x) for x in arrays], -1)
 
 
 def unpack(words: jax.Array, models: Sequence[Shaped]) -> list[jax.Array]:
-    """The first arrays of a parcel, which have the dtypes and last axes of `models`."""
+    """The first arrays of a packed buffer, which have the dtypes and last axes of `models`."""
     arrays, start = [], 0
     for model in models:
         end = start + width([model])

@@ -13,11 +13,13 @@ from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
 from jax_sdpa.core import autodiff, primitives
 from jax_sdpa.core.merging import merge_results
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results
+from jax_sdpa.core.operands import Operands, Results
+from jax_sdpa.core.passes import Backward, Forward
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.sharding.shard import widen
 
 Pair = tuple[jax.Array, jax.Array]  # an output and a residual, or their cotangents
-Sums = Any  # Results in the forward pass, and Gradients in the backward
+Sums = Any  # Results in the forward pass, and gradients in the backward
 
 # With two steps in the loop's body, XLA makes one pass over the float32 sums for both, and receives
 # into two buffers in turn instead of copying. More would only keep more partial results alive.
@@ -43,31 +45,30 @@ def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Results
             zeros = jax.tree.map(jnp.zeros_like, own)
             return zeros._replace(residual=jnp.full_like(own.residual, -jnp.inf))
 
-        return _if_needed(visit, lambda: primitives.forward(visit.problem, call), nothing)
+        return _if_needed(visit, lambda: primitives.run(visit.problem, Forward(call)), nothing)
 
     ring = _Ring(schedule, rank, operands)
-    own = primitives.forward(schedule.problem, operands)
+    own = primitives.run(schedule.problem, Forward(operands))
     total = _swap_rows(schedule, own._replace(out=widen(own.out)))
     total = ring.add_other_visits(total, run, lambda *parts: merge_results(parts))
     return _swap_rows(schedule, total._replace(out=total.out.astype(own.out.dtype)))
 
 
 def _backward(
-    schedule: Schedule, operands: Operands, rank: jax.Array, results: Results, cotangents: Pair
+    schedule: Schedule, operands: Operands, rank: jax.Array, results: Results, cotangents: Results
 ) -> Operands:
     """Given the merged results, each visit's gradients are its exact share of the whole."""
 
-    def run(visit: Visit, call: Operands) -> Gradients:
-        def gradients() -> Gradients:
-            part = primitives.backward(visit.problem, call, swapped_results, *swapped_cotangents)
+    def run(visit: Visit, call: Operands) -> Operands:
+        def gradients() -> Operands:
+            part = primitives.run(visit.problem, Backward(call, *swapped))
             return _cross(part, ("key", "value")) if visit.crossed else part
 
         return _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, summed))
 
     ring = _Ring(schedule, rank, operands, travelling=("key", "value"))
-    own = primitives.backward(schedule.problem, operands, results, *cotangents)
-    swapped_results = _swap_rows(schedule, results)
-    swapped_cotangents = _swap_rows(schedule, Results(*cotangents))[:2]
+    own = primitives.run(schedule.problem, Backward(operands, results, cotangents))
+    swapped = _swap_rows(schedule, results), _swap_rows(schedule, cotangents)
     summed = own._replace(query=_swap(schedule, own.query, -3), sinks=None)
     add = functools.partial(jax.tree.map, jnp.add)
     sums = ring.add_other_visits(jax.tree.map(widen, summed), run, add)
@@ -75,15 +76,18 @@ def _backward(
     return autodiff.to_cotangents(sums, operands)
 
 
+def _before_backward(schedule: Schedule) -> Schedule:
+    return dataclasses.replace(schedule, problem=autodiff.before_backward(schedule.problem))
+
+
 def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tuple[Pair, Any]:
-    schedule = dataclasses.replace(schedule, problem=autodiff.before_backward(schedule.problem))
-    results = autodiff.named_for_checkpoints(_forward(schedule, operands, rank))
+    results = autodiff.named_for_checkpoints(_forward(_before_backward(schedule), operands, rank))
     return results[:2], (operands, rank, results)
 
 
 def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Operands, None]:
-    backward = functools.partial(_backward, schedule)
-    return schedule.ranks.with_name_bound(backward, *saved, cotangents), None
+    backward = functools.partial(_backward, _before_backward(schedule))
+    return schedule.ranks.with_name_bound(backward, *saved, Results(*cotangents)), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -98,7 +102,7 @@ class _Ring:
     """One pass round the ring. Making it sends the first keys, so do that before the own visit.
 
     The sums named in `travelling` belong to a shard of keys. They follow it one step behind, in one
-    parcel with the next shard, so that they too travel while a kernel runs.
+    buffer with the next shard, so that they too travel while a kernel runs.
     """
 
     def __init__(
@@ -157,7 +161,7 @@ class _Ring:
             visits = self._schedule.visits(self._rank, source)
             return [run(visit, _operands_of(visit, operands)) for visit in visits]
 
-        def put_in_parcel(sums: Sums, keys: jax.Array) -> tuple[Sums, jax.Array]:
+        def pack_with_keys(sums: Sums, keys: jax.Array) -> tuple[Sums, jax.Array]:
             words = packing.pack([keys, *(getattr(sums, name) for name in names)])
             return sums._replace(**dict.fromkeys(names)), words
 
@@ -170,11 +174,11 @@ class _Ring:
             following = self._ranks.shift(words, sweep.direction)
             # Or XLA would wait for this transfer first, and hide two steps' kernels in the next.
             parts, words = jax.lax.optimization_barrier((visit_all(words, distance), following))
-            return put_in_parcel(
+            return pack_with_keys(
                 take_and_add(sums, words[..., cut:], parts), words[..., :cut]
             ), None
 
-        sums, words = put_in_parcel(sums, arrived)
+        sums, words = pack_with_keys(sums, arrived)
         if sweep.steps > 1:
             distances = jnp.arange(1, sweep.steps, dtype=jnp.int32)
             (sums, words), _ = jax.lax.scan(step, (sums, words), distances, unroll=UNROLL)

@@ -11,12 +11,12 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jax_sdpa.context_parallel import order
-from jax_sdpa.core.problem import Operands, Problem
+from jax_sdpa.core.operands import Operands, along
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.sharding.shard import widen
 
 # For each operand that has a sequence axis, which axis it is.
-ROW_AXES = {"query": -3, "query_segments": -1}
-KEY_AXES = {"key": -3, "value": -3, "key_segments": -1}
+ROW_AXES, KEY_AXES = along("T"), along("S")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sdpa.core import primitives, residuals, result_types
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results
+from jax_sdpa.core.operands import DIFFERENTIABLE, Operands, Results, map_present
+from jax_sdpa.core.passes import Backward, Forward
+from jax_sdpa.core.problem import Problem
 
 Arrays = TypeVar("Arrays")
 
@@ -36,7 +38,7 @@ def reverse_only(operands: Operands) -> Operands:
     """Marks the differentiable operands, so that forward mode is refused with our reason."""
     differentiable = {
         name: jax.tree.map(primitives.reverse_only, getattr(operands, name))
-        for name in (*Gradients._fields, "residual_out")
+        for name in (*DIFFERENTIABLE, "residual_out")
     }
     return operands._replace(**differentiable)
 
@@ -58,12 +60,12 @@ def vary_alike(operands: Arrays) -> Arrays:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
-    return primitives.forward(problem, operands)[:2]
+    return primitives.run(problem, Forward(operands))[:2]
 
 
 def _forward_rule(problem: Problem, primals: Operands) -> tuple[Any, _Saved]:
     operands = custom_vjp_primal_tree_values(primals)
-    results = named_for_checkpoints(primitives.forward(before_backward(problem), operands))
+    results = named_for_checkpoints(primitives.run(before_backward(problem), Forward(operands)))
     bias_gradient = primals.bias is not None and primals.bias.perturbed
     # Keeping residual_out alive would stop the forward pass from updating it in place.
     return results[:2], _Saved(operands._replace(residual_out=None), results, bias_gradient)
@@ -71,7 +73,7 @@ def _forward_rule(problem: Problem, primals: Operands) -> tuple[Any, _Saved]:
 
 def before_backward(problem: Problem) -> Problem:
     """The problem of a forward pass whose results a backward pass will read."""
-    return dataclasses.replace(problem, keeps_residual_error=True)
+    return dataclasses.replace(problem, residual_error_layout=problem.residual_layout)
 
 
 def named_for_checkpoints(results: Results) -> Results:
@@ -87,8 +89,8 @@ def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Op
         d_out = jnp.zeros_like(results.out)
     if isinstance(d_residual, SymbolicZero):
         d_residual = None
-    problem = dataclasses.replace(problem, bias_gradient=saved.bias_gradient)
-    gradients = primitives.backward(problem, operands, results, d_out, d_residual)
+    problem = dataclasses.replace(before_backward(problem), bias_gradient=saved.bias_gradient)
+    gradients = primitives.run(problem, Backward(operands, results, Results(d_out, d_residual)))
     named = to_cotangents(gradients, operands)
     if problem.residual_start is not None and d_residual is not None:
         overwritten = jnp.zeros_like(residuals.load(problem, d_residual, d_out.shape[:-1]))
@@ -96,14 +98,14 @@ def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Op
     return (named,)
 
 
-def to_cotangents(gradients: Gradients, operands: Operands) -> Operands:
+def to_cotangents(gradients: Operands, operands: Operands) -> Operands:
     """Gives each gradient its operand's shape and dtype."""
-    named = {}
-    for name, gradient in gradients._asdict().items():
-        if gradient is not None:
-            operand = getattr(operands, name)
-            named[name] = _sum_to_shape(gradient, operand.shape).astype(operand.dtype)
-    return Operands(**named)
+
+    def like_operand(name: str, gradient: jax.Array) -> jax.Array:
+        operand = getattr(operands, name)
+        return _sum_to_shape(gradient, operand.shape).astype(operand.dtype)
+
+    return map_present(like_operand, gradients)
 
 
 def _sum_to_shape(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -10,7 +10,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_sdpa import sharding, xla
-from jax_sdpa.core.problem import Operands, Problem, Sizes
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.passes import Outputs, Pass, name_of
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime import ffi  # noqa: F401  (registers the target that exported programs call)
 
 # The platforms that run the CUDA back end. Read at each lowering.
@@ -75,17 +77,13 @@ def _fall_back(reason: str, unexpected: bool) -> Any:
     return xla
 
 
-def _run_on_device(
-    problem: Problem, platform: str | None, arguments: sharding.Arguments
-) -> sharding.Outputs:
+def _run_on_device(problem: Problem, platform: str | None, arrays: Pass) -> Outputs:
     """Traces a pass on one device's arrays, whose shapes decide the back end and its plan."""
 
-    def run(backend: Any) -> sharding.Outputs:
-        if arguments.results is None:
-            return backend.forward(problem, arguments.operands)
-        return backend.backward(problem, *arguments)
+    def run(backend: Any) -> Outputs:
+        return getattr(backend, name_of(arrays))(problem, *arrays)
 
-    return choose(problem, arguments.operands, platform, run, lambda *why: run(_fall_back(*why)))
+    return choose(problem, arrays.operands, platform, run, lambda *why: run(_fall_back(*why)))
 
 
 _router = sharding.Router(_run_on_device)
@@ -95,7 +93,7 @@ def _lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, problem: Problem, tree: Any
 ) -> Any:
     def traced(*arrays: jax.Array) -> list[jax.Array]:
-        arguments = sharding.Arguments(*tree.unflatten(arrays))
+        arguments = tree.unflatten(arrays)
         operands = arguments.operands
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         chosen = choose(

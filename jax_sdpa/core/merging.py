@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import Results, accumulator_dtype
+from jax_sdpa.core.operands import Results
+from jax_sdpa.core.problem import accumulator_dtype
 
 
 def merge_results(parts: Sequence[Results]) -> Results:

@@ -1,67 +1,70 @@
-"""The forward and backward passes as JAX primitives, and their batching rules."""
+"""The passes as JAX primitives, and their batching rules."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_sdpa.core import lowering, result_types
-from jax_sdpa.core.problem import Operands, Problem
+from jax_sdpa.core import lowering, passes
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.passes import Pass
+from jax_sdpa.core.problem import Problem
 
 
-class Pass:
-    """A primitive that is called like a back end's function: a Problem, then trees of arrays."""
+def run(problem: Problem, arrays: Pass) -> Any:
+    """Runs a pass through its primitive."""
+    leaves, tree = jax.tree.flatten(arrays)
+    outputs = PRIMITIVES[passes.name_of(arrays)].bind(*leaves, problem=problem, tree=tree)
+    types = jax.tree.map(jax.typeof, arrays).output_types(problem)
+    return jax.tree.unflatten(jax.tree.structure(types), outputs)
 
-    def __init__(self, name: str, types: Callable[..., Any]) -> None:
-        self._types = types
-        self.primitive = primitive = Primitive(f"jax_sdpa_{name}")
-        primitive.multiple_results = True
-        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-        primitive.def_abstract_eval(self._abstract_eval)
-        batching.fancy_primitive_batchers[primitive] = self._batch
-        ad.primitive_jvps[primitive] = _refuse_derivative
-        lowering.register(primitive)
 
-    def __call__(self, problem: Problem, *arguments: Any) -> Any:
-        arrays, tree = jax.tree.flatten(arguments)
-        results = self.primitive.bind(*arrays, problem=problem, tree=tree)
-        types = self._types(problem, *jax.tree.map(jax.typeof, arguments))
-        return jax.tree.unflatten(jax.tree.structure(types), results)
+def _define(name: str) -> Primitive:
+    primitive = Primitive(f"jax_sdpa_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = _refuse_derivative
+    lowering.register(primitive)
+    return primitive
 
-    def _abstract_eval(self, *avals: Any, problem: Problem, tree: Any) -> list[Any]:
-        return jax.tree.leaves(self._types(problem, *tree.unflatten(avals)))
 
-    def _batch(
-        self,
-        mapped: Any,
-        arrays: Sequence[jax.Array],
-        axes: Sequence[int | None],
-        *,
-        problem: Problem,
-        tree: Any,
-    ) -> tuple[list[jax.Array], list[int | None]]:
-        """Adds a leading batch axis, of size 1 where an unmapped array may broadcast."""
-        if all(axis is None for axis in axes):
-            results = self.primitive.bind(*arrays, problem=problem, tree=tree)
-            return results, [None] * len(results)
-        operands, *others = tree.unflatten(range(len(arrays)))
-        full = set(jax.tree.leaves((operands.residual_out, others)))
-        # The batch's size is read from the operands, so one of them must have it.
-        if all(axes[index] is None for index in set(jax.tree.leaves(operands)) - full):
-            full.add(operands.query)
-        arrays = [
-            batching.bdim_at_front(x, axis, mapped.size, mapped.explicit_mesh_axis)
-            if index in full
-            else batching.bdim_at_front(x, axis, 1)
-            for index, (x, axis) in enumerate(zip(arrays, axes, strict=True))
-        ]
-        problem = dataclasses.replace(problem, mapped_axes=problem.mapped_axes + 1)
-        results = self.primitive.bind(*arrays, problem=problem, tree=tree)
-        return results, [0] * len(results)
+def _abstract_eval(*avals: Any, problem: Problem, tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree.unflatten(avals).output_types(problem))
+
+
+def _batch(
+    primitive: Primitive,
+    mapped: Any,
+    arrays: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    problem: Problem,
+    tree: Any,
+) -> tuple[list[jax.Array], list[int | None]]:
+    """Adds a leading batch axis, of size 1 where an unmapped array may broadcast."""
+    if all(axis is None for axis in axes):
+        results = primitive.bind(*arrays, problem=problem, tree=tree)
+        return results, [None] * len(results)
+    operands, *others = tree.unflatten(range(len(arrays)))
+    full = set(jax.tree.leaves((operands.residual_out, others)))
+    # The batch's size is read from the operands, so one of them must have it.
+    if all(axes[index] is None for index in set(jax.tree.leaves(operands)) - full):
+        full.add(operands.query)
+    arrays = [
+        batching.bdim_at_front(x, axis, mapped.size, mapped.explicit_mesh_axis)
+        if index in full
+        else batching.bdim_at_front(x, axis, 1)
+        for index, (x, axis) in enumerate(zip(arrays, axes, strict=True))
+    ]
+    problem = dataclasses.replace(problem, mapped_axes=problem.mapped_axes + 1)
+    results = primitive.bind(*arrays, problem=problem, tree=tree)
+    return results, [0] * len(results)
 
 
 def _refuse_derivative(primals: Any, tangents: Any, *, problem: Problem, tree: Any) -> NoReturn:
@@ -107,5 +110,4 @@ ad.primitive_jvps[_reverse_only] = lambda primals, tangents, **_: (
 )
 ad.primitive_transposes[_reverse_only] = lambda cotangent, _, **params: [cotangent]
 
-forward = Pass("forward", result_types.forward_types)
-backward = Pass("backward", result_types.backward_types)
+PRIMITIVES = {name: _define(name) for name in passes.BY_NAME}

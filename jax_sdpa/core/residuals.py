@@ -1,4 +1,4 @@
-"""Moves one number a row between [*b, T, N] and the caller's residual layout, in plain JAX."""
+"""Moves one number a row between [*batch, T, N] and a result's layout, in plain JAX."""
 
 import functools
 
@@ -8,13 +8,15 @@ import numpy as np
 from jax_sdpa.core.problem import Problem
 
 
-def store(problem: Problem, rows: jax.Array, buffer: jax.Array | None) -> jax.Array:
-    """`rows` in the problem's layout, written into `buffer` if there is one."""
-    residual = rows.transpose(problem.residual_axes(rows.ndim - 2))
+def store(
+    problem: Problem, rows: jax.Array, buffer: jax.Array | None = None, name: str = "residual"
+) -> jax.Array:
+    """`rows` in the layout of the named result, written into `buffer` if there is one."""
+    residual = rows.transpose(problem.row_axes(name, rows.ndim - 2))
     if buffer is None:
         return residual
     update = functools.partial(
-        jax.lax.dynamic_update_slice, start_indices=_corner(problem, rows.ndim)
+        jax.lax.dynamic_update_slice, start_indices=corner(problem, rows.ndim, name)
     )
     if (sharding := jax.typeof(buffer).sharding).mesh.explicit_axes:
         # The window need not be sharded like the buffer.
@@ -22,14 +24,17 @@ def store(problem: Problem, rows: jax.Array, buffer: jax.Array | None) -> jax.Ar
     return update(buffer, residual)
 
 
-def load(problem: Problem, residual: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The inverse of `store`: the rows, whose shape [*b, T, N] is given."""
-    axes = problem.residual_axes(len(shape) - 2)
-    corner = _corner(problem, len(shape))
-    limits = [start + shape[axis] for start, axis in zip(corner, axes, strict=True)]
-    return jax.lax.slice(residual, corner, limits).transpose(np.argsort(axes).tolist())
+def load(
+    problem: Problem, residual: jax.Array, shape: tuple[int, ...], name: str = "residual"
+) -> jax.Array:
+    """The inverse of `store`: the rows, whose shape [*batch, T, N] is given."""
+    axes = problem.row_axes(name, len(shape) - 2)
+    starts = corner(problem, len(shape), name)
+    limits = [start + shape[axis] for start, axis in zip(starts, axes, strict=True)]
+    return jax.lax.slice(residual, starts, limits).transpose(np.argsort(axes).tolist())
 
 
-def _corner(problem: Problem, rank: int) -> tuple[int, ...]:
-    start = problem.residual_start or ()
+def corner(problem: Problem, rank: int, name: str) -> tuple[int, ...]:
+    """Where the rows start in the named result."""
+    start = problem.residual_start if name == "residual" and problem.residual_start else ()
     return (0,) * (rank - len(start)) + start

@@ -7,47 +7,49 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Sizes, accumulator_dtype
+from jax_sdpa.core.operands import SPECS, Operands, Results, present
+from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 
 Aval = Any
 
 
-def forward_types(problem: Problem, operands: Operands) -> Results:
-    sizes = Sizes.of(operands)
-    rows = (*sizes.batch, sizes.queries, sizes.heads)
-    spec = (*_batch_spec(operands, operands.query), *operands.query.sharding.spec[-3:-1])
-    make, wide = _TypeMaker(operands), accumulator_dtype(operands.query.dtype)
-    axes = problem.residual_axes(len(sizes.batch))
-    if operands.residual_out is None:
-        residual = make([rows[i] for i in axes], wide, [spec[i] for i in axes])
-    else:
-        residual = make.like(operands.residual_out)
-    return Results(
-        out=make((*rows, sizes.value_dim), operands.query.dtype, (*spec, None)),
-        residual=residual,
-        residual_error=make(rows, wide, spec) if problem.keeps_residual_error else None,
-    )
+def of_results(problem: Problem, inputs: Any) -> Results:
+    """`inputs` are the types of a pass's arrays."""
+    operands = inputs.operands
+    query, sizes, make = operands.query, Sizes.of(operands), _TypeMaker(inputs)
+    rows, heads, _ = query.sharding.spec[-3:]
+    splits: dict[Any, Any] = dict(enumerate(_batch_spec(operands, query)))
+    splits |= {"T": rows, "N": heads}
+
+    def result(name: str) -> Aval:
+        if name == "residual" and operands.residual_out is not None:
+            return make.like(operands.residual_out)
+        axes = problem.axes(name, operands)
+        dtype = query.dtype if SPECS[name].dtype == "input" else accumulator_dtype(query.dtype)
+        return make([sizes.length(x) for x in axes], dtype, [splits.get(x) for x in axes])
+
+    return Results(**{name: result(name) for name in problem.results})
 
 
-def backward_types(problem: Problem, operands: Operands, *others: Any) -> Gradients:
-    batch = Sizes.of(operands).batch
-    make = _TypeMaker((operands, others))
+def of_gradients(problem: Problem, inputs: Any) -> Operands:
+    operands, make = inputs.operands, _TypeMaker(inputs)
 
-    def gradient(x: Aval, full_axes: int = len(batch)) -> Aval:
-        if x is None:
-            return None
-        shape = (*batch[:full_axes], *x.shape[full_axes:])
-        spec = (*_batch_spec(operands, x)[:full_axes], *x.sharding.spec[full_axes:])
-        return make(shape, x.dtype, spec)
+    def gradient(name: str) -> Aval:
+        x, full = getattr(operands, name), _full_axes(problem, operands, name)
+        spec = (*_batch_spec(operands, x)[:full], *x.sharding.spec[full:])
+        return make(gradient_shape(problem, operands, name), x.dtype, spec)
 
-    return Gradients(
-        query=gradient(operands.query),
-        key=gradient(operands.key),
-        value=gradient(operands.value),
-        bias=gradient(operands.bias, problem.mapped_axes) if problem.bias_gradient else None,
-        scale=gradient(operands.scale),
-        sinks=gradient(operands.sinks),
-    )
+    return Operands(**{name: gradient(name) for name in problem.gradients(operands)})
+
+
+def gradient_shape(problem: Problem, operands: Operands, name: str) -> tuple[int, ...]:
+    full = _full_axes(problem, operands, name)
+    return (*Sizes.of(operands).batch[:full], *getattr(operands, name).shape[full:])
+
+
+def _full_axes(problem: Problem, operands: Operands, name: str) -> int:
+    """On how many axes a gradient has the batch's size. A bias's would be too large on all."""
+    return problem.mapped_axes if name == "bias" else len(operands.query.shape) - 3
 
 
 def varying_axes(avals: Any) -> frozenset[Any]:
@@ -61,7 +63,7 @@ def _batch_spec(operands: Operands, model: Aval) -> list[Any]:
     def names(*entries: Any) -> set[Any]:
         return set(jax.tree.leaves(entries))
 
-    arrays = jax.tree.leaves(operands._replace(residual_out=None))
+    arrays = [x for name, x in present(operands) if not SPECS[name].layout]
     spec, batch_rank = list(model.sharding.spec), operands.query.ndim - 3
     for axis in range(batch_rank):
         if model.shape[axis] == 1:

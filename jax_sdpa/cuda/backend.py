@@ -5,16 +5,23 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped
-from jax_sdpa.cuda.kernels import bias_gradient, plan
+from jax_sdpa.core.operands import (
+    DIFFERENTIABLE,
+    SPECS,
+    Operands,
+    Results,
+    map_present,
+    present,
+)
+from jax_sdpa.core.problem import Problem
+from jax_sdpa.cuda.kernels import bias_gradient, helpers, plan
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling, Unsupported
 from jax_sdpa.cuda.runtime import compiler, device, ffi
 from jax_sdpa.cuda.runtime.program import Target
 from jax_sdpa.cuda.tuning import autotune_cache
 
-_FORWARD_RESULTS = ("out", "lse", "lse_error")
-_BACKWARD_RESULTS = ("d_query", "d_key", "d_value", "d_bias")
+_VECTORS = ("query", "key", "value")
 
 
 def plan_for(problem: Problem, operands: Operands) -> Plan:
@@ -50,12 +57,13 @@ def describe(problem: Problem, operands: Operands) -> dict[str, object]:
         "tile": (tiling.block_q, tiling.block_kv),
         "packing": tiling.pack,
         "splits": tiling.splits,
-        "scratch_bytes": build_forward(job, tiling).scratch_bytes(_FORWARD_RESULTS),
+        "scratch_bytes": build_forward(job, tiling).scratch_bytes(Results._fields),
     }
     if chosen.backward is not None:
-        builder = build_backward(job, chosen.backward, _result_shapes(job), None, None)
+        results = _result_shapes(job, tiling)
+        builder = build_backward(job, chosen.backward, results, Results(results.out))
         facts["backward_tile"] = (chosen.backward.block_q, chosen.backward.block_kv)
-        facts["backward_scratch_bytes"] = builder.scratch_bytes(_BACKWARD_RESULTS)
+        facts["backward_scratch_bytes"] = builder.scratch_bytes([f"d_{x}" for x in DIFFERENTIABLE])
     return {**facts, "why": chosen.reason}
 
 
@@ -63,78 +71,79 @@ def forward(problem: Problem, operands: Operands, tiling: Tiling | None = None) 
     """The forward pass, with the planned tiling unless one is given."""
     job = _conform(problem, operands)
     outputs = _run(build_forward(job, tiling or plan_for(problem, operands).forward))
-    out = outputs["out"][..., : operands.value.shape[-1]]
-    return Results(out, outputs["lse"], outputs.get("lse_error"))
+    results = Results(**{name: outputs[name] for name in problem.results})
+    return _with_value_dim(results, operands.value.shape[-1])
 
 
 def backward(
     problem: Problem,
     operands: Operands,
     results: Results,
-    d_out: jax.Array,
-    d_residual: jax.Array | None,
+    cotangents: Results,
     tiling: Tiling | None = None,
-) -> Gradients:
+) -> Operands:
     """The backward pass, with the planned tiling unless one is given."""
     job = _conform(problem, operands)
     tiling = tiling or plan_for(problem, operands).backward
     if tiling is None:
         raise Unsupported("no backward tile fits the card's shared memory")
-    sizes = job.sizes
-    shape = (*sizes.batch, sizes.queries, sizes.heads, sizes.value_dim)
-    out, d_out = (_widen(x, shape) for x in (results.out, d_out))
-    outputs = _run(build_backward(job, tiling, results._replace(out=out), d_out, d_residual))
-    d_bias, d_scale, d_sinks = map(outputs.get, ("d_bias", "d_scale", "d_sinks"))
-    if d_bias is not None:
-        d_bias = bias_gradient.collect(d_bias, operands.bias, problem.mapped_axes)
-    return Gradients(
-        **{name: outputs[f"d_{name}"][..., : x.shape[-1]] for name, x in _vectors(operands)},
-        bias=d_bias,
-        scale=None if d_scale is None else d_scale.sum((-2, -1)),
-        sinks=None if d_sinks is None else d_sinks.sum(-1),
-    )
+    padded = (_with_value_dim(x, job.sizes.value_dim) for x in (results, cotangents))
+    outputs = _run(build_backward(job, tiling, *padded))
+
+    def gradient(name: str) -> jax.Array:
+        x, operand = outputs[f"d_{name}"], getattr(operands, name)
+        if name in helpers.PER_ROW:
+            return x.sum(-1 if "N" in SPECS[name].axes else (-2, -1))
+        if name == "bias":
+            return bias_gradient.collect(x, operand, problem.mapped_axes)
+        return x[..., : operand.shape[-1]]
+
+    return Operands(**{name: gradient(name) for name in problem.gradients(operands)})
 
 
 def build_forward(job: Job, tiling: Tiling) -> Builder:
     """The buffers and launches of a forward pass."""
-    sizes = job.sizes
     builder = Builder(job)
-    builder.output("out", (sizes.queries, sizes.heads, sizes.value_dim), job.dtype, "rhc")
-    builder.residual("lse", job.operands.residual_out, is_output=True)
-    if job.problem.keeps_residual_error:
-        builder.output("lse_error", (sizes.queries, sizes.heads), jnp.float32, "rh")
+    if job.operands.residual_out is not None:
+        builder.input("residual", job.operands.residual_out)
+    for name in job.problem.results:
+        builder.result(name)
     plan.add_forward(builder, tiling)
     return builder
 
 
-def build_backward(
-    job: Job, tiling: Tiling, results: Results, d_out: Shaped, d_residual: Shaped
-) -> Builder:
-    """The buffers and launches of a backward pass. A `d_out` of None stands for its shape."""
+def build_backward(job: Job, tiling: Tiling, results: Results, cotangents: Results) -> Builder:
+    """The buffers and launches of a backward pass."""
     builder = Builder(job)
-    builder.input("out", results.out, "rhc")
-    builder.input("d_out", results.out if d_out is None else d_out, "rhc")
-    builder.residual("lse", results.residual, is_output=False)
-    if d_residual is not None:
-        builder.residual("d_lse", d_residual, is_output=False)
-    if results.residual_error is not None:
-        builder.input("lse_error", results.residual_error, "rh")
-    for name, x in _vectors(job.operands):
-        builder.output(f"d_{name}", x.shape[-3:], job.dtype, "rhc")
+    for name, x in present(results):
+        builder.input(name, x)
+    for name, x in present(cotangents):
+        builder.input(f"d_{name}", x, like=name)
+    for name in _VECTORS:
+        builder.result(f"d_{name}", like=name)
     plan.FAMILIES[tiling.kernel].add_backward(builder, tiling)
     if job.problem.bias_gradient:
         bias_gradient.add(builder, tiling.block_q)
     return builder
 
 
-def _result_shapes(job: Job) -> Results:
-    buffers = build_forward(job, plan.choose(job.problem, job.operands, job.target).forward).buffers
-    shapes = (buffers.get(name) for name in _FORWARD_RESULTS)
-    return Results(*(x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes))
+def _result_shapes(job: Job, tiling: Tiling) -> Results:
+    buffers = build_forward(job, tiling).buffers
+    shapes = {
+        x: jax.ShapeDtypeStruct(buffers[x].shape, buffers[x].dtype) for x in job.problem.results
+    }
+    return Results(**shapes)
 
 
-def _vectors(operands: Operands) -> tuple[tuple[str, Shaped], ...]:
-    return (("query", operands.query), ("key", operands.key), ("value", operands.value))
+def _with_value_dim(results: Results, value_dim: int) -> Results:
+    """Pads or cuts the results that have that axis. The kernels need a multiple of 8."""
+
+    def fit(name: str, x: jax.Array) -> jax.Array:
+        if not SPECS[name].axes.endswith("V"):
+            return x
+        return _widen(x[..., :value_dim], (*x.shape[:-1], value_dim))
+
+    return map_present(fit, results)
 
 
 def _run(builder: Builder) -> dict[str, jax.Array]:
@@ -154,9 +163,8 @@ def _conform(problem: Problem, operands: Operands) -> Job:
 
     def conform(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
         shape = like.shape
-        if any(
-            size != 1 for size in shape[:merged]
-        ):  # merged axes broadcast together or not at all
+        # Merged axes broadcast together or not at all.
+        if any(size != 1 for size in shape[:merged]):
             shape = (*leading, *shape[merged:])
         return _widen(x, shape).astype(like.dtype)
 

@@ -1,6 +1,5 @@
 """Runs a pass on each device's batch entries and heads, whatever the kind of mesh."""
 
-from jax_sdpa.sharding.labels import Arguments, Outputs
 from jax_sdpa.sharding.router import Router
 
-__all__ = ["Arguments", "Outputs", "Router"]
+__all__ = ["Router"]

@@ -5,27 +5,26 @@ from collections.abc import Hashable
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.sharding import labels, shard
-from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS, Arguments, Outputs
+from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS
 
 MeshAxes = tuple[Hashable, ...]
 
 
-def mesh_of(arguments: Arguments) -> AbstractMesh | None:
+def mesh_of(arguments: Pass) -> AbstractMesh | None:
     """The mesh, if any of these arrays has an Explicit axis in its type."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def run(
-    run_pass: shard.Pass, problem: Problem, arguments: Arguments, mesh: AbstractMesh
-) -> Outputs:
+def run(run_pass: shard.RunPass, problem: Problem, arguments: Pass, mesh: AbstractMesh) -> Outputs:
     """Runs a pass on each device's batch entries and heads. Other split axes are gathered."""
     sizes = Sizes.of(arguments.operands)
-    output_types = arguments.output_types(problem)
-    argument_labels = labels.of_arguments(problem, arguments)
-    output_labels = labels.of_outputs(problem, arguments.operands, output_types)
+    output_types = jax.tree.map(jax.typeof, arguments).output_types(problem)
+    argument_labels = labels.of(problem, arguments.operands, arguments)
+    output_labels = labels.of(problem, arguments.operands, output_types)
     axes = _assign_axes(jax.tree.map(jax.typeof, arguments), argument_labels, sizes)
 
     def mesh_axes(label: str) -> MeshAxes:
@@ -40,7 +39,7 @@ def run(
             return partial
         return jax.lax.psum(shard.widen(partial), shared).astype(partial.dtype)
 
-    def on_device(shards: Arguments, key_head_of: jax.Array) -> Outputs:
+    def on_device(shards: Pass, key_head_of: jax.Array) -> Outputs:
         sharers = jax.lax.axis_size(axes[GROUP])
         outputs = shard.run(run_pass, shards, key_head_of, sharers)
         return jax.tree.map(complete, outputs, output_labels)
@@ -59,7 +58,7 @@ def run(
         return jax.reshard(outputs, wanted)
 
 
-def _assign_axes(types: Arguments, argument_labels: Arguments, sizes: Sizes) -> dict[str, MeshAxes]:
+def _assign_axes(types: Pass, argument_labels: Pass, sizes: Sizes) -> dict[str, MeshAxes]:
     """The mesh axes that split each batch axis, the key heads and the groups."""
     wishes: list[tuple[str, MeshAxes]] = [
         (letter, entry if isinstance(entry, tuple) else (entry,))

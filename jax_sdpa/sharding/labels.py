@@ -5,53 +5,15 @@ of its axes: a capital for a batch axis, or one of those below.
 """
 
 import string
-from typing import NamedTuple
+from typing import Any
 
-import jax
-
-from jax_sdpa.core import result_types
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.core.operands import Operands, Results, Shaped, map_present
+from jax_sdpa.core.problem import Problem, Sizes
 
 HEADS = "n"
 KEY_HEADS = "k"
 GROUP = "g"  # the query heads of one key head
 WHOLE = "-"  # every device needs all of this axis
-
-Outputs = Results | Gradients
-
-
-class Arguments(NamedTuple):
-    """The arrays of either pass. Only the backward has results."""
-
-    operands: Operands
-    results: Results | None = None
-    d_out: Shaped = None
-    d_residual: Shaped = None
-
-    def output_types(self, problem: Problem) -> Outputs:
-        types = jax.tree.map(jax.typeof, self)
-        if self.results is None:
-            return result_types.forward_types(problem, types.operands)
-        return result_types.backward_types(problem, *types)
-
-
-_AFTER_BATCH = Operands(
-    query="-n-",
-    key="-k-",
-    value="-k-",
-    bias="n--",
-    mask="n--",
-    scale="",
-    query_offset="",
-    query_lengths="",
-    key_lengths="",
-    query_segments="-",
-    key_segments="-",
-    sinks="n",
-    dropout_seeds="n-",
-    page_table="-",
-    band="-",
-)
 
 
 def batch_letters(sizes: Sizes) -> str:
@@ -76,51 +38,20 @@ def summed(label: str, sizes: Sizes) -> str:
     return "".join(axis for axis in every if lengths[axis] > 1 and axis not in factors(label))
 
 
-def of_arguments(problem: Problem, arguments: Arguments) -> Arguments:
-    operands = arguments.operands
-    results = _of_results(problem, operands)
-    labels = Arguments(
-        _of_operands(operands)._replace(residual_out=results.residual),
-        None if arguments.results is None else results,
-        results.out,
-        results.residual,
-    )
-    return _fit(labels, arguments)
+def of(problem: Problem, operands: Operands, arrays: Any) -> Any:
+    """The labels of a pass's arrays or outputs. An axis that broadcasts is WHOLE."""
 
-
-def of_outputs(problem: Problem, operands: Operands, outputs: Outputs) -> Outputs:
-    if isinstance(outputs, Results):
-        return _fit(_of_results(problem, operands), outputs)
-    labels = _of_operands(operands)
-    return _fit(Gradients(*(getattr(labels, name) for name in Gradients._fields)), outputs)
-
-
-def _of_operands(operands: Operands) -> Operands:
-    batch = batch_letters(Sizes.of(operands))
-    labels = jax.tree.map(lambda letters: batch + letters, _AFTER_BATCH)
-    if operands.page_table is not None:
-        labels = labels._replace(key=batch + "--k-", value=batch + "--k-")
-    return labels
-
-
-def of_residual(problem: Problem, sizes: Sizes) -> str:
-    rows = batch_letters(sizes) + "-n"
-    return "".join(rows[axis] for axis in problem.residual_axes(len(sizes.batch)))
-
-
-def _of_results(problem: Problem, operands: Operands) -> Results:
-    sizes = Sizes.of(operands)
-    batch = batch_letters(sizes)
-    return Results(batch + "-n-", of_residual(problem, sizes), batch + "-n")
-
-
-def _fit(labels: Shaped, arrays: Shaped) -> Shaped:
-    """Drops the labels of absent arrays, and the letters of axes that broadcast."""
-
-    def fit(array: Shaped, label: str) -> str | None:
-        if array is None:
-            return None
-        axes = zip(label, array.shape, strict=True)
+    def label(name: str, x: Shaped) -> str:
+        axes = zip(of_name(problem, operands, name), x.shape, strict=True)
         return "".join(WHOLE if size == 1 else letter for letter, size in axes)
 
-    return jax.tree.map(fit, arrays, labels, is_leaf=lambda array: array is None)
+    if isinstance(arrays, Operands | Results):
+        return map_present(label, arrays)
+    return type(arrays)(*(of(problem, operands, table) for table in arrays))
+
+
+def of_name(problem: Problem, operands: Operands, name: str) -> str:
+    """The label of an operand or result."""
+    letters: dict[Any, str] = dict(enumerate(string.ascii_uppercase))
+    letters |= {"N": HEADS, "K": KEY_HEADS}
+    return "".join(letters.get(axis, WHOLE) for axis in problem.axes(name, operands))

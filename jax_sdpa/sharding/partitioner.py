@@ -20,15 +20,16 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.grid import DeviceGrid, HloSharding
-from jax_sdpa.sharding.labels import GROUP, Arguments, Outputs
+from jax_sdpa.sharding.labels import GROUP
 from jax_sdpa.sharding.placeholder import TARGET_NAME, Placeholder
 
 Shape = Any
 # Runs a pass on one device's arrays, for a platform.
-LocalPass = Callable[[Problem, str | None, Arguments], Outputs]
+LocalPass = Callable[[Problem, str | None, Pass], Outputs]
 
 _CAPSULE_NAME = b"pjrt_c_api"  # a capsule only borrows its name
 

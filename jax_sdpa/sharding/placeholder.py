@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,14 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_sdpa.core import passes
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Shaped, Sizes
+from jax_sdpa.core.operands import Operands, Shaped, from_present, present
+from jax_sdpa.core.passes import Outputs, Pass
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.sharding import labels, shard
-from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE, Arguments, Outputs
+from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE
 
 # Exported programs hold the JSON and the order of the operands. A field may be added, with a
 # default; any other change needs a new name here.
@@ -45,24 +49,26 @@ class Placeholder:
 
     problem: Problem
     platform: str
-    arguments: Arguments
+    arguments: Pass
     output_labels: Outputs
     device_groups: list[list[int]] | None  # the devices in mesh order, for each manual position
 
     @property
     def input_labels(self) -> list[str]:
         ruler = [] if self.device_groups is None else [_RULER]
-        return [*jax.tree.leaves(labels.of_arguments(self.problem, self.arguments)), HEADS, *ruler]
+        own = labels.of(self.problem, self.arguments.operands, self.arguments)
+        return [*jax.tree.leaves(own), HEADS, *ruler]
 
     def to_json(self) -> str:
-        operands, results, _, d_residual = self.arguments
         return json.dumps(
             {
                 "problem": dataclasses.asdict(self.problem),
                 "platform": self.platform,
-                "operands": _present(operands),
-                "results": results and _present(results),
-                "d_residual": d_residual is not None,
+                "pass": passes.name_of(self.arguments),
+                **{
+                    field: [name for name, _ in present(table)]
+                    for field, table in self.arguments._asdict().items()
+                },
                 "outputs": self.output_labels._asdict(),
                 "device_groups": self.device_groups,
                 # Never read. It keeps JAX's compilation cache from serving stale kernels.
@@ -86,26 +92,37 @@ class Placeholder:
     @classmethod
     def from_json(cls, text: bytes, arrays: Iterator[Shaped]) -> "Placeholder":
         fields = json.loads(text)
+        if "pass" not in fields:
+            fields = _from_first_release(fields)
         problem = fields["problem"]
         start = problem["residual_start"]
         problem.update(config=Config(**problem["config"]), residual_start=start and tuple(start))
-        # Release 490aa71 has no such field, and kept the error of a call with a bias.
-        problem.setdefault("keeps_residual_error", "bias" in fields["operands"])
-        arguments = Arguments(Operands(**{name: next(arrays) for name in fields["operands"]}))
-        if fields["results"]:
-            results = Results(**{name: next(arrays) for name in fields["results"]})
-            d_out = next(arrays)
-            d_residual = next(arrays) if fields["d_residual"] else None
-            arguments = Arguments(arguments.operands, results, d_out, d_residual)
-        outputs = (Gradients if fields["results"] else Results)(**fields["outputs"])
+        kind = passes.BY_NAME[fields["pass"]]
+        tables = (
+            from_present(table, ((name, next(arrays)) for name in fields[field]))
+            for field, table in typing.get_type_hints(kind).items()
+        )
+        outputs = typing.get_type_hints(kind.output_types)["return"](**fields["outputs"])
+        if isinstance(outputs, Operands):
+            outputs = outputs._replace(captures=tuple(outputs.captures))
         return cls(
-            Problem(**problem), fields["platform"], arguments, outputs, fields["device_groups"]
+            Problem(**problem), fields["platform"], kind(*tables), outputs, fields["device_groups"]
         )
 
 
-def run(problem: Problem, platform: str, arguments: Arguments) -> Outputs:
+def _from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fields that release 490aa71 left to be inferred."""
+    error_layout = "BTN" if "bias" in fields["operands"] else None
+    return fields | {
+        "pass": "backward" if fields["results"] else "forward",
+        "cotangents": ["out", "residual"][: 1 + fields["d_residual"]],
+        "problem": fields["problem"] | {"residual_error_layout": error_layout},
+    }
+
+
+def run(problem: Problem, platform: str, arguments: Pass) -> Outputs:
     """Traces the placeholder of a pass."""
-    types = arguments.output_types(problem)
+    types = jax.tree.map(jax.typeof, arguments).output_types(problem)
     mesh = jax.sharding.get_abstract_mesh()
     sizes = Sizes.of(arguments.operands)
     inputs = [*jax.tree.leaves(arguments), shard.key_head_table(sizes)]
@@ -117,7 +134,7 @@ def run(problem: Problem, platform: str, arguments: Arguments) -> Outputs:
         groups = ids.reshape(-1, np.prod(ids.shape[-len(free) :])).tolist()
         one_each = NamedSharding(mesh, PartitionSpec(tuple(free)))
         inputs.append(jax.lax.with_sharding_constraint(jnp.arange(len(groups[0])), one_each))
-    output_labels = labels.of_outputs(problem, arguments.operands, types)
+    output_labels = labels.of(problem, arguments.operands, types)
     call = Placeholder(problem, platform, arguments, output_labels, groups)
     flat_types, structure = jax.tree.flatten(types)
     rule = _sharding_rule(
@@ -125,10 +142,6 @@ def run(problem: Problem, platform: str, arguments: Arguments) -> Outputs:
     )
     outputs = _placeholder_p.bind(*inputs, text=call.to_json(), rule=rule, types=tuple(flat_types))
     return jax.tree.unflatten(structure, outputs)
-
-
-def _present(arrays: Operands | Results) -> list[str]:
-    return [name for name, array in arrays._asdict().items() if array is not None]
 
 
 @functools.cache

@@ -5,16 +5,17 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jax_sdpa.core import residuals
-from jax_sdpa.core.problem import Problem, Results, Sizes
+from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime import device
 from jax_sdpa.sharding import explicit, labels, partitioner, placeholder
-from jax_sdpa.sharding.labels import Arguments, Outputs
 
 
 class Router:
@@ -29,7 +30,7 @@ class Router:
         self,
         problem: Problem,
         platform: str | None,
-        arguments: Arguments,
+        arguments: Pass,
         module: mlir.ModuleContext,
         uses_kernels: bool,
     ) -> Outputs:
@@ -40,12 +41,12 @@ class Router:
             platform, sizes, module, uses_kernels
         )
 
-        def on_auto_axes(problem: Problem, shards: Arguments) -> Outputs:
+        def on_auto_axes(problem: Problem, shards: Pass) -> Outputs:
             if partitioned and platform is not None:
                 return placeholder.run(problem, platform, shards)
             return self._local_pass(problem, platform, shards)
 
-        def on_all_axes(problem: Problem, arguments: Arguments) -> Outputs:
+        def on_all_axes(problem: Problem, arguments: Pass) -> Outputs:
             run_pass = functools.partial(on_auto_axes, problem)
             return explicit.run(run_pass, problem, arguments, mesh) if mesh else run_pass(arguments)
 
@@ -84,34 +85,33 @@ def _auto_devices(module: mlir.ModuleContext, explicit_mesh: AbstractMesh | None
     return getattr(context, "num_devices", 1)
 
 
-def _buffer_splits_differently(problem: Problem, arguments: Arguments, sizes: Sizes) -> bool:
+def _buffer_splits_differently(problem: Problem, arguments: Pass, sizes: Sizes) -> bool:
     """Whether the residual is a window of a buffer that has more batch entries or heads."""
-    buffer = arguments.results.residual if arguments.results else arguments.operands.residual_out
-    if buffer is None:
+    if problem.residual_start is None:
         return False
+    operands = arguments.operands
+    buffer = operands.residual_out if isinstance(arguments, Forward) else arguments.results.residual
     lengths = labels.letter_sizes(sizes)
-    axes = zip(labels.of_residual(problem, sizes), buffer.shape, strict=True)
+    axes = zip(labels.of_name(problem, operands, "residual"), buffer.shape, strict=True)
     return any(lengths.get(letter, length) != length for letter, length in axes)
 
 
 def _run_beside_buffer(
-    run: Callable[[Problem, Arguments], Outputs],
-    problem: Problem,
-    arguments: Arguments,
+    run: Callable[[Problem, Pass], Any], problem: Problem, arguments: Pass
 ) -> Outputs:
     """A device's rows may belong in another device's part of the buffer, so XLA moves them."""
     plain = dataclasses.replace(problem, residual_layout="BTN", residual_start=None)
-    operands, results, d_out, d_residual = arguments
-    if results is None:
-        outputs = run(plain, Arguments(operands._replace(residual_out=None)))
-        assert isinstance(outputs, Results)
-        buffer = residuals.store(problem, outputs.residual, operands.residual_out)
-        return outputs._replace(residual=buffer)
-    rows = jax.typeof(results.out)
+    if isinstance(arguments, Forward):
+        operands = arguments.operands
+        results = run(plain, Forward(operands._replace(residual_out=None)))
+        buffer = residuals.store(problem, results.residual, operands.residual_out)
+        return results._replace(residual=buffer)
+    rows = jax.typeof(arguments.results.out)
     load = functools.partial(residuals.load, problem, shape=rows.shape[:-1])
     if rows.sharding.mesh.explicit_axes:
         load = jax.sharding.auto_axes(
             load, out_sharding=rows.sharding.update(spec=jax.P(*rows.sharding.spec[:-1]))
         )
-    results = results._replace(residual=load(results.residual))
-    return run(plain, Arguments(operands, results, d_out, jax.tree.map(load, d_residual)))
+    operands, others = arguments.operands, arguments[1:]
+    loaded = (x._replace(residual=jax.tree.map(load, x.residual)) for x in others)
+    return run(plain, Backward(operands, *loaded))

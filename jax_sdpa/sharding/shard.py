@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import Gradients, Sizes, accumulator_dtype
-from jax_sdpa.sharding.labels import Arguments, Outputs
+from jax_sdpa.core.operands import SPECS, map_present
+from jax_sdpa.core.passes import Outputs, Pass
+from jax_sdpa.core.problem import Sizes, accumulator_dtype
 
-Pass = Callable[[Arguments], Outputs]
+RunPass = Callable[[Pass], Outputs]
 
 
 def key_head_table(sizes: Sizes) -> jax.Array:
@@ -17,7 +19,7 @@ def key_head_table(sizes: Sizes) -> jax.Array:
     return jnp.arange(sizes.heads, dtype=jnp.int32) // sizes.group
 
 
-def run(run_pass: Pass, arguments: Arguments, key_head_of: jax.Array, sharers: int) -> Outputs:
+def run(run_pass: RunPass, arguments: Pass, key_head_of: jax.Array, sharers: int) -> Outputs:
     """Runs a pass on a device's shards. Gradients that devices share are left as partial sums.
 
     Args:
@@ -35,16 +37,19 @@ def run(run_pass: Pass, arguments: Arguments, key_head_of: jax.Array, sharers: i
     # Runs of this many query heads never straddle two key heads.
     run_length = math.gcd(heads, heads * sharers // key_heads)
     own = key_head_of[::run_length] % key_heads
-    operands = operands._replace(key=operands.key[..., own, :], value=operands.value[..., own, :])
-    outputs = run_pass(arguments._replace(operands=operands))
-    if not isinstance(outputs, Gradients):
-        return outputs
 
-    def put_back(gradient: jax.Array) -> jax.Array:
+    def pick(name: str, x: jax.Array) -> jax.Array:
+        return x[..., own, :] if "K" in SPECS[name].axes else x
+
+    def put_back(name: str, gradient: jax.Array) -> jax.Array:
+        if "K" not in SPECS[name].axes:
+            return gradient
         shape = (*gradient.shape[:-2], key_heads, gradient.shape[-1])
         return jnp.zeros_like(gradient, shape=shape).at[..., own, :].add(gradient)
 
-    return outputs._replace(key=put_back(outputs.key), value=put_back(outputs.value))
+    tables: Any = arguments
+    outputs: Any = run_pass(type(arguments)(*(map_present(pick, table) for table in tables)))
+    return map_present(put_back, outputs)
 
 
 def widen(x: jax.Array) -> jax.Array:

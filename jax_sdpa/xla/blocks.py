@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core.problem import Operands, Sizes
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import Sizes
 
 Carry = TypeVar("Carry")
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core import residuals
-from jax_sdpa.core.problem import Gradients, Operands, Problem, Results, Sizes
+from jax_sdpa.core import residuals, result_types
+from jax_sdpa.core.operands import Operands, Results, map_present
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.xla.blocks import Axis, Block
 from jax_sdpa.xla.scores import Scorer
 
@@ -33,10 +34,11 @@ def forward(problem: Problem, operands: Operands) -> Results:
     if 0 not in row_shape:
         end = scorer.visibility.query_end()
         results = Axis.cut(sizes.queries).loop(0, end, query_step, results)
+    error = None
+    if problem.residual_error_layout:
+        error = residuals.store(problem, results.residual_error, name="residual_error")
     return Results(
-        results.out,
-        residuals.store(problem, results.residual, operands.residual_out),
-        results.residual_error if problem.keeps_residual_error else None,
+        results.out, residuals.store(problem, results.residual, operands.residual_out), error
     )
 
 
@@ -81,16 +83,19 @@ def backward(
     problem: Problem,
     operands: Operands,
     results: Results,
-    d_out: jax.Array,
-    d_residual: jax.Array | None,
-) -> Gradients:
+    cotangents: Results,
+) -> Operands:
     scorer = Scorer(problem, operands)
     sizes = scorer.sizes
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
     logsumexp = residuals.load(problem, results.residual, row_shape)
-    d_logsumexp = None if d_residual is None else residuals.load(problem, d_residual, row_shape)
+    d_out, d_logsumexp, error = cotangents.out, None, None
+    if cotangents.residual is not None:
+        d_logsumexp = residuals.load(problem, cotangents.residual, row_shape)
+    if results.residual_error is not None:
+        error = residuals.load(problem, results.residual_error, row_shape, "residual_error")
 
-    def query_step(rows: Block, sums: Gradients) -> Gradients:
+    def query_step(rows: Block, sums: Operands) -> Operands:
         def per_row(x: jax.Array) -> jax.Array:
             return rows.take(x, -2).mT[..., None].astype(scorer.dtype)
 
@@ -112,13 +117,12 @@ def backward(
         def probabilities(scores: jax.Array) -> jax.Array:
             # XLA may round a huge score differently than it did in the forward pass.
             below = jnp.minimum(scores - shift, 0)
-            error = 0 if results.residual_error is None else per_row(results.residual_error)
-            return jnp.exp(below - error)
+            return jnp.exp(below if error is None else below - per_row(error))
 
         query = scorer.queries(rows)
         scaled_query = query * scorer.scale
 
-        def key_step(keys: Block, sums: Gradients) -> Gradients:
+        def key_step(keys: Block, sums: Operands) -> Operands:
             key, value = scorer.keys_and_values(keys)
             scores, cap_slope = scorer.scores(scaled_query, key, rows, keys)
             weights = probabilities(scores)
@@ -149,29 +153,16 @@ def backward(
     sums = _zero_gradients(problem, operands, scorer.dtype)
     if 0 not in row_shape:
         sums = Axis.cut(sizes.queries).loop(0, scorer.visibility.query_end(), query_step, sums)
-    return Gradients(
-        *(
-            None if total is None else total.astype(getattr(operands, name).dtype)
-            for name, total in sums._asdict().items()
-        )
-    )
+    return map_present(lambda name, total: total.astype(getattr(operands, name).dtype), sums)
 
 
-def _zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Gradients:
-    batch = Sizes.of(operands).batch
+def _zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Operands:
+    def zeros(name: str) -> jax.Array:
+        shape = result_types.gradient_shape(problem, operands, name)
+        # Each row of dQ is finished in one step, so it needs no wide copy.
+        return jnp.zeros(shape, operands.query.dtype if name == "query" else dtype)
 
-    def zeros(x: jax.Array | None, full_axes: int = len(batch)) -> jax.Array | None:
-        return None if x is None else jnp.zeros((*batch[:full_axes], *x.shape[full_axes:]), dtype)
-
-    return Gradients(
-        # Each row is finished in one step, so this one needs no wide copy.
-        query=jnp.zeros((*batch, *operands.query.shape[-3:]), operands.query.dtype),
-        key=zeros(operands.key),
-        value=zeros(operands.value),
-        bias=zeros(operands.bias, problem.mapped_axes) if problem.bias_gradient else None,
-        scale=zeros(operands.scale),
-        sinks=zeros(operands.sinks),
-    )
+    return Operands(**{name: zeros(name) for name in problem.gradients(operands)})
 
 
 def _add_to_bias(d_bias: jax.Array, d_scores: jax.Array, rows: Block, keys: Block) -> jax.Array:

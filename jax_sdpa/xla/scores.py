@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sdpa.core import dropout
-from jax_sdpa.core.problem import Operands, Problem, Sizes, accumulator_dtype
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.visibility import Visibility
 

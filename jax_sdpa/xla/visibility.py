@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core.problem import FAR, Operands, Problem, Sizes
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import FAR, Problem, Sizes
 from jax_sdpa.xla.blocks import Block
 
 INT32 = jnp.iinfo(jnp.int32)

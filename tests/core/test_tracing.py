@@ -51,8 +51,8 @@ def test_residual_cotangent_only_when_used(used):
         return out.sum() + (residual.sum() if used else 0)
 
     (backward,) = passes("backward", jax.grad(total), QUERY)
-    *_, d_residual = backward.params["tree"].unflatten(backward.invars)
-    assert (d_residual is not None) == used
+    cotangents = backward.params["tree"].unflatten(backward.invars).cotangents
+    assert (cotangents.residual is not None) == used
 
 
 def test_vmap_does_not_expand_what_it_does_not_map():

@@ -97,9 +97,8 @@ def test_residual_is_written_and_read_in_its_layout(layout):
     module = train(dense(B=2, T=300, N=16, return_residual=True, residual_layout=layout))
     shape = tuple({"B": 2, "T": 300, "N": 16}[axis] for axis in layout)
     forward, backward = module.launches
-    errors = int(layout == "BTN")  # the residual's rounding error has that layout
-    assert forward.results.count(shape) == 1 + errors
-    assert backward.operands.count(shape) == 2 + errors  # it and its cotangent
+    assert forward.results.count(shape) == 2  # it and its rounding error
+    assert backward.operands.count(shape) == 3  # and its cotangent
     assert module.other_work() == []
 
 
@@ -159,7 +158,7 @@ def test_the_ring_leaves_multiprocessors_for_its_transfers():
         return jax.grad(lambda x: ring(**x, return_residual=True)[0].sum())(arrays)
 
     launches = [x for each in programs(gradient, call.arrays, device.H100) for x in each.launches]
-    assert {x.max_blocks for x in launches if "sm90" in x.kernel.name} == {128}
+    assert {x.max_ctas for x in launches if "sm90" in x.kernel.name} == {128}
 
 
 def test_paged_cache_is_not_gathered():

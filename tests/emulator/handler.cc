@@ -85,11 +85,11 @@ void shape_grid(const launcher::Launch& described, const Card& card, Launch& lau
                              " bytes of shared memory, and the card has " +
                              std::to_string(card.shared_bytes));
   }
-  launch.blocks = described.blocks(card.multiprocessors);
+  launch.blocks = described.ctas(card.multiprocessors);
   launch.threads = described.threads;
   launch.shared_bytes = described.shared_bytes;
   const int together =
-      std::min({described.blocks_per_multiprocessor, kResidentThreads / described.threads,
+      std::min({described.ctas_per_multiprocessor, kResidentThreads / described.threads,
                 (card.shared_bytes + kReservedBytes) / (described.shared_bytes + kReservedBytes)});
   launch.resident_blocks = together * card.multiprocessors;
   launch.registers = std::min<int>(kRegisterFile / (together * described.threads), 255) / 8 * 8;

@@ -18,14 +18,14 @@ MUTATIONS = {
     "causal-bound": ("common/visibility.h", "row + high + 1}", "row + high + 2}"),
     "barrier-phase": ("sm90/pipeline.h", ".wait(lap(item));", ".wait(0);"),
     "lse-stride": (
-        "common/softmax.h",
-        "*batch.at<float>(call.lse, head, query) =",
-        "batch.at<float>(call.lse, head)[query * call.heads()] =",
+        "common/epilogue.h",
+        "batch.at<float>(call.residual, head, query)",
+        "batch.at<float>(call.residual, head) + query * call.heads",
     ),
     "gqa-head": (
-        "sm90/query_producer.h",
-        "tile.key_head * schedule.packs.value",
-        "(call.key_heads() - 1 - tile.key_head) * schedule.packs.value",
+        "common/scheduler.h",
+        "key_head * schedule.packs.value",
+        "(call.key_heads - 1 - key_head) * schedule.packs.value",
     ),
 }
 

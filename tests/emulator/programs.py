@@ -21,12 +21,15 @@ def program(
     shared_bytes=96 * 1024,
     blocks=1,
 ):
-    """Outputs are (shape, dtype). The kernel's tensors are the inputs with no map, then those."""
+    """Outputs are (shape, dtype). The kernel's tensors are the inputs with no map, then those.
+
+    An output that is also an input is updated in place.
+    """
     buffers = {
         key: Buffer(array.shape, array.dtype, _AXES[array.ndim], is_input=True)
         for key, array in inputs.items()
     } | {
-        key: Buffer(shape, dtype, _AXES[len(shape)], is_output=True)
+        key: Buffer(shape, dtype, _AXES[len(shape)], is_input=key in inputs, is_output=True)
         for key, (shape, dtype) in outputs.items()
     }
     mapped = {tensor_map.buffer for tensor_map in maps}

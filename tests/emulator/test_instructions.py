@@ -119,8 +119,8 @@ def test_boxes_and_bulk_copies(run, corner):
     terms = np.array([1, -2, 0.5, 7], np.float32)
     outputs = run(
         "boxes",
-        {"array": array, "terms": terms},
-        {"image": ((rows * heads, 64), np.uint16), "sums": ((4,), np.float32)},
+        {"array": array, "terms": terms, "sums": np.ones(8, np.float32)},
+        {"image": ((rows * heads, 64), np.uint16), "sums": ((8,), np.float32)},
         threads=32,
         maps=(TensorMap("array", rows, heads),),
         constants={"kBoxBytes": rows * heads * 128},
@@ -135,7 +135,7 @@ def test_boxes_and_bulk_copies(run, corner):
     chunks = box.reshape(-1, 8, 8)
     swizzled = [line[np.arange(8) ^ number % 8] for number, line in enumerate(chunks)]
     np.testing.assert_array_equal(outputs["image"], np.reshape(swizzled, (-1, 64)))
-    np.testing.assert_array_equal(outputs["sums"], 3 * terms)
+    np.testing.assert_array_equal(outputs["sums"], 1 + np.tile(terms, 2))
 
 
 def test_warp_and_scalar_instructions(run):

@@ -47,7 +47,6 @@ MESSAGES = {
     "store_without_fence": "a bulk store's read, with no fence_async_shared after a write",
     "store_source_overwritten": "a write, with no wait after a bulk store's read",
     "store_outlives_block": "exits without having waited for this bulk store",
-    "store_read_but_not_written": None,
     "accumulator_read_early": "reads an accumulator of a wgmma that is in flight",
     "accumulator_written_after_fence": "accumulators were written after the last wgmma_fence",
     "operand_registers_overwritten": "overwrites the A registers of a wgmma that is in flight",

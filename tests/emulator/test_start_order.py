@@ -31,7 +31,7 @@ def test_any_block_can_open_the_tile_queue(monkeypatch):
     run = emulator.call
 
     def on_one_multiprocessor(program, inputs, target, seed):
-        launches = [dataclasses.replace(x, blocks_per_multiprocessor=3) for x in program.launches]
+        launches = [dataclasses.replace(x, ctas_per_multiprocessor=3) for x in program.launches]
         program = dataclasses.replace(program, launches=tuple(launches))
         return run(program, inputs, dataclasses.replace(target, multiprocessors=1), seed)
 

@@ -16,6 +16,7 @@ import jax_sdpa
 from jax_sdpa.cuda.runtime import device
 from jax_sdpa.cuda.tuning import autotune_cache
 from tests import emulator, harness
+from tests.cuda.jobs import job_of, plans_of, shapes
 from tests.released import cases
 from tests.sharding import support
 
@@ -94,6 +95,14 @@ def test_stored_winners_are_still_chosen(release, name, tmp_path, monkeypatch):
     with emulator.activate(device.H100):
         details = jax_sdpa.explain(**cases.TUNED[name]).details
     tile, packing, backward_tile = cases.WINNERS[name]
+    job = job_of(**cases.TUNED[name])
+    before = autotune_cache.choose(job, plans_of(job))
+    # Storing another winner writes the file again, in the present version.
+    other = job_of(**shapes(1, 100))
+    autotune_cache.store([other], {"forward": plans_of(other)[0].forward})
+    assert json.loads(autotune_cache.path().read_text())["version"] == autotune_cache.VERSION
+    assert autotune_cache.choose(job, plans_of(job)) == before
+    assert name != "sm90" or not before.backward.fused_dq
     assert details["why"] == "autotune chose it"
     assert (details["tile"], details["packing"]) == (tile, packing)
     assert backward_tile in (None, details["backward_tile"])

@@ -8,6 +8,7 @@ import pytest
 from jax_sdpa import xla
 from jax_sdpa.api.arguments import to_operands
 from jax_sdpa.api.validation import check_call
+from jax_sdpa.core.operands import Results
 from jax_sdpa.xla.scores import Scorer
 from tests.harness import (
     Backend,
@@ -71,7 +72,7 @@ def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
         problem, arguments = check_call(**inputs(512, B=1, N=1, K=1, H=8), **options)
         operands = to_operands(problem, jax.tree.map(jnp.asarray, arguments))
         results = xla.forward(problem, operands)
-        return xla.backward(problem, operands, results, results.out, None)
+        return xla.backward(problem, operands, results, Results(results.out))
 
     jax.block_until_ready(both_passes())
     jax.effects_barrier()

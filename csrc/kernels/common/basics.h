@@ -37,10 +37,10 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that all lanes agree, which wgmma and uniform registers need.
 DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
-DEVICE bool agreed(bool x) { return __any_sync(kAllLanes, x); }
+DEVICE bool warp_any(bool x) { return __any_sync(kAllLanes, x); }
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
-// Every wait for another block goes through here, so that JAX_SDPA_DEBUG=1 traps an endless one.
+// Every wait for another CTA goes through here, so that JAX_SDPA_DEBUG=1 traps an endless one.
 template <class Done>
 DEVICE void spin_until(Done is_done) {
 #ifdef SDPA_TRAP_ON_HANG

@@ -1,53 +1,33 @@
-// The arrays and numbers of an attention call, which every kernel takes. cuda/params.py fills them.
+// What every kernel knows of an attention call.
 //
-// The prelude gives the features that cost something in a main loop: Element, BiasElement,
-// kHeadDim, kValueDim, kBatchAxes, kSegments, kMask, kBias, kSoftCap, kScaleFirst, kDropout, kBand
-// and kPaged. The others cost one test a tile, so they share a kernel: an absent array has no data.
+// Its Params, and the structs in them, are generated from its planner's (cuda/kernels/params.py).
+// cuda/kernels/call.py declares `Call`, with a Tensor for each row of the operand table, and the
+// prelude's constants: the element types, head dims, and a flag for each feature that costs
+// something in a main loop. The other features cost one test a tile, so they share a kernel: an
+// absent array has no data.
 #pragma once
 
+#include "common/basics.h"
+#include "common/divisor.h"
 #include "common/tensor.h"
-#include "ptx/types.h"
+#include "ptx/memory.h"
 
 namespace sdpa {
 
-struct Call {
-  Tensor query, key, value, out;
-  Tensor lse, lse_error;  // rows and heads
-  Tensor bias;
-  Tensor scale, query_offset, query_lengths, key_lengths;  // one value for each batch entry
-  Tensor query_segments, key_segments;                     // rows
-  Tensor sinks;                                            // heads
-  Tensor dropout_seeds;                                    // heads, two columns
-  Tensor page_table;                                       // rows
-  Tensor band;                                             // two columns
-  // Written by summarize.cu.
-  Tensor query_summary, key_summary, mask_summary, mask_bits;
+constexpr bool kSegments = kQuerySegments, kDropout = kDropoutSeeds, kPaged = kPageTable;
 
-  // Query i sees key j when band_low <= j - i - query_offset <= band_high.
-  i64 band_low, band_high;
-  float fixed_scale;
-  float soft_cap;
-  float dropout_gain;
-  u32 dropout_threshold;
-
-  DEVICE int queries() const { return out.rows; }
-  // With pages, `key` is [pages, page size] as its last batch axis and its rows.
-  DEVICE int keys() const { return kPaged ? page_table.rows * key.rows : key.rows; }
-  DEVICE int heads() const { return out.heads; }
-  DEVICE int key_heads() const { return key.heads; }
-  DEVICE int group() const { return out.heads / key.heads; }
-
-  DEVICE int batch_size() const {
-    int size = 1;
-#pragma unroll
-    for (int axis = 0; axis < kBatchAxes; ++axis) size *= out.batch[axis];
-    return size;
-  }
-};
+// The CTA's dynamic shared memory, which the planner has sized.
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= kSharedBytes, "the planner asks for too little shared memory");
+  return ptx::shared_memory<Layout>();
+}
 
 // One entry of the batch.
 struct Batch {
   int index[kBatchAxes];
+
+  Batch() = default;
 
   DEVICE Batch(const Call& call, int flat) {
 #pragma unroll
@@ -58,19 +38,22 @@ struct Batch {
     index[0] = flat;
   }
 
-  template <class T>
-  DEVICE T* at(const Tensor& tensor, int head = 0, int row = 0, int column = 0) const {
+  // A row may be negative. Where it cannot, a u32 saves instructions.
+  template <class T, class Row = int>
+  DEVICE T* at(const Tensor& tensor, u32 head = 0, Row row = 0, int column = 0) const {
     i64 offset =
         head * tensor.head_stride + row * tensor.row_stride + column * tensor.column_stride;
 #pragma unroll
-    for (int axis = 0; axis < kBatchAxes; ++axis) offset += index[axis] * tensor.batch_stride[axis];
+    for (int axis = 0; axis < kBatchAxes; ++axis) {
+      offset += u32(index[axis]) * tensor.batch_stride[axis];
+    }
     return static_cast<T*>(tensor.data) + offset;
   }
 
   // This entry's value of an array that may be absent.
   template <class T>
-  DEVICE T value_or(const Tensor& tensor, T absent) const {
-    return tensor.data ? __ldg(at<const T>(tensor)) : absent;
+  DEVICE T value_or(const Tensor& tensor, T absent, int head = 0) const {
+    return tensor.data ? __ldg(at<const T>(tensor, head)) : absent;
   }
 
   // The batch coordinate in the tensor's TMA map.

@@ -1,14 +1,7 @@
 // The last kernel of a backward pass: it scales the float32 sums and rounds them into gradients.
 #include "common/gradients.h"
-#include "common/scores.h"
 
 namespace sdpa {
-
-struct Params {
-  Gradients gradients;
-  Call call;
-  int query_block, key_block;
-};
 
 enum class Operand { kQuery, kKey, kValue };
 
@@ -16,6 +9,7 @@ template <Operand kOperand>
 DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
   constexpr bool kIsQuery = kOperand == Operand::kQuery;
   constexpr int kColumns = kOperand == Operand::kValue ? kValueDim : kHeadDim;
+  using Result = typename Choice<kIsQuery, QElement, KVElement>::Type;
   if (!sum.data) return;
   const Call& call = params.call;
   for_each_strip(call, sum.rows, sum.heads, [&](const StripItem& item) {
@@ -32,7 +26,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     int live = kIsQuery ? visibility.queries : visibility.keys;
     int origin = kIsQuery ? origin_of(call.query_lengths, live, params.query_block)
                           : origin_of(call.key_lengths, live, params.key_block);
-    int key_head = kIsQuery && kHasGain ? item.head / call.group() : item.head;
+    int key_head = kIsQuery && kHasGain ? item.head / call.group : item.head;
     float gain = score_gradient_gain(call, params.gradients, batch, key_head);
     float factor = kOperand == Operand::kValue ? call.dropout_gain
                                                : without_gain(Scores::of(call, batch).scale, gain);
@@ -41,11 +35,11 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
       int position = 16 * item.strip + strip_row(r);
       int token = token_at(position, origin, 16 * sum.rows);
       if (token >= live) clear_row(values, r);
-      store_row(token < target.rows ? batch.at<Element>(target, item.head, token) : nullptr, values,
+      store_row(token < target.rows ? batch.at<Result>(target, item.head, token) : nullptr, values,
                 r, factor, kColumns);
       if (kIsQuery && kScaleFirst && params.gradients.d_scale.data) {
         float dot = dot_with_query(
-            token < live ? batch.at<Element>(call.query, item.head, token) : nullptr, values, r);
+            token < live ? batch.at<QElement>(call.query, item.head, token) : nullptr, values, r);
         if (lane_index() % 4 == 0) {
           *batch.at<float>(params.gradients.d_scale, item.head, position) = without_gain(dot, gain);
         }

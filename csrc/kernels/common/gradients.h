@@ -1,35 +1,82 @@
 // What the kernels of a backward pass share: prepare.cu, a family's main kernel, and finish.cu.
 #pragma once
 
-#include "common/visibility.h"
-#include "ptx/memory.h"
+#include "common/scores.h"
 
 namespace sdpa {
 
-// The rows of Gradients::row_stats. A probability is 2 ^ ((logit - shift) * log2(e) + offset).
+// cuda/kernels/helpers.py declares `Gradients`, with those of these tensors that a kernel uses:
 //
-// The shift is 0 where the logsumexp is small enough to be a part of the offset, which saves an
-// instruction for each score. In a far row, or with a bias, the shift is the logsumexp.
-enum Stat { kOffset, kDelta, kShift, kStats };
-
-// The columns of Gradients::magnitudes.
-enum Magnitude { kOutGradientSquared, kValueSquared, kLargestDelta };
-
+//   d_out, d_residual, d_query, d_key, d_value
+//   row_stats    [head, strip of 16 positions, Stat, position]. One outside the live queries has
+//                no weight.
+//   query_sum, key_sum, value_sum
+//                float32 sums, not yet scaled, as [head, strip, 8 columns, lane, 4 values]: the
+//                order of registers. dK and dV have them only when several CTAs add to them.
+//   d_scale, d_sinks
+//                [head, position]: each row's part of these gradients.
+//   magnitudes   [key head, Magnitude], in float16 only.
+//   far_row      see has_far_rows.
+//
 // Scratch is indexed by position: a token's index minus an origin. With lengths the origin is
 // negative, so that a block ends exactly at the live length and nothing past it is ever loaded.
-struct Gradients {
-  Tensor d_out, d_lse;
-  Tensor d_query, d_key, d_value;
-  // [head, Stat, position]. A position outside the live queries has no weight.
-  Tensor row_stats;
-  // float32 sums, not yet scaled, as [head, strip of 16 positions, 8 columns, lane, 4 values]: the
-  // order of registers. Keys and values have them only when several blocks add to them.
-  Tensor query_sum, key_sum, value_sum;
-  // [head, position]: each row's part of these gradients.
-  Tensor d_sinks, d_scale;
-  // [key head, Magnitude], in float16 only: the largest squared norms of a row, and |delta|.
-  Tensor magnitudes;
+
+// A probability is 2 ^ ((logit - shift) * log2(e) + offset).
+//
+// The shift is 0 where the logsumexp is small enough to be a part of the offset, which saves an
+// instruction for each score. In a far row, or with kHugeLogits, the shift is the logsumexp.
+enum Stat { kOffset, kDelta, kShift, kStats };
+
+template <class Position>
+DEVICE constexpr Position stat_index(Position position, Stat which) {
+  return (position / 16 * kStats + which) * 16 + position % 16;
+}
+
+// A block's stats in shared memory, as they lie in row_stats.
+template <int kQueries>
+struct alignas(16) BlockStats {
+  float values[kQueries * kStats];
+
+  // That of one of the thread's columns, in a strip of scores that starts at column `first`.
+  DEVICE float of_slot(Stat which, int slot, int first = 0) const {
+    const float* own = values + first * kStats + strip_column(0);
+    float2 pair = *reinterpret_cast<const float2*>(own + stat_index(slot / 2 * 8, which));
+    return slot % 2 ? pair.y : pair.x;
+  }
 };
+
+// Whether any row of the call is far. Even a test for that in each block slows a main loop by 5%,
+// so kernels hold a second loop for such calls.
+//
+// Each far row writes its number in `far_row`. Nothing clears that, so it counts only if the row
+// that it names is far.
+DEVICE bool has_far_rows(const Call& call, const Gradients& gradients) {
+  if constexpr (kHugeLogits) return false;
+  u64 row = __ldg(static_cast<const u64*>(gradients.far_row.data));
+  const float* stats = static_cast<const float*>(gradients.row_stats.data);
+  u64 rows = u64(call.batch_size) * call.heads * gradients.row_stats.rows * 16;
+  return row < rows && __ldg(stats + stat_index(row, kShift)) != 0;
+}
+
+template <bool kValue>
+struct Flag {
+  static constexpr bool kIsSet = kValue;
+};
+
+// Calls `run(Flag<is_far>())`. The warp agrees on `is_far`.
+template <class Run>
+DEVICE void with_far_rows(bool is_far, Run run) {
+  if constexpr (kHugeLogits) {
+    run(Flag<false>());
+  } else if (warp_any(is_far)) {
+    run(Flag<true>());
+  } else {
+    run(Flag<false>());
+  }
+}
+
+// The largest squared norm of a row of dO and of V, and the largest |delta|.
+enum Magnitude { kOutGradientSquared, kValueSquared, kLargestDelta };
 
 // The origin for blocks of `block` tokens.
 DEVICE int origin_of(const Tensor& lengths, int live, int block) {
@@ -66,33 +113,9 @@ DEVICE float4 read_sum(const float* source) {
   return make_float4(__ldg(source), __ldg(source + 32), __ldg(source + 64), __ldg(source + 96));
 }
 
-// The probability of a value from Scores::transform, given its query's stats. Without a bias, far
-// rows must have gone through shift_far_rows.
-DEVICE float probability(float value, float unit, float offset, float shift) {
-  return ptx::exp2(fmaf(kBias ? value - shift : value, unit * kLog2E, offset));
-}
-
-// Whether a block needs shift_far_rows, given its queries' shifts in shared memory.
-template <int kQueries>
-DEVICE bool has_far_rows(const float (&shifts)[kQueries]) {
-  if constexpr (kBias) return false;
-  uint4 bits = reinterpret_cast<const uint4*>(shifts)[min(lane_index(), kQueries / 4 - 1)];
-  return agreed(bits.x | bits.y | bits.z | bits.w);
-}
-
-// Subtracts `shift(i)` from the logit of value i, rounded as the forward pass rounded it.
-template <int kCount, class Shift>
-DEVICE void shift_far_rows(float (&values)[kCount], float unit, Shift shift) {
-  float over_unit = ptx::reciprocal(unit);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (shift(i) != 0) values[i] = fminf(__fmul_rn(values[i], unit) - shift(i), 0) * over_unit;
-  }
-}
-
-// Score gradients can leave float16's range at either end while every result is inside it. So they
-// are multiplied by a power of two that puts their bound, by Cauchy-Schwarz, just under 2^15.
-constexpr bool kHasGain = kSame<Element, f16>;
+// dS can leave float16's range at either end while every result is inside it. So it
+// is multiplied by a power of two that puts its bound, by Cauchy-Schwarz, just under 2^15.
+constexpr bool kHasGain = kSame<QElement, f16>;
 
 DEVICE float score_gradient_gain(const Call& call, const Gradients& gradients, const Batch& batch,
                                  int key_head) {
@@ -109,7 +132,7 @@ DEVICE float without_gain(float x, float gain) { return kHasGain ? x * ptx::reci
 
 // The scale's gradient is the sum over rows of a query times its unscaled gradient.
 template <int kCount>
-DEVICE float dot_with_query(const Element* query, const float (&values)[kCount], int r) {
+DEVICE float dot_with_query(const QElement* query, const float (&values)[kCount], int r) {
   float dot = 0;
 #pragma unroll
   for (int i = 0; i < kHeadDim / 2; ++i) {
@@ -120,34 +143,19 @@ DEVICE float dot_with_query(const Element* query, const float (&values)[kCount],
   return quad_sum(dot);
 }
 
-// Sixteen bytes of elements, as floats.
-constexpr int kChunk = 16 / sizeof(Element);
-DEVICE void unpack_chunk(float (&values)[kChunk], uint4 chunk) {
-  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if constexpr (kSame<Element, float>) {
-      values[i] = __uint_as_float(words[i]);
-    } else {
-      float2 pair = unpack<typename Choice<kSame<Element, f16>, f16, bf16>::Type>(words[i / 2]);
-      values[i] = i % 2 ? pair.y : pair.x;
-    }
-  }
-}
-
 // One warp's item in a pass over strips. Heads come last, as in memory.
 struct StripItem {
   int batch, strip, head;
 
-  DEVICE StripItem(i64 item, int strips, int heads)
+  DEVICE StripItem(u32 item, u32 strips, u32 heads)
       : batch(item / heads / strips), strip(item / heads % strips), head(item % heads) {}
 };
 
 // Shares out the strips of all batch entries and heads among the grid's warps.
 template <class Visit>
 DEVICE void for_each_strip(const Call& call, int strips, int heads, Visit visit) {
-  i64 items = i64(call.batch_size()) * strips * heads;
-  for (i64 item = blockIdx.x * (kThreads / 32) + warp_index(); item < items;
+  u32 items = u32(call.batch_size) * strips * heads;
+  for (u32 item = blockIdx.x * (kThreads / 32) + warp_index(); item < items;
        item += gridDim.x * (kThreads / 32)) {
     visit(StripItem(item, strips, heads));
   }

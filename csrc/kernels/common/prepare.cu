@@ -4,15 +4,27 @@
 
 namespace sdpa {
 
-struct Params {
-  Gradients gradients;
-  Call call;
-  int query_block;
-};
+static_assert(kStats == kPlannedStats);
+
+// Sixteen bytes of elements, as floats.
+template <class T>
+DEVICE void unpack_chunk(float (&values)[16 / sizeof(T)], uint4 chunk) {
+  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+  for (int i = 0; i < int(16 / sizeof(T)); ++i) {
+    if constexpr (kSame<T, float>) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      float2 pair = unpack<T>(words[i / 2]);
+      values[i] = i % 2 ? pair.y : pair.x;
+    }
+  }
+}
 
 // This lane's part of the dot product of two rows that a quad reads together.
-DEVICE float partial_dot(const Element* a, const Element* b, bool live) {
-  constexpr int kRounds = ceil_div(kValueDim, 4 * kChunk);
+template <class T>
+DEVICE float partial_dot(const T* a, const T* b, bool live) {
+  constexpr int kChunk = 16 / sizeof(T), kRounds = ceil_div(kValueDim, 4 * kChunk);
   uint4 left[kRounds] = {}, right[kRounds] = {};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -26,8 +38,8 @@ DEVICE float partial_dot(const Element* a, const Element* b, bool live) {
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     float x[kChunk], y[kChunk];
-    unpack_chunk(x, left[round]);
-    unpack_chunk(y, right[round]);
+    unpack_chunk<T>(x, left[round]);
+    unpack_chunk<T>(y, right[round]);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) dot = fmaf(x[i], y[i], dot);
   }
@@ -50,7 +62,7 @@ DEVICE void measure_values(const Params& params, const StripItem& item) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     int key = 16 * item.strip + strip_row(r);
-    const Element* row = batch.at<Element>(call.value, item.head, key);
+    const KVElement* row = batch.at<KVElement>(call.value, item.head, key);
     squares[r] = quad_sum(partial_dot(row, row, key < live));
   }
   raise(params, batch, item.head, kValueSquared, squares[lane_index() % 2]);
@@ -64,39 +76,45 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   int origin = origin_of(call.query_lengths, live, params.query_block);
 
   // Lane r of each quad goes on with the quad's row r.
+  bool has_row = lane_index() % 4 < 2;
+  u32 position = 16 * item.strip + strip_row(lane_index() % 2);
+  float lse = -infinity(), error = 0, d_lse = 0;
+  if (u32 query = origin + position; has_row && query < u32(live)) {
+    auto read = [&](const Tensor& rows) {
+      return rows.data ? __ldg(batch.at<const float>(rows, item.head, query)) : 0;
+    };
+    lse = read(call.residual), error = read(call.residual_error);
+    d_lse = read(gradients.d_residual);
+  }
   float delta = 0, square = 0;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    int query = origin + 16 * item.strip + strip_row(r);
-    const Element* d_out = batch.at<Element>(gradients.d_out, item.head, query);
-    bool is_live = query >= 0 && query < live;
+    u32 query = origin + 16 * item.strip + strip_row(r);
+    const OutElement* d_out = batch.at<OutElement>(gradients.d_out, item.head, query);
+    bool is_live = query < u32(live);
     float dot =
-        quad_sum(partial_dot(batch.at<Element>(call.out, item.head, query), d_out, is_live));
+        quad_sum(partial_dot(batch.at<OutElement>(call.out, item.head, query), d_out, is_live));
     float own = kHasGain ? quad_sum(partial_dot(d_out, d_out, is_live)) : 0;
-    if (r == lane_index() % 4) delta = dot, square = own;
-  }
-  bool has_row = lane_index() % 4 < 2;
-  int position = 16 * item.strip + strip_row(lane_index() % 2);
-  int query = origin + position;
-  float lse = -infinity(), error = 0;
-  if (has_row && query >= 0 && query < live) {
-    lse = *batch.at<float>(call.lse, item.head, query);
-    if (gradients.d_lse.data) delta -= *batch.at<float>(gradients.d_lse, item.head, query);
-    if (call.lse_error.data) error = *batch.at<float>(call.lse_error, item.head, query);
+    if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }
   bool is_empty = lse == -infinity();
   if (is_empty) lse = infinity(), delta = square = error = 0;
   if constexpr (kHasGain) {
-    raise(params, batch, item.head / call.group(), kOutGradientSquared, square);
-    raise(params, batch, item.head / call.group(), kLargestDelta, fabsf(delta));
+    raise(params, batch, item.head / call.group, kOutGradientSquared, square);
+    raise(params, batch, item.head / call.group, kLargestDelta, fabsf(delta));
   }
   if (!has_row) return;
 
-  bool is_shifted = kBias || (!is_empty && is_far(lse, kLog2E));
-  auto stat = [&](Stat s) { return batch.at<float>(gradients.row_stats, item.head, s, position); };
+  bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
+  float* stats = batch.at<float>(gradients.row_stats, item.head);
+  auto stat = [&](Stat which) { return stats + stat_index(position, which); };
   *stat(kOffset) = -(is_shifted ? error : lse) * kLog2E;
   *stat(kDelta) = delta;
   *stat(kShift) = is_shifted ? lse : 0;
+  if (!kHugeLogits && is_shifted) {
+    u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
+    *static_cast<u64*>(gradients.far_row.data) = before + position;
+  }
   if (gradients.d_scale.data) *batch.at<float>(gradients.d_scale, item.head, position) = 0;
   if (gradients.d_sinks.data) {
     float share = ptx::exp2((sink_of(call, batch, item.head) - lse - error) * kLog2E);
@@ -106,7 +124,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
 
 DEVICE void clear(const Call& call, const Tensor& sum) {
   if (!sum.data) return;
-  i64 count = i64(call.batch_size()) * sum.heads * sum.rows * (sum.columns / 4);
+  i64 count = i64(call.batch_size) * sum.heads * sum.rows * (sum.columns / 4);
   for (i64 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
     static_cast<uint4*>(sum.data)[i] = make_uint4(0, 0, 0, 0);
   }
@@ -118,10 +136,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
-  for_each_strip(call, params.gradients.row_stats.columns / 16, call.heads(),
+  for_each_strip(call, params.gradients.row_stats.rows, call.heads,
                  [&](const StripItem& item) { write_stats(params, item); });
   if constexpr (kHasGain) {
-    for_each_strip(call, ceil_div(call.keys(), 16), call.key_heads(),
+    for_each_strip(call, ceil_div(call.keys, 16), call.key_heads,
                    [&](const StripItem& item) { measure_values(params, item); });
   }
   clear(call, params.gradients.query_sum);

@@ -1,9 +1,23 @@
-// What happens to a score besides being hidden: scale, soft cap, bias and dropout.
+// The score pipeline: what happens to a dot product besides being hidden. Every kernel calls
+// Scores::apply, and score_gradient.h takes its derivative from the slope that it gives.
 #pragma once
 
 #include "common/visibility.h"
 
 namespace sdpa {
+
+// Whether a rule adds to the scores. Any logit may then be huge, as a bias of -1e30 makes it.
+constexpr bool kHugeLogits = kBias;
+// Whether a logit's derivative by the scaled dot product can differ from 1.
+constexpr bool kHasSlope = kSoftCap;
+
+// Whose scores a thread has: value i is of `fragment.query(i)`, `.key(i)` and `.head[row_of(i)]`.
+template <bool kTransposed>
+struct ScoreSite {
+  const Call& call;
+  Batch batch;
+  Fragment<kTransposed> fragment;
+};
 
 // Turns dot products into values whose logit is `unit` times the value. The softmax multiplies by
 // `unit` for free, so a plain positive scale costs nothing here.
@@ -13,7 +27,7 @@ struct Scores {
   float cap, over_cap;
 
   static DEVICE float unit_of(const Call& call) {
-    return kBias ? 1 : kSoftCap ? call.soft_cap : kScaleFirst ? 1 : call.fixed_scale;
+    return kHugeLogits ? 1 : kSoftCap ? call.soft_cap : kScaleFirst ? 1 : call.fixed_scale;
   }
 
   static DEVICE Scores of(const Call& call, const Batch& batch) {
@@ -22,9 +36,10 @@ struct Scores {
             kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
   }
 
-  // `bias(i)` gives the bias of value i. With a soft cap, `slope` gets the cap's derivative.
-  template <int kCount, class Bias>
-  DEVICE void transform(float (&values)[kCount], Bias&& bias, float (&slope)[kCount]) const {
+  // The scale, the soft cap and the bias, in that order. `bias(i)` gives the bias of value i.
+  template <int kCount, bool kTransposed, class Bias>
+  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed>& site, Bias&& bias,
+                    float (&slope)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kSoftCap) {
@@ -39,16 +54,17 @@ struct Scores {
     }
   }
 
-  template <int kCount, class Bias>
-  DEVICE void transform(float (&values)[kCount], Bias&& bias) const {
+  template <int kCount, bool kTransposed, class Bias>
+  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed>& site,
+                    Bias&& bias) const {
     float unused[kCount];
-    transform(values, bias, unused);
+    apply(values, site, bias, unused);
   }
 
  private:
   // The hardware's tanh is good to 11 bits, which is enough only beside bf16's 8.
   static DEVICE float tanh(float x) {
-    if constexpr (kSame<Element, bf16>) return ptx::tanh(x);
+    if constexpr (kSame<QElement, bf16>) return ptx::tanh(x);
     float square = x * x;
     float series = fmaf(fmaf(fmaf(-17.f / 315, square, 2.f / 15), square, -1.f / 3), square, 1);
     float quotient = fmaf(-2, ptx::reciprocal(ptx::exp2(2 * kLog2E * x) + 1), 1);
@@ -60,18 +76,18 @@ struct Scores {
 template <bool kTransposed>
 class BiasReader {
  public:
-  DEVICE BiasReader(const Call& call, const Batch& batch, const Visibility& visibility,
-                    const Fragment<kTransposed>& fragment)
-      : fragment_(fragment) {
+  DEVICE BiasReader(const ScoreSite<kTransposed>& site, const Visibility& visibility)
+      : fragment_(site.fragment) {
     if constexpr (kBias) {
+      const auto& [call, batch, fragment] = site;
       int last_row = (kTransposed ? visibility.keys : visibility.queries) - 1;
       last_column_ = (kTransposed ? visibility.queries : visibility.keys) - 1;
       pitch_ = (kTransposed ? call.bias.row_stride : call.bias.column_stride) * sizeof(BiasElement);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         int row = clamp(fragment.row[r], 0, last_row);
-        rows_[r] = batch.at<const BiasElement>(call.bias, fragment.head[r], kTransposed ? 0 : row,
-                                               kTransposed ? row : 0);
+        rows_[r] = batch.template at<const BiasElement>(
+            call.bias, fragment.head[r], kTransposed ? 0 : row, kTransposed ? row : 0);
       }
     }
   }
@@ -89,7 +105,7 @@ class BiasReader {
   u32 pitch_;  // in bytes, so that an address is one instruction
 };
 
-// The hash of jax_sdpa/dropout.py: the two must agree bit for bit.
+// The hash of core/dropout.py: the two must agree bit for bit.
 DEVICE u32 mix(u32 x) {
   x = (x ^ x >> 16) * 0x7feb352d;
   x = (x ^ x >> 15) * 0x846ca68b;
@@ -98,8 +114,8 @@ DEVICE u32 mix(u32 x) {
 
 // Which of a thread's probabilities dropout keeps. Kernels apply Call::dropout_gain themselves.
 template <int kCount, bool kTransposed>
-DEVICE Bits<kCount> kept_by_dropout(const Call& call, const Batch& batch,
-                                    const Fragment<kTransposed>& fragment) {
+DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed>& site) {
+  const auto& [call, batch, fragment] = site;
   using Word = typename Bits<kCount>::Word;
   constexpr u32 kStep[2] = {0x9e3779b9, 0x85ebca6b};  // for queries, for keys
   constexpr int kRow = kTransposed, kColumn = !kTransposed;
@@ -107,7 +123,7 @@ DEVICE Bits<kCount> kept_by_dropout(const Call& call, const Batch& batch,
   u32 row_hash[2], column_seed[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const u32* seeds = batch.at<const u32>(call.dropout_seeds, fragment.head[r]);
+    const u32* seeds = batch.template at<const u32>(call.dropout_seeds, fragment.head[r]);
     row_hash[r] = mix(__ldg(seeds + kRow) + u32(fragment.row[r]) * kStep[kRow]);
     column_seed[r] = __ldg(seeds + kColumn);
   }

@@ -5,11 +5,6 @@
 
 namespace sdpa {
 
-struct Params {
-  Tensor mask;
-  Call call;
-};
-
 // The batch entry that a flat index over the tensor's own batch axes names.
 DEVICE Batch own_batch(const Call& call, const Tensor& tensor, i64 flat) {
   Batch batch(call, 0);
@@ -100,6 +95,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   if constexpr (kMask) {
     i64 cells = cells_in(call.mask_summary) * call.mask_summary.columns;
-    for (i64 item = first; item < cells; item += warps) summarize_mask(call, params.mask, item);
+    for (i64 item = first; item < cells; item += warps) summarize_mask(call, call.mask, item);
   }
 }

@@ -5,8 +5,8 @@
 
 namespace sdpa {
 
-constexpr int kSegmentCell = 32;  // tokens
-constexpr int kMaskCell = 64;     // queries and keys
+// A record covers kSegmentCell tokens, or kMaskCell queries by as many keys.
+static_assert(kSegmentCell == 32 && kMaskCell % 32 == 0, "a lane reads each token");
 
 // The bits of a mask cell's byte.
 constexpr u8 kSomeVisible = 1;

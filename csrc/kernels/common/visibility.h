@@ -21,8 +21,8 @@ struct alignas(16) Visibility {
     constexpr i64 kFar = 1 << 29;
     i64 offset = batch.value_or(call.query_offset, 0);
     auto bound = [&](i64 x) { return int(x < -kFar ? -kFar : x > kFar ? kFar : x); };
-    Visibility view = {clamp(batch.value_or(call.query_lengths, call.queries()), 0, call.queries()),
-                       clamp(batch.value_or(call.key_lengths, call.keys()), 0, call.keys()),
+    Visibility view = {clamp(batch.value_or(call.query_lengths, call.queries), 0, call.queries),
+                       clamp(batch.value_or(call.key_lengths, call.keys), 0, call.keys),
                        bound(call.band_low + offset), bound(call.band_high + offset)};
     if constexpr (kBand) {
       const int* band = batch.at<const int>(call.band);

@@ -1,13 +1,13 @@
 // Joins the parts of a tile's keys into its output and logsumexp, within the launch that made them.
 //
-// The blocks of a tile form a tree whose root has the last part. A block takes its children's
-// partial results through global memory, and waits only for blocks with lower ranks. Those have
+// The CTAs of a tile form a tree whose root has the last part. A CTA takes its children's
+// partial results through global memory, and waits only for CTAs with lower ranks. Those have
 // started or have room to start. The order of every sum is fixed, so each run gives the same bits.
 //
 // Nothing hides the time that this takes, so it is written for a short chain of instructions.
 #pragma once
 
-#include "common/softmax.h"
+#include "common/epilogue.h"
 #include "decode/schedule.h"
 #include "ptx/barrier.h"
 
@@ -16,7 +16,7 @@ namespace sdpa {
 // One row's attention over some keys, not yet normalised. A partial result is a tile's rows.
 struct alignas(16) PartialRow {
   float values[kValueDim];
-  float2 stats;     // the logit of Softmax's peak, and its sum
+  RowSums sums;
   float unused[6];  // spreads the rows of a fragment over the banks
 };
 
@@ -24,33 +24,15 @@ struct alignas(16) PartialRow {
 template <int kCount>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
                         const Softmax& softmax, float unit) {
-  float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
+  RowSums sums[2] = {softmax.sums(0, unit), softmax.sums(1, unit)};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (strip_row(r) >= rows) continue;
     PartialRow& row = strip[strip_row(r)];
     store_row(row.values, values, r, 1, kValueDim);
-    if (lane_index() % 4 == 0) row.stats = make_float2(softmax.peak_logit(r, unit), sums[r]);
+    if (lane_index() % 4 == 0) row.sums = sums[r];
   }
 }
-
-// All that finishing a row needs, worked out while the first keys are on their way.
-struct alignas(16) Destination {
-  Element* out;
-  float* lse;
-  float* lse_error;
-  float sink;
-  bool is_live;
-
-  static DEVICE Destination of(const Call& call, const Piece& piece, int row) {
-    const Batch& batch = piece.batch;
-    int query = piece.rows.query(row), head = piece.rows.head(row);
-    bool is_live = query < piece.visibility.queries;
-    return {batch.at<Element>(call.out, head, query), batch.at<float>(call.lse, head, query),
-            call.lse_error.data ? batch.at<float>(call.lse_error, head, query) : nullptr,
-            is_live ? sink_of(call, batch, head) : -infinity(), is_live};
-  }
-};
 
 // A lane's columns of a row that kLanes lanes merge.
 template <int kLanes>
@@ -61,22 +43,22 @@ class MergedRow {
   // Adds the first `count` of kMost rows, `stride` apart.
   template <int kMost>
   DEVICE void absorb(const PartialRow* rows, int stride, int count) {
-    float2 stats[kMost];
-    float highest = peak_;
+    RowSums stats[kMost];
+    float highest = max_;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      stats[i] = i < count ? rows[i * stride].stats : make_float2(-infinity(), 0);
-      highest = fmaxf(highest, stats[i].x);
+      stats[i] = i < count ? rows[i * stride].sums : RowSums{-infinity(), 0};
+      highest = fmaxf(highest, stats[i].max);
     }
     float origin = highest == -infinity() ? 0 : highest;
-    float kept = ptx::exp2((peak_ - origin) * kLog2E);
-    peak_ = highest;
+    float kept = ptx::exp2((max_ - origin) * kLog2E);
+    max_ = highest;
     sum_ *= kept;
     for_each_four([&](float4& own, int) { own = times(own, kept); });
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      float weight = ptx::exp2((stats[i].x - origin) * kLog2E);
-      sum_ = fmaf(weight, stats[i].y, sum_);
+      float weight = ptx::exp2((stats[i].max - origin) * kLog2E);
+      sum_ = fmaf(weight, stats[i].sum, sum_);
       for_each_four([&](float4& own, int column) {
         float4 x = {};
         if (i < count) x = *reinterpret_cast<const float4*>(rows[i * stride].values + column);
@@ -89,18 +71,15 @@ class MergedRow {
   DEVICE void write(PartialRow& row) {
     for_each_four(
         [&](float4& x, int column) { *reinterpret_cast<float4*>(row.values + column) = x; });
-    if (lane() == 0) row.stats = make_float2(peak_, sum_);
+    if (lane() == 0) row.sums = {max_, sum_};
   }
 
-  // `gain` multiplies the output.
-  DEVICE void finish(const Destination& to, float gain) {
-    RowTotal total = total_of(peak_, to.is_live ? sum_ : 0, to.sink);
+  DEVICE void finish(const Call& call, const RowTarget& target) {
+    float factor = target.finish(call, {max_, sum_}, lane() == 0);
     for_each_four([&](float4& x, int column) {
       // A row that saw nothing is zero, whatever the values that it passed over held.
-      store(to.out + column, total.factor == 0 ? float4{} : times(x, total.factor * gain));
+      store(target.out + column, factor == 0 ? float4{} : times(x, factor));
     });
-    if (lane() == 0) *to.lse = total.lse;
-    if (to.lse_error && lane() == 0) *to.lse_error = total.lse_error;
   }
 
  private:
@@ -129,11 +108,11 @@ class MergedRow {
     }
   }
 
-  float peak_ = -infinity(), sum_ = 0;
+  float max_ = -infinity(), sum_ = 0;
   float4 values_[kFours] = {};
 };
 
-// The way partial results pass between blocks: a record of scratch for each block of the launch.
+// The way partial results pass between CTAs: a record of scratch for each CTA of the launch.
 //
 // Scratch starts as garbage, and clearing it would cost a launch. So a ready result is marked by a
 // value that garbage does not hold, and its reader wipes the mark.
@@ -146,21 +125,21 @@ class Exchange {
   // One thread calls it, after a barrier with all that wrote the result.
   DEVICE void hand_on() const { ptx::store_release(flag_of(rank_), kReady); }
 
-  // Copies the results of the `count` blocks before this one that lie `stride` apart. They are
+  // Copies the results of the `count` CTAs before this one that lie `stride` apart. They are
   // dealt out to kWarps warps, which start each copy as soon as they can.
   template <int kWarps>
   DEVICE void fetch(PartialRow* target, int rows, int count, int stride, int warp) const {
     auto child_of = [&](int lane) { return warp + kWarps * lane; };
-    auto block_of = [&](int lane) { return rank_ - (child_of(lane) + 1) * stride; };
+    auto cta_of = [&](int lane) { return rank_ - (child_of(lane) + 1) * stride; };
     bool is_awaited = child_of(lane_index()) < count;
     spin_until([&] {
-      u64* flag = flag_of(block_of(lane_index()));
+      u64* flag = flag_of(cta_of(lane_index()));
       bool is_ready = is_awaited && ptx::load_acquire(flag) == kReady;
       if (is_ready) *flag = 0, is_awaited = false;
       __syncwarp();
       for (u32 ready = __ballot_sync(kAllLanes, is_ready); ready; ready &= ready - 1) {
         int lane = __ffs(ready) - 1;
-        const u8* source = reinterpret_cast<const u8*>(result_of(block_of(lane)));
+        const u8* source = reinterpret_cast<const u8*>(result_of(cta_of(lane)));
         u32 address = ptx::shared_address(target + child_of(lane) * rows);
 #pragma unroll 1
         for (int i = 16 * lane_index(); i < rows * int(sizeof(PartialRow)); i += 4 * 512) {
@@ -172,7 +151,7 @@ class Exchange {
           }
         }
       }
-      return !agreed(is_awaited);
+      return !warp_any(is_awaited);
     });
     ptx::commit_copies();
     ptx::wait_copies<0>();
@@ -180,37 +159,30 @@ class Exchange {
 
  private:
   static constexpr u64 kReady = 0xc6a4e1d35b7f2908;
-  static constexpr int kFlagBytes = 128;
 
-  DEVICE u64* flag_of(int block) const {
-    return reinterpret_cast<u64*>(static_cast<u8*>(scratch_.data) + block * scratch_.row_stride);
+  DEVICE u64* flag_of(int cta) const {
+    return reinterpret_cast<u64*>(static_cast<u8*>(scratch_.data) + cta * scratch_.row_stride);
   }
 
-  DEVICE PartialRow* result_of(int block) const {
-    return reinterpret_cast<PartialRow*>(flag_of(block) + kFlagBytes / sizeof(u64));
+  DEVICE PartialRow* result_of(int cta) const {
+    return reinterpret_cast<PartialRow*>(flag_of(cta) + kFlagBytes / sizeof(u64));
   }
 
   const Tensor& scratch_;
   int rank_;
 };
 
-// The shape of the tree. The blocks of neighbouring parts lie `stride` apart.
-struct Tree {
-  u32 stride;
-  Divisor fan_in;
-};
-
-// Finishes a piece from the kOwn partial results that the callers have just written in `parts`:
+// Finishes an item from the kOwn partial results that the callers have just written in `parts`:
 // shared memory with room for `fan_in` - 1 more. kWorkers threads call it, in whole warps that meet
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
-DEVICE void combine(const Piece& piece, const Destination* destinations, PartialRow* parts,
-                    const Exchange& exchange, const Tree& tree, float gain, int worker) {
+DEVICE void combine(const Call& call, const SplitItem& item, const RowTarget* targets,
+                    PartialRow* parts, const Exchange& exchange, const Tree& tree, int worker) {
   constexpr int kAtOnce = MergedRow<kLanes>::kFours <= 2 ? 8 : 2;
-  int rows = piece.rows.count();
-  bool is_root = piece.split.after == 0;
-  // On each level of the tree: the parts that are left, and the blocks between them.
-  u32 before = piece.split.before, after = piece.split.after, stride = tree.stride;
+  int rows = rows_in(item);
+  bool is_root = item.split.after == 0;
+  // On each level of the tree: the parts that are left, and the CTAs between them.
+  u32 before = item.split.before, after = item.split.after, stride = tree.stride;
   auto is_parent = [&] { return before > 0 && after % tree.fan_in == 0; };
   for (int own = kOwn;; own = 1, stride *= tree.fan_in.value) {
     int children = is_parent() ? min(before, tree.fan_in.value - 1) : 0;
@@ -232,7 +204,7 @@ DEVICE void combine(const Piece& piece, const Destination* destinations, Partial
       __syncwarp();  // the row may be written in place
       if (first + lane_index() / kLanes >= rows) continue;
       if (is_root && !goes_on) {
-        merged.finish(destinations[row], gain);
+        merged.finish(call, targets[row]);
       } else {
         merged.write((goes_on ? parts : exchange.own_result())[row]);
       }

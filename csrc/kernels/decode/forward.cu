@@ -1,71 +1,61 @@
-// The forward pass for calls with few tiles: blocks share out the keys and join their results.
+// The forward pass for calls with few tiles (Flash-Decoding): CTAs split the keys and join their
+// results.
 //
-// Within a block, crews of warps share out the keys again. A crew has a warp for each 16 rows, and
-// takes every kCrews-th slice of kSlice keys through a ring of its own, so crews never wait for
-// each other before the end.
-#include "common/scheduler.h"
-#include "common/scores.h"
+// Within a CTA, warps split the keys again. Each such warp split has a warp for each 16 rows, and
+// takes every kWarpSplits-th slice of kWarpKeys keys through a pipeline of its own, so they never
+// wait for each other before the end.
+#include "common/tile_queue.h"
 #include "decode/combine.h"
 #include "decode/schedule.h"
 #include "sm80/tiles.h"
 
 namespace sdpa {
 
-struct Params {
-  Tensor partials, tile_queue;
-  Call call;
-  Schedule schedule;
-  Divisor page_size;
-  Tree tree;
-};
+static_assert(sizeof(RowTarget) == kTargetBytes);
 
-constexpr int kCrewThreads = 2 * kBlockQ;
-constexpr int kCrews = kThreads / kCrewThreads;
-constexpr int kScores = kSlice / 2;
+constexpr int kSplitThreads = 2 * kBlockQ;
+constexpr int kWarpSplits = kThreads / kSplitThreads;
+constexpr int kScores = kWarpKeys / 2;
 
 struct Stage {
-  Tile<Element, kSlice, kHeadDim> keys;
-  Tile<Element, kSlice, kValueDim> values;
+  Tile<KVElement, kWarpKeys, kHeadDim> keys;
+  Tile<KVElement, kWarpKeys, kValueDim> values;
 };
 
 struct Shared {
-  Destination destinations[kBlockQ];
+  RowTarget targets[kBlockQ];
   union {
     struct {
-      Tile<Element, kBlockQ, kHeadDim> queries;
-      Stage rings[kCrews][kStages];
+      Tile<QElement, kBlockQ, kHeadDim> queries;
+      Stage pipelines[kWarpSplits][kStages];
     } tiles;
-    PartialRow parts[(kSharedBytes - sizeof(destinations)) / sizeof(PartialRow)];
+    PartialRow parts[(kSharedBytes - sizeof(targets)) / sizeof(PartialRow)];
   };
 };
 
 constexpr int kOutputs = decltype(Stage::values)::kWidth / 2;
 
-// This thread's place in the block.
-struct Seat {
-  int crew, strip, thread;
+// This thread's place in the CTA.
+struct WarpRole {
+  int split, strip;
+  int thread;  // among those of its warp split
 
-  DEVICE void meet_crew() const {
-    if constexpr (kCrewThreads == 32) {
+  DEVICE void sync_split() const {
+    if constexpr (kSplitThreads == 32) {
       __syncwarp();
     } else {
-      ptx::barrier_sync(1 + crew, kCrewThreads);
+      ptx::barrier_sync(1 + split, kSplitThreads);
     }
   }
 };
 
-// Copies a crew's slices that are not empty. It looks one slice ahead, so that the page table's
-// entries have arrived when they are needed.
+// Copies a warp split's slices that are not empty. It looks one slice ahead, so that the page
+// table's entries have arrived when they are needed.
 template <class Walk>
 class Loader {
  public:
-  DEVICE Loader(const Params& params, const Piece& piece, int first_key, int thread, Walk walk)
-      : call_(params.call),
-        page_size_(params.page_size),
-        piece_(piece),
-        first_key_(first_key),
-        thread_(thread),
-        walk_(walk) {
+  DEVICE Loader(const Call& call, const SplitItem& item, int first_key, int thread, Walk walk)
+      : call_(call), item_(item), first_key_(first_key), thread_(thread), walk_(walk) {
     look_ahead();
   }
 
@@ -73,97 +63,85 @@ class Loader {
   DEVICE Block fill(Stage& stage) {
     Block slice = next_;
     if (slice.exists()) {
-      stage.keys.template load<kCrewThreads>(thread_, rows_of(call_.key));
-      stage.values.template load<kCrewThreads>(thread_, rows_of(call_.value));
+      stage.keys.template load<kSplitThreads>(thread_, rows_of(call_.key));
+      stage.values.template load<kSplitThreads>(thread_, rows_of(call_.value));
       look_ahead();
     }
     return slice;
   }
 
-  DEVICE int key_of(Block slice) const { return first_key_ + slice.index * (kCrews * kSlice); }
+  DEVICE int key_of(Block slice) const {
+    return first_key_ + slice.index * (kWarpSplits * kWarpKeys);
+  }
 
  private:
-  static constexpr int kSteps = kSlice / kStep;
+  static constexpr int kSteps = kWarpKeys / kStep;
 
   DEVICE void look_ahead() {
     next_ = walk_.next();
     if constexpr (kPaged) {
-      const int* table = piece_.batch.at<const int>(call_.page_table);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        u32 key = key_of(next_) + step * kStep;
-        pages_[step] = __ldg(table + min(key / page_size_, call_.page_table.rows - 1u));
-        places_[step] = key % page_size_;
+        slots_[step] = page_slot(call_, item_.batch, key_of(next_) + step * kStep);
       }
     }
   }
 
-  DEVICE auto rows_of(const Tensor& tensor) const {
-    const Element* head = piece_.batch.at<const Element>(tensor, piece_.key_head);
-    int first = key_of(next_), live = piece_.keys.end;
-    if constexpr (kPaged) {
-      return [=, this, &tensor](int row) {
-        int page = pages_[0], place = places_[0];
+  DEVICE auto rows_of(const Tensor& array) const {
+    auto slot_of = [this](int row) {
+      PageSlot slot = slots_[0];
 #pragma unroll
-        for (int step = 1; step < kSteps; ++step) {
-          if (row >= step * kStep) page = pages_[step], place = places_[step];
-        }
-        constexpr int kAxis = kMaxBatchAxes - 1;
-        i64 offset = clamp(page, 0, tensor.batch[kAxis] - 1) * tensor.batch_stride[kAxis] +
-                     (place + row % kStep) * tensor.row_stride;
-        return RowSource<Element>{head + offset, first + row < live};
-      };
-    } else {
-      return strided_rows(head, tensor.row_stride, first, live);
-    }
+      for (int step = 1; step < kSteps; ++step) {
+        if (row >= step * kStep) slot = slots_[step];
+      }
+      return PageSlot{slot.page, slot.place + row % kStep};
+    };
+    return KeySource::of(array, item_.batch, item_.key_head)
+        .rows(array, key_of(next_), item_.keys.end, slot_of);
   }
 
   const Call& call_;
-  const Divisor& page_size_;
-  const Piece& piece_;
+  const SplitItem& item_;
   int first_key_, thread_;
   Walk walk_;
   Block next_;
-  int pages_[kSteps], places_[kSteps];
+  PageSlot slots_[kSteps];
 };
 
 // A warp's attention over the slices that it has seen.
 struct Attention {
   const Call& call;
-  const Piece& piece;
+  const SplitItem& item;
   Scores rules;
   Fragment<false> fragment;
   Softmax softmax;
   float out[1][kOutputs];
 
-  DEVICE Attention(const Call& call, const Piece& piece, int strip)
-      : call(call), piece(piece), rules(Scores::of(call, piece.batch)), out{} {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      int row = min(16 * strip + strip_row(r), piece.rows.count() - 1);
-      fragment.row[r] = piece.rows.query(row);
-      fragment.head[r] = piece.rows.head(row);
-    }
+  DEVICE Attention(const Call& call, const SplitItem& item, int strip)
+      : call(call), item(item), rules(Scores::of(call, item.batch)), out{} {
+    auto row = [&](int r) { return min(16 * strip + strip_row(r), rows_in(item) - 1); };
+    fragment = item.fragment(row(0), row(1), 0);
     softmax.reset();
   }
 
   template <class Queries>
   DEVICE void add(const Queries& queries, Stage& stage, int first_key, Cover cover) {
-    const Batch& batch = piece.batch;
+    const Batch& batch = item.batch;
     fragment.first_column = first_key;
     float scores[1][kScores] = {};
     multiply(scores, queries, rows_of(stage.keys));
-    rules.transform(scores[0], BiasReader<false>(call, batch, piece.visibility, fragment));
+    ScoreSite<false> site = {call, batch, fragment};
+    rules.apply(scores[0], site, BiasReader(site, item.visibility));
     if (cover != Cover::kFull) {
-      piece.visibility.visible<kScores>(call, batch, fragment, cover)
+      item.visibility.visible<kScores>(call, batch, fragment, cover)
           .fill_unset(scores[0], -infinity());
     }
     float factor[2];
     if (softmax.update(scores[0], rules.unit, factor)) scale_rows(out[0], factor);
     if constexpr (kDropout) {
-      kept_by_dropout<kScores>(call, batch, fragment).fill_unset(scores[0], 0);
+      kept_by_dropout<kScores>(site).fill_unset(scores[0], 0);
     }
-    multiply(out, from_values<Element>(scores), columns_of(stage.values));
+    multiply(out, from_values<KVElement>(scores), columns_of(stage.values));
   }
 };
 
@@ -176,31 +154,30 @@ DEVICE auto hold_if_small(const Queries& queries) {
   }
 }
 
-DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat, int rank) {
+DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& role, int rank) {
   const Call& call = params.call;
-  const Rows& rows = piece.rows;
-  Shared& shared = ptx::shared_memory<Shared>();
-  Stage* ring = shared.tiles.rings[seat.crew];
+  int rows = rows_in(item);
+  Shared& shared = shared_memory<Shared>();
+  Stage* pipeline = shared.tiles.pipelines[role.split];
 
-  int first_key = piece.keys.begin + seat.crew * kSlice;
-  BlockWalk walk(ceil_div(piece.keys.size(), kCrews * kSlice), [&](int index) {
-    int key = first_key + index * (kCrews * kSlice);
-    return piece.visibility.cover(call, piece.batch, rows.heads(), rows.queries,
-                                  {key, key + kSlice});
+  int first_key = item.keys.begin + role.split * kWarpKeys;
+  BlockWalk walk(ceil_div(item.keys.size(), kWarpSplits * kWarpKeys), [&](int index) {
+    int key = first_key + index * (kWarpSplits * kWarpKeys);
+    return item.cover(call, {key, key + kWarpKeys});
   });
-  Loader loader(params, piece, first_key, seat.thread, walk);
-  Block queue[kStages] = {};  // the slices in the ring, oldest first
+  Loader loader(call, item, first_key, role.thread, walk);
+  Block queue[kStages] = {};  // the slices in the pipeline, oldest first
   auto refill = [&](int stage) {
 #pragma unroll
     for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
-    queue[kStages - 1] = loader.fill(ring[stage]);
+    queue[kStages - 1] = loader.fill(pipeline[stage]);
   };
   // Keys come first: the sooner memory is busy, the sooner the call ends.
   refill(0);
   shared.tiles.queries.load<kThreads>(threadIdx.x, [&](int row) {
-    int query = rows.query(row);
-    return RowSource<Element>{piece.batch.at<const Element>(call.query, rows.head(row), query),
-                              row < rows.count() && query < piece.visibility.queries};
+    int query = item.query(row);
+    return RowSource<QElement>{item.batch.at<const QElement>(call.query, item.head(row), query),
+                               row < rows && query < item.visibility.queries};
   });
   ptx::commit_copies();
 #pragma unroll 1
@@ -208,53 +185,52 @@ DEVICE void attend(const Params& params, const Piece& piece, const Seat& seat, i
     refill(stage);
     ptx::commit_copies();
   }
-  if (int row = threadIdx.x; row < rows.count()) {
-    shared.destinations[row] = Destination::of(call, piece, row);
+  if (int row = threadIdx.x; row < rows) {
+    shared.targets[row] = RowTarget::of(call, item, row);
   }
 
-  Attention attention(call, piece, seat.strip);
+  Attention attention(call, item, role.strip);
   ptx::wait_copies<kStages - 1>();
   shared.tiles.queries.round<kThreads>(threadIdx.x);
   __syncthreads();
-  auto queries = hold_if_small(rows_of(shared.tiles.queries, 16 * seat.strip));
+  auto queries = hold_if_small(rows_of(shared.tiles.queries, 16 * role.strip));
 
   for (int stage = 0; queue[0].exists(); stage = stage + 1 == kStages ? 0 : stage + 1) {
     ptx::wait_copies<kStages - 1>();
-    ring[stage].keys.round<kCrewThreads>(seat.thread);
-    ring[stage].values.round<kCrewThreads>(seat.thread);
-    seat.meet_crew();
-    attention.add(queries, ring[stage], loader.key_of(queue[0]), queue[0].cover);
-    seat.meet_crew();
+    pipeline[stage].keys.round<kSplitThreads>(role.thread);
+    pipeline[stage].values.round<kSplitThreads>(role.thread);
+    role.sync_split();
+    attention.add(queries, pipeline[stage], loader.key_of(queue[0]), queue[0].cover);
+    role.sync_split();
     refill(stage);
     ptx::commit_copies();
   }
 
   __syncthreads();  // the partial results take the tiles' place
-  write_strip(shared.parts + seat.crew * rows.count() + 16 * seat.strip,
-              rows.count() - 16 * seat.strip, attention.out[0], attention.softmax,
-              attention.rules.unit);
-  combine<kThreads, 0, kCrews, kRowLanes>(piece, shared.destinations, shared.parts,
-                                          Exchange(params.partials, rank), params.tree,
-                                          kDropout ? call.dropout_gain : 1, threadIdx.x);
+  write_strip(shared.parts + role.split * rows + 16 * role.strip, rows - 16 * role.strip,
+              attention.out[0], attention.softmax, attention.rules.unit);
+  combine<kThreads, 0, kWarpSplits, kRowLanes>(call, item, shared.targets, shared.parts,
+                                               Exchange(params.partials, rank), params.tree,
+                                               threadIdx.x);
 }
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentCtas)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  static_assert(sizeof(Shared) <= kSharedBytes);
   int warp = warp_index();
-  Seat seat = {warp / (kBlockQ / 16), warp % (kBlockQ / 16), int(threadIdx.x % kCrewThreads)};
+  WarpRole role = {warp / (kBlockQ / 16), warp % (kBlockQ / 16), int(threadIdx.x % kSplitThreads)};
   int rank = blockIdx.x;
   if constexpr (kDrawsTickets) {
-    int& drawn = ptx::shared_memory<int>();
+    int& drawn = shared_memory<int>();
     if (warp == 0) rank = start_rank(params.tile_queue);
     if (threadIdx.x == 0) drawn = rank;
     __syncthreads();
     rank = drawn;
     __syncthreads();
   }
-  params.schedule.for_each_piece(params.call, rank,
-                                 [&](const Piece& piece) { attend(params, piece, seat, rank); });
+  SplitScheduler(params.call, params.schedule, rank).for_each_item([&](const SplitItem& item) {
+    attend(params, item, role, rank);
+  });
 }

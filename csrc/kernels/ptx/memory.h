@@ -55,6 +55,14 @@ DEVICE void copy_async(u32 address, const void* source, bool valid) {
                : "memory");
 }
 
+// The same for 4 bytes.
+DEVICE void copy_word_async(u32 address, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(address), "l"(source), "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

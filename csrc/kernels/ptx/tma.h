@@ -9,9 +9,6 @@ namespace sdpa::ptx {
 // Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Orders this thread's ordinary and TMA accesses to global memory, both ways.
-DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
 // Copies the map's box at the given corner, and counts all the box's bytes on `barrier`.
 DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
                      Barrier& barrier) {
@@ -40,13 +37,6 @@ DEVICE void load_bytes(u32 address, const void* source, u32 bytes, Barrier& barr
       : "memory");
 }
 
-DEVICE void store_bytes(void* target, u32 address, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-               :
-               : "l"(target), "r"(address), "r"(bytes)
-               : "memory");
-}
-
 // Adds floats in shared memory to floats in global memory, each atomically.
 DEVICE void add_bytes(float* target, u32 address, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
@@ -61,12 +51,6 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 template <int kPending>
 DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
-// Waits until all but kPending of this thread's committed groups have been written.
-template <int kPending>
-DEVICE void wait_stores() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace sdpa::ptx

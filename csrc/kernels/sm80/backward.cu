@@ -1,25 +1,15 @@
-// The backward pass on mma.sync, between common/prepare.cu and common/finish.cu.
+// The backward pass on mma.sync (FlashAttention-2), between common/prepare.cu and common/finish.cu.
 //
 // A tile is a block of keys. It keeps dK and dV in registers while it steps through the blocks of
-// queries, of all its query heads, and adds each step's dQ to a float32 sum. Weights and their
-// gradients pass through shared memory, so that warps can share each matmul in its own way.
-//
-// The prelude gives kBlockQ, kBlockKV, kStagedBias and kDeterministic.
+// queries, of all its query heads, and adds each step's dQ to a float32 sum. P and dS
+// pass through shared memory, so that warps can share each matmul in its own way.
 #include "common/scheduler.h"
+#include "common/tile_queue.h"
 #include "sm80/derivatives.h"
 
 namespace sdpa {
 
-struct Params {
-  Gradients gradients;
-  Tensor tile_queue;
-  Tensor adders;  // [head, strip]: counters that start at zero, to put additions to dQ in order
-  Call call;
-  int splits;  // how many tiles share the query heads of one block of keys
-  int section_width;
-};
-
-// A block's keys and who sees them. It is kept in shared memory, because the main loop has no
+// A CTA's keys and who sees them. It is kept in shared memory, because the main loop has no
 // registers to spare.
 struct KeyTile {
   Batch batch;
@@ -31,12 +21,12 @@ struct KeyTile {
   float gain;  // see score_gradient_gain
 
   DEVICE KeyTile(const Call& call, const Gradients& gradients, Place place, int splits)
-      : batch(call, place.stream / (call.key_heads() * splits)),
+      : batch(call, place.stream / (call.key_heads * splits)),
         visibility(Visibility::of(call, batch)),
         scores(Scores::of(call, batch)),
-        heads(call.group() / splits),
-        first_head(place.stream % (call.key_heads() * splits) * heads),
-        key_head(first_head / call.group()),
+        heads(call.group / splits),
+        first_head(place.stream % (call.key_heads * splits) * heads),
+        key_head(first_head / call.group),
         first_key(place.rank * kBlockKV),
         origin(origin_of(call.query_lengths, visibility.queries, kBlockQ)) {
     Span seeing = visibility.queries_seeing({first_key, first_key + kBlockKV});
@@ -63,14 +53,14 @@ struct KeyTile {
 struct Shared {
   KeySide keys;
   QuerySide queries;
-  Tile<Element, kBlockKV, kBlockQ> weights, d_scores;
+  Tile<QElement, kBlockKV, kBlockQ> p, ds;
   BiasBlock<kStagedBias> bias;
   KeyTile tile;
   // Thread 0's, for ordered adds: the counter that it still has to advance, and by how much.
   u32* turn;
   u32 advance;
+  bool has_far_rows;
 };
-static_assert(sizeof(KeyTile) <= 96, "cuda/sm80 sizes shared memory");
 
 constexpr int kHeadWidth = decltype(KeySide::keys)::kWidth;
 constexpr int kValueWidth = decltype(KeySide::values)::kWidth;
@@ -85,14 +75,15 @@ class Worker {
   DEVICE Worker(const Params& params)
       : call_(params.call), gradients_(params.gradients), adders_(params.adders) {}
 
+  template <bool kFarRows>
   DEVICE void accumulate() {
     BlockWalk walk(tile_.steps, [&](int index) {
       return tile_.cover(call_, tile_.step({index}), tile_.first_key);
     });
     ScoreBlock step = tile_.step(walk.next());
     if (step.cover == Cover::kEmpty) return;
-    shared_.keys.load(call_, batch_.at<Element>(call_.key, tile_.key_head),
-                      batch_.at<Element>(call_.value, tile_.key_head), tile_.first_key,
+    shared_.keys.load(call_, batch_.at<KVElement>(call_.key, tile_.key_head),
+                      batch_.at<KVElement>(call_.value, tile_.key_head), tile_.first_key,
                       tile_.visibility.keys);
     load(step);
     ptx::wait_copies<0>();
@@ -103,16 +94,16 @@ class Worker {
       shared_.queries.round();
       __syncthreads();
       pass_turn();
-      differentiate(step);
+      differentiate<kFarRows>(step);
       __syncthreads();
-      add_product(d_value_, value_grid_, shared_.weights, shared_.queries.d_out);
-      add_product(d_key_, key_grid_, shared_.d_scores, shared_.queries.queries);
+      add_product(dv_, value_grid_, shared_.p, shared_.queries.d_out);
+      add_product(dk_, key_grid_, shared_.ds, shared_.queries.queries);
       ScoreBlock next = tile_.step(walk.next());
       await_turn(step);
       __syncthreads();
       // dQ needs nothing of the queries' side, so the next one loads behind it.
       if (next.cover != Cover::kEmpty) load(next);
-      add_d_query(step);
+      add_dq(step);
       step = next;
     } while (step.cover != Cover::kEmpty);
     if constexpr (kDeterministic) __syncthreads();
@@ -120,9 +111,9 @@ class Worker {
   }
 
   DEVICE void store() {
-    store<kHeadDim>(gradients_.d_key, gradients_.key_sum, key_grid_, d_key_,
+    store<kHeadDim>(gradients_.d_key, gradients_.key_sum, key_grid_, dk_,
                     without_gain(tile_.scores.scale, tile_.gain));
-    store<kValueDim>(gradients_.d_value, gradients_.value_sum, value_grid_, d_value_,
+    store<kValueDim>(gradients_.d_value, gradients_.value_sum, value_grid_, dv_,
                      call_.dropout_gain);
   }
 
@@ -131,32 +122,34 @@ class Worker {
 
   DEVICE void load(const ScoreBlock& step) const {
     int live = tile_.visibility.queries;
-    shared_.queries.load(call_, batch_.at<Element>(call_.query, step.head),
-                         batch_.at<Element>(gradients_.d_out, step.head), step.first_query, live);
+    shared_.queries.load(call_, batch_.at<QElement>(call_.query, step.head),
+                         batch_.at<OutElement>(gradients_.d_out, step.head), step.first_query,
+                         live);
     shared_.bias.load(
         call_, tile_.first_key,
         strided_rows(batch_.at<BiasElement>(call_.bias, step.head, 0, tile_.first_key),
                      call_.bias.row_stride, step.first_query, live));
-    u32 stat = threadIdx.x / (kBlockQ / 4), column = threadIdx.x % (kBlockQ / 4) * 4;
-    if (stat < kStats) {
-      const float* source =
-          batch_.at<const float>(gradients_.row_stats, step.head, stat, position(step) + column);
-      ptx::copy_async(ptx::shared_address(&shared_.queries.stats[stat][column]), source, true);
+    if (threadIdx.x < sizeof(shared_.queries.stats) / 16) {
+      const float* stats =
+          batch_.at<const float>(gradients_.row_stats, step.head, u32(position(step)) / 16);
+      ptx::copy_async(ptx::shared_address(&shared_.queries.stats) + 16 * threadIdx.x,
+                      stats + 4 * threadIdx.x, true);
     }
     ptx::commit_copies();
   }
 
+  template <bool kFarRows>
   DEVICE void differentiate(ScoreBlock step) {
     if (!score_grid_.has_part()) return;
     int row = score_grid_.row(), column = score_grid_.column();
     step.first_key = tile_.first_key;
-    Derivatives<Respect::kProduct, ScoreGrid::kStrips, ScoreGrid::kWidth / 2> part(
+    Derivatives<Wanted::kProductsAndP, kFarRows, ScoreGrid::kStrips, ScoreGrid::kWidth / 2> part(
         call_, batch_, tile_.visibility, tile_.scores, step, shared_.keys, shared_.queries,
         shared_.bias, row, column, tile_.gain);
 #pragma unroll
     for (int strip = 0; strip < ScoreGrid::kStrips; ++strip) {
-      shared_.weights.store(row + 16 * strip, column, part.weights[strip]);
-      shared_.d_scores.store(row + 16 * strip, column, part.d_scores[strip]);
+      shared_.p.store(row + 16 * strip, column, part.p[strip]);
+      shared_.ds.store(row + 16 * strip, column, part.ds[strip]);
     }
   }
 
@@ -166,10 +159,10 @@ class Worker {
     multiply(part, rows_of(left, grid.row()), columns_of(right, grid.column()));
   }
 
-  DEVICE void add_d_query(const ScoreBlock& step) const {
+  DEVICE void add_dq(const ScoreBlock& step) const {
     if (!query_grid_.has_part()) return;
     QueryGrid::Part part = {};
-    multiply(part, columns_of(shared_.d_scores, query_grid_.row()),
+    multiply(part, columns_of(shared_.ds, query_grid_.row()),
              columns_of(shared_.keys.keys, query_grid_.column()));
     add_part<kHeadDim>(gradients_.query_sum, step.head, position(step), query_grid_, part);
   }
@@ -227,14 +220,14 @@ class Worker {
       for (int r = 0; r < 2; ++r) {
         int key = tile_.first_key + grid.row() + 16 * strip + strip_row(r);
         if (key >= tile_.visibility.keys) clear_row(part[strip], r);
-        Element* row = batch_.at<Element>(target, tile_.key_head, key, grid.column());
+        KVElement* row = batch_.at<KVElement>(target, tile_.key_head, key, grid.column());
         store_row(key < target.rows ? row : nullptr, part[strip], r, factor,
                   kColumns - grid.column());
       }
     }
   }
 
-  Shared& shared_ = ptx::shared_memory<Shared>();
+  Shared& shared_ = shared_memory<Shared>();
   const KeyTile& tile_ = shared_.tile;
   const Batch& batch_ = tile_.batch;
   const Call& call_;
@@ -245,8 +238,8 @@ class Worker {
   QueryGrid query_grid_{warp_};
   KeyGrid key_grid_{warp_};
   ValueGrid value_grid_{warp_};
-  KeyGrid::Part d_key_ = {};
-  ValueGrid::Part d_value_ = {};
+  KeyGrid::Part dk_ = {};
+  ValueGrid::Part dv_ = {};
 };
 
 }  // namespace sdpa
@@ -259,16 +252,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     // A tile may wait only for tiles that have started.
     int ticket = kDeterministic ? start_rank(params.tile_queue) : blockIdx.x;
     if (lane_index() == 0) {
-      Shared& shared = ptx::shared_memory<Shared>();
-      int streams = call.batch_size() * call.key_heads() * params.splits;
-      Place place =
-          place_of(ticket, streams, ceil_div(call.keys(), kBlockKV), params.section_width);
+      Shared& shared = shared_memory<Shared>();
+      Place place = place_of(params.order, ticket);
       shared.tile = KeyTile(call, params.gradients, place, params.splits);
       shared.turn = nullptr;
     }
   }
+  if (threadIdx.x == 32)
+    shared_memory<Shared>().has_far_rows = has_far_rows(params.call, params.gradients);
   __syncthreads();
   Worker worker(params);
-  worker.accumulate();
+  with_far_rows(shared_memory<Shared>().has_far_rows,
+                [&](auto far) { worker.accumulate<decltype(far)::kIsSet>(); });
   worker.store();
 }

@@ -30,14 +30,13 @@ struct BiasBlock {
   // `rows` gives each query's biases from `first_key` on.
   template <class Rows>
   DEVICE void load(const Call& call, int first_key, Rows&& rows) {
-    tile.template load<kThreads>(threadIdx.x, rows, call.keys() - first_key);
+    tile.template load<kThreads>(threadIdx.x, rows, call.keys - first_key);
   }
 
-  // The `bias` of Scores::transform for the strip at `row` and `column` of the block. A left
+  // The `bias` of Scores::apply for the strip at `row` and `column` of the block. A left
   // operand in paired order has the layout of a result.
   template <int kCount, bool kTransposed>
-  DEVICE auto strip(const Call&, const Batch&, const Visibility&, const Fragment<kTransposed>&,
-                    int row, int column) {
+  DEVICE auto strip(const ScoreSite<kTransposed>&, const Visibility&, int row, int column) {
     StripBias<kCount> bias;
 #pragma unroll
     for (int step = 0; step < 2 * kCount / kStepDepth<BiasElement>; ++step) {
@@ -60,9 +59,8 @@ struct BiasBlock<false> {
   DEVICE void load(const Call&, int, Rows&&) {}
 
   template <int kCount, bool kTransposed>
-  DEVICE auto strip(const Call& call, const Batch& batch, const Visibility& visibility,
-                    const Fragment<kTransposed>& fragment, int, int) {
-    return BiasReader(call, batch, visibility, fragment);
+  DEVICE auto strip(const ScoreSite<kTransposed>& site, const Visibility& visibility, int, int) {
+    return BiasReader(site, visibility);
   }
 };
 

@@ -1,21 +1,13 @@
 // The bias's gradient, after any family's backward pass.
 //
-// A block takes one tile of the bias, and adds up the gradients of all the blocks of scores that it
-// broadcasts to: its terms. Where that would leave the card idle, several blocks share the terms,
+// A CTA takes one tile of the bias, and adds up the gradients of all the blocks of scores that it
+// broadcasts to: its terms. Where that would leave the card idle, several CTAs share the terms,
 // and each writes a part that the caller adds.
 //
-// The prelude gives kBlockQ, kBlockKV, kStages, kStagedBias and Result, the type written.
+// `Result` is the type written.
 #include "sm80/derivatives.h"
 
 namespace sdpa {
-
-struct Params {
-  Gradients gradients;
-  Tensor d_bias;  // [part and head, query, key]
-  Call call;
-  int parts;
-  int stats_block;  // the `block` of the row stats' origin
-};
 
 // A block of scores in the whole call.
 struct Site {
@@ -29,9 +21,9 @@ template <class Axis>
 DEVICE void for_axes(const Params& params, Site& site, Axis&& axis) {
   const Call& call = params.call;
   const Tensor& bias = params.d_bias;
-  axis(site.block.first_key, bias.columns > 1, ceil_div(call.keys(), kBlockKV), kBlockKV);
-  axis(site.block.first_query, bias.rows > 1, ceil_div(call.queries(), kBlockQ), kBlockQ);
-  axis(site.block.head, call.bias.heads > 1, call.heads(), 1);
+  axis(site.block.first_key, bias.columns > 1, ceil_div(call.keys, kBlockKV), kBlockKV);
+  axis(site.block.first_query, bias.rows > 1, ceil_div(call.queries, kBlockQ), kBlockQ);
+  axis(site.block.head, call.bias.heads > 1, call.heads, 1);
 #pragma unroll
   for (int i = kBatchAxes - 1; i >= 0; --i) {
     axis(site.batch.index[i], bias.batch[i] > 1, call.out.batch[i], 1);
@@ -53,9 +45,12 @@ DEVICE u32 locate(const Params& params, u32 number, Site& site) {
 struct alignas(16) Term {
   Visibility visibility;
   Scores scores;
-  const Element *key, *value, *query, *d_out;  // the block's first rows
-  const float* stats;
+  const KVElement *key, *value;  // the block's first rows
+  const QElement* query;
+  const OutElement* d_out;
+  const float* stats;  // the strip of the first row
   Site site;
+  u32 stats_row;  // that row's place in it
 
   static DEVICE Term at(const Params& params, Site site) {
     const Call& call = params.call;
@@ -66,19 +61,20 @@ struct alignas(16) Term {
     block.cover = visibility.cover(call, batch, {block.head, block.head + 1}, queries,
                                    {block.first_key, block.first_key + kBlockKV});
     if (block.cover == Cover::kFull && queries.end > visibility.queries) block.cover = Cover::kEdge;
-    int key_head = block.head / call.group();
-    int origin = origin_of(call.query_lengths, visibility.queries, params.stats_block);
+    int key_head = block.head / call.group;
+    u32 position =
+        queries.begin - origin_of(call.query_lengths, visibility.queries, params.stats_block);
     return {visibility,
             Scores::of(call, batch),
-            batch.at<Element>(call.key, key_head, block.first_key),
-            batch.at<Element>(call.value, key_head, block.first_key),
-            batch.at<Element>(call.query, block.head, queries.begin),
-            batch.at<Element>(gradients.d_out, block.head, queries.begin),
-            batch.at<float>(gradients.row_stats, block.head, 0, queries.begin - origin),
-            site};
+            batch.at<KVElement>(call.key, key_head, block.first_key),
+            batch.at<KVElement>(call.value, key_head, block.first_key),
+            batch.at<QElement>(call.query, block.head, queries.begin),
+            batch.at<OutElement>(gradients.d_out, block.head, queries.begin),
+            batch.at<float>(gradients.row_stats, block.head, position / 16),
+            site,
+            position % 16};
   }
 };
-static_assert(sizeof(Term) <= 112, "cuda/bias_gradient.py sizes shared memory");
 
 using Grid = WarpGrid<kBlockKV, kBlockQ>;
 constexpr int kCount = Grid::kWidth / 2;
@@ -88,7 +84,7 @@ struct Stage {
   QuerySide queries;
 };
 
-// What a block works on.
+// What a CTA works on.
 struct Share {
   Site site;
   int part, terms;
@@ -164,14 +160,14 @@ class BiasTile {
       auto* start = batch.at<BiasElement>(bias, block.head, 0, block.first_key);
       shared_.loop.bias.load(
           call_, block.first_key,
-          strided_rows(start, bias.row_stride, block.first_query, call_.queries()));
+          strided_rows(start, bias.row_stride, block.first_query, call_.queries));
     } else {
       auto& tile = shared_.loop.bias.tile;
       u32 j = threadIdx.x % kBlockKV, bytes = j * sizeof(BiasElement);
-      int key = min(block.first_key + int(j), call_.keys() - 1);
+      int key = min(block.first_key + int(j), call_.keys - 1);
 #pragma unroll 16
       for (int i = threadIdx.x / kBlockKV; i < kBlockQ; i += kThreads / kBlockKV) {
-        int query = min(block.first_query + i, call_.queries() - 1);
+        int query = min(block.first_query + i, call_.queries - 1);
         tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) =
             *batch.at<BiasElement>(bias, block.head, query, key);
       }
@@ -185,23 +181,22 @@ class BiasTile {
     int queries = term.visibility.queries - term.site.block.first_query;
     stage.keys.load(call_, term.key, term.value, 0, keys);
     stage.queries.load(call_, term.query, term.d_out, 0, queries);
-    ptx::commit_copies();
-    // The stats' origin rules out aligned copies, so they travel in registers.
-    if (int(threadIdx.x) >= min(queries, kBlockQ)) return;
+    // The stats' origin rules out wider copies.
+    if (u32 row = threadIdx.x; row < kBlockQ) {
+      const float* source = term.stats + stat_index(term.stats_row + row, Stat(0));
+      u32 target = ptx::shared_address(stage.queries.stats.values + stat_index(row, Stat(0)));
 #pragma unroll
-    for (int stat = 0; stat < kStats; ++stat) {
-      stats_[stat] =
-          __ldg(term.stats + stat * params_.gradients.row_stats.row_stride + threadIdx.x);
+      for (int stat = 0; stat < kStats; ++stat) {
+        int index = stat_index(0, Stat(stat));
+        ptx::copy_word_async(target + 4 * index, source + index, int(row) < queries);
+      }
     }
+    ptx::commit_copies();
   }
 
   DEVICE void add_terms(u32 count) {
     for (u32 index = 0; index < count; ++index) {
       Stage& stage = shared_.loop.stages[index % kStages];
-#pragma unroll
-      for (int stat = 0; stat < kStats; ++stat) {
-        if (threadIdx.x < kBlockQ) stage.queries.stats[stat][threadIdx.x] = stats_[stat];
-      }
       ptx::wait_copies<0>();
       stage.keys.round();
       stage.queries.round();
@@ -216,13 +211,13 @@ class BiasTile {
   }
 
   DEVICE void add(const Term& term, Stage& stage) {
-    Derivatives<Respect::kBias, Grid::kStrips, kCount> part(
+    Derivatives<Wanted::kLogits, false, Grid::kStrips, kCount> part(
         call_, term.site.batch, term.visibility, term.scores, term.site.block, stage.keys,
         stage.queries, shared_.loop.bias, grid_.row(), grid_.column(), 1);
 #pragma unroll
     for (int strip = 0; strip < Grid::kStrips; ++strip) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums_[strip][i] += part.d_scores[strip][i];
+      for (int i = 0; i < kCount; ++i) sums_[strip][i] += part.ds[strip][i];
     }
   }
 
@@ -262,12 +257,11 @@ class BiasTile {
     }
   }
 
-  Shared& shared_ = ptx::shared_memory<Shared>();
+  Shared& shared_ = shared_memory<Shared>();
   const Params& params_;
   const Call& call_;
   const Share& share_ = shared_.share;
   Grid grid_{u32(warp_index())};
-  float stats_[kStats] = {};
   Grid::Part sums_ = {};
 };
 

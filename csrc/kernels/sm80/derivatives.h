@@ -1,13 +1,13 @@
 // What the backward kernel and the bias gradient share: the derivatives of a block of scores.
-// Keys are rows and queries columns. The prelude gives kBlockQ and kBlockKV.
+// Keys are rows and queries columns.
 #pragma once
 
-#include "common/gradients.h"
+#include "common/score_gradient.h"
 #include "sm80/bias.h"
 
 namespace sdpa {
 
-// How a block's warps share a matmul's result: in equal parts of whole bundles, as many as can be,
+// How a CTA's warps share a matmul's result: in equal parts of whole bundles, as many as can be,
 // and as square as can be, which reads the least shared memory.
 template <int kRows, int kColumns>
 struct WarpGrid {
@@ -40,16 +40,16 @@ struct WarpGrid {
 };
 
 // Wide rows are padded until two warps can share them.
-template <int kRows, int kColumns>
-using VectorTile = Tile<Element, kRows, kColumns, (kColumns > 128 ? 32 : 16)>;
+template <class T, int kRows, int kColumns>
+using VectorTile = Tile<T, kRows, kColumns, (kColumns > 128 ? 32 : 16)>;
 
 // A block of keys in shared memory.
 struct KeySide {
-  VectorTile<kBlockKV, kHeadDim> keys;
-  VectorTile<kBlockKV, kValueDim> values;
+  VectorTile<KVElement, kBlockKV, kHeadDim> keys;
+  VectorTile<KVElement, kBlockKV, kValueDim> values;
 
   // The rows from `first` on of one head's arrays, which have `live` rows.
-  DEVICE void load(const Call& call, const Element* key, const Element* value, int first,
+  DEVICE void load(const Call& call, const KVElement* key, const KVElement* value, int first,
                    int live) {
     keys.load<kThreads>(threadIdx.x, strided_rows(key, call.key.row_stride, first, live));
     values.load<kThreads>(threadIdx.x, strided_rows(value, call.value.row_stride, first, live));
@@ -63,11 +63,11 @@ struct KeySide {
 
 // A block of queries in shared memory. Kernels fill the stats themselves.
 struct QuerySide {
-  VectorTile<kBlockQ, kHeadDim> queries;
-  VectorTile<kBlockQ, kValueDim> d_out;
-  float stats[kStats][kBlockQ];
+  VectorTile<QElement, kBlockQ, kHeadDim> queries;
+  VectorTile<OutElement, kBlockQ, kValueDim> d_out;
+  BlockStats<kBlockQ> stats;
 
-  DEVICE void load(const Call& call, const Element* query, const Element* cotangent, int first,
+  DEVICE void load(const Call& call, const QElement* query, const OutElement* cotangent, int first,
                    int live) {
     queries.load<kThreads>(threadIdx.x, strided_rows(query, call.query.row_stride, first, live));
     // The output and its cotangent have one shape.
@@ -91,48 +91,29 @@ struct ScoreBlock {
   }
 };
 
-// Gradients are with respect to the bias, or to the scaled dot product before the soft cap.
-enum class Respect { kBias, kProduct };
-
-// A warp's part of a block, from `row` and `column` on.
-template <Respect kRespect, int kStrips, int kCount>
+// P and dS of a warp's part of a block, from `row` and `column` on.
+template <Wanted kWanted, bool kFarRows, int kStrips, int kCount>
 struct Derivatives {
-  float weights[kStrips][kCount] = {};  // after dropout, without its gain
-  float d_scores[kStrips][kCount] = {};
+  float p[kStrips][kCount] = {};  // after dropout, without its gain
+  float ds[kStrips][kCount] = {};
 
   template <class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
                      const Scores& scores, const ScoreBlock& block, KeySide& keys,
                      QuerySide& queries, Bias& bias, int row, int column, float gain) {
-    bool is_far = has_far_rows(queries.stats[kShift]);
-    multiply(weights, rows_of(keys.keys, row), rows_of(queries.queries, column));
-    multiply(d_scores, rows_of(keys.values, row), rows_of(queries.d_out, column));
-    auto stat = [&](int which, int i) {
-      float2 pair = *reinterpret_cast<const float2*>(
-          &queries.stats[which][column + strip_column(slot_of(i - i % 2))]);
-      return i % 2 ? pair.y : pair.x;
-    };
+    multiply(p, rows_of(keys.keys, row), rows_of(queries.queries, column));
+    multiply(ds, rows_of(keys.values, row), rows_of(queries.d_out, column));
+    auto stat = [&](Stat which, int i) { return queries.stats.of_slot(which, slot_of(i), column); };
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      float slope[kCount];
-      Fragment<true> fragment = block.fragment(row + 16 * strip, column);
-      scores.transform(
-          weights[strip],
-          bias.template strip<kCount>(call, batch, visibility, fragment, row + 16 * strip, column),
-          slope);
-      if (is_far)
-        shift_far_rows(weights[strip], scores.unit, [&](int i) { return stat(kShift, i); });
-      Bits<kCount> kept;
-      if constexpr (kDropout) kept = kept_by_dropout<kCount>(call, batch, fragment);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        float& d = d_scores[strip][i];
-        float p = probability(weights[strip][i], scores.unit, stat(kOffset, i), stat(kShift, i));
-        if constexpr (kDropout) d = kept[i] ? d * call.dropout_gain : 0;
-        d = with_gain(p * (d - stat(kDelta, i)), gain);
-        if constexpr (kSoftCap && kRespect == Respect::kProduct) d *= slope[i];
-        weights[strip][i] = !kDropout || kept[i] ? p : 0;
-      }
+      ScoreSite<true> site = {call, batch, block.fragment(row + 16 * strip, column)};
+      ScoreGradient<kCount, kWanted, kFarRows> gradient;
+      gradient.to_probabilities(
+          p[strip], scores, site,
+          bias.template strip<kCount>(site, visibility, row + 16 * strip, column), stat);
+      gradient.draw_dropout(site);
+      gradient.to_gradients(ds[strip], p[strip], call, stat, gain);
+      gradient.drop(p[strip]);
     }
     // Hiding comes last, so that the code above has no branch and overlaps with the matmuls.
     if (block.cover == Cover::kFull) return;
@@ -140,13 +121,14 @@ struct Derivatives {
     for (int strip = 0; strip < kStrips; ++strip) {
       Bits<kCount> visible = visibility.visible<kCount>(
           call, batch, block.fragment(row + 16 * strip, column), block.cover);
-      if constexpr (kRespect == Respect::kBias) {
-        // Its tile serves many lengths, so it holds what lies past the live queries, even NaN.
+      if constexpr (kWanted == Wanted::kLogits) {
+        // The bias's tile serves many lengths, so it holds what lies past the live queries, even
+        // NaN.
         auto live = Bits<kCount>::before(visibility.queries - block.first_query - column);
         visible = {{visible.row[0] & live, visible.row[1] & live}};
       }
-      visible.fill_unset(weights[strip], 0);
-      visible.fill_unset(d_scores[strip], 0);
+      visible.fill_unset(p[strip], 0);
+      visible.fill_unset(ds[strip], 0);
     }
   }
 };

@@ -3,43 +3,17 @@
 //   keys.load<kThreads>(threadIdx.x, rows);  ptx::commit_copies();
 //   ptx::wait_copies<0>();  keys.round<kThreads>(threadIdx.x);  __syncthreads();
 //   multiply(scores, rows_of(queries, 16 * warp), rows_of(keys));      // Q K^T
-//   multiply(out, from_values<Element>(scores), columns_of(values));   // P V
+//   multiply(out, from_values<KVElement>(scores), columns_of(values));   // P V
 #pragma once
 
 #include "common/fragment.h"
-#include "ptx/memory.h"
+#include "common/key_source.h"
 #include "ptx/mma.h"
 
 namespace sdpa {
 
-// Where a row of a tile comes from. One that is not live is never read, and becomes zeros.
-template <class T>
-struct RowSource {
-  const T* data;
-  bool live;
-};
-
-// A row that a thread loads: its first one plus a constant. It converts to the sum, but sources
-// that keep the two apart need no register for each row.
-struct RowIndex {
-  int own, down;
-
-  DEVICE operator int() const { return own + down; }
-};
-
-// The rows from `first` on of an array whose rows 0 to `live` - 1 may be read.
-template <class T>
-DEVICE auto strided_rows(const T* array, i64 stride, int first, int live) {
-  // In bytes and 32 bits, a row's address is one instruction. Plans keep a pitch under 2^24.
-  const u8* start = reinterpret_cast<const u8*>(array + first * stride);
-  u32 pitch = stride * sizeof(T);
-  return [=](RowIndex row) {
-    const u8* data = start + row.own * pitch + u64(row.down) * pitch;
-    int own = first + row.own;
-    return RowSource<T>{reinterpret_cast<const T*>(data),
-                        own >= -row.down && live - own > row.down};
-  };
-}
+// mma.sync multiplies two operands of one type.
+static_assert(kSame<QElement, KVElement>);
 
 // kRows, a multiple of 8, of kColumns elements, with zeros after them up to a multiple of kUnit.
 template <class T, int kRows, int kColumns, int kUnit = 16>

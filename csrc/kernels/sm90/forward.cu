@@ -1,41 +1,33 @@
-// The forward pass on Hopper: one producer warp, and a warpgroup for each 64 rows of a tile.
+// The forward pass on Hopper (FlashAttention-3): one producer warp, and a consumer warpgroup for
+// each 64 rows of a tile.
 //
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends.
-#include "common/softmax.h"
+#include "common/epilogue.h"
 #include "sm90/query_producer.h"
 
 namespace sdpa {
 
-struct Params {
-  TensorMap query_map, key_map, value_map, bias_map;
-  Tensor queue;
-  Call call;
-  Schedule schedule;
-};
-
-DEVICE void store_empty(const Params& params, const Tile& tile, const Batch& batch) {
+DEVICE void store_empty(const Params& params, const Tile& tile) {
   const Call& call = params.call;
 #pragma unroll 1
   for (int row = lane_index(); row < rows_in(call, tile); row += 32) {
-    bool live = tile.query(row) < tile.visibility.queries;
-    float lse = live ? sink_of(call, batch, tile.head(row)) : -infinity();
-    store_lse(call, batch, tile.head(row), tile.query(row), {0, lse, 0});
+    RowTarget::of(call, tile, row).finish(call, {-infinity(), 0}, true);
   }
-  store_zeros<kValueDim>(call, call.out, tile, batch);
+  store_zeros<OutElement, kValueDim>(call, call.out, tile);
 }
 
 class Consumer {
  public:
   DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : call_(params.call), shared_(shared), group_(group), turns_(group) {}
+      : call_(params.call), shared_(shared), group_(group), ping_pong_(group) {}
 
   DEVICE void run() {
     await_step();
     if (has_step()) {
-      turns_.take();
+      ping_pong_.take();
       start_scores<true>();
-      turns_.pass();
+      ping_pong_.pass();
       look_ahead();
       finish_matmuls<0>(scores_);
       prepare_scores();
@@ -43,23 +35,25 @@ class Consumer {
       while (run_tile()) {
       }
     }
-    turns_.close();
+    ping_pong_.close();
   }
 
  private:
   // Where a finished tile's rows go, and what normalises them.
   struct Ending {
-    Element* rows[2];
+    OutElement* rows[2];
     float factor[2];
     bool padding[2];
   };
 
-  // Starts with the weights of the tile's first block. Tells whether another tile follows.
+  // Starts with P of the tile's first block. Tells whether another tile follows.
   DEVICE bool run_tile() {
     bool accumulate = false;
     for (; !ends_tile_; accumulate = true) {
       await_step();
       start_both<false>(accumulate);
+      softmax_.prepare(unit());
+      ptx::pin(softmax_.offset);  // or the compiler finds it after the wait, which costs up to 4%
       look_ahead();
       finish_both();
       if (weigh<false>()) scale_rows(output_, factor_);
@@ -69,7 +63,7 @@ class Consumer {
     if (!has_step()) {
       start_output(accumulate);
       Ending ending = end_tile();
-      finish_matmuls<0>(output_, weights_);
+      finish_matmuls<0>(output_, p_);
       store(ending);
       return false;
     }
@@ -83,62 +77,61 @@ class Consumer {
   }
 
   DEVICE void await_step() {
-    shared_.key_ring.wait(block_);
-    step_ = shared_.steps[BlockRing::stage(block_)];
+    shared_.key_pipeline.wait(block_);
+    step_ = shared_.steps[BlockPipeline::stage(block_)];
   }
 
-  DEVICE bool has_step() const { return agreed(step_.cover != Cover::kEmpty); }
+  DEVICE bool has_step() const { return warp_any(step_.cover != Cover::kEmpty); }
 
   template <bool kFirst>
   DEVICE void start_both(bool accumulate) {
-    turns_.take();
+    ping_pong_.take();
     start_scores<kFirst>();
     start_output(accumulate);
-    turns_.pass();
+    ping_pong_.pass();
   }
 
   template <bool kFirst>
   DEVICE void start_scores() {
-    if constexpr (kFirst) shared_.query_ring.wait(tile_);
-    start_matmul<kHeadDim>(scores_, shared_.queries[QueryRing::stage(tile_)].rows_from(64 * group_),
-                           shared_.keys[BlockRing::stage(block_)].rows_from(0));
+    if constexpr (kFirst) shared_.query_pipeline.wait(tile_);
+    start_matmul<kHeadDim>(scores_,
+                           shared_.queries[QueryPipeline::stage(tile_)].rows_from(64 * group_),
+                           shared_.keys[BlockPipeline::stage(block_)].rows_from(0));
   }
 
   DEVICE void start_output(bool accumulate) {
-    shared_.value_ring.wait(block_ - 1);
-    start_matmul(output_, weights_, shared_.values[BlockRing::stage(block_ - 1)].columns_from(0),
+    shared_.value_pipeline.wait(block_ - 1);
+    start_matmul(output_, p_, shared_.values[BlockPipeline::stage(block_ - 1)].columns_from(0),
                  accumulate);
   }
 
   // What can be done for a block before its scores arrive.
   DEVICE void look_ahead() {
-    partial_ = agreed(step_.cover != Cover::kFull);
-    ends_tile_ = agreed(step_.is_last);
+    partial_ = warp_any(step_.cover != Cover::kFull);
+    ends_tile_ = warp_any(step_.is_last);
     if (partial_) {
-      visible_ = tile().visibility.visible<kScores>(call_, batch(), fragment(), step_.cover);
+      visible_ =
+          tile().visibility.visible<kScores>(call_, tile().batch, site().fragment, step_.cover);
     }
-    if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(call_, batch(), fragment());
+    if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(site());
   }
 
   DEVICE void finish_both() {
     u32 added = block_ - 1;
     finish_matmuls<1>(scores_);
     prepare_scores();
-    finish_matmuls<0>(output_, weights_);
-    shared_.value_ring.release(added);
+    finish_matmuls<0>(output_, p_);
+    shared_.value_pipeline.release(added);
   }
 
   DEVICE void prepare_scores() {
-    if (ends_tile_) shared_.query_ring.release(tile_);
-    Scores scores = Scores::of(call_, batch());
-    if constexpr (kStagedBias) {
-      const ScoreTile& bias = shared_.biases.get()[BlockRing::stage(block_)];
-      scores.transform(scores_, StagedBias<false, ScoreTile, BiasElement>{bias, consumer_strip()});
-      shared_.key_ring.release(block_);
-    } else {
-      shared_.key_ring.release(block_);
-      scores.transform(scores_, BiasReader(call_, batch(), tile().visibility, fragment()));
-    }
+    if (ends_tile_) shared_.query_pipeline.release(tile_);
+    // A staged bias travels with the keys.
+    if constexpr (!kStagedBias) shared_.key_pipeline.release(block_);
+    Scores::of(call_, tile().batch)
+        .apply(scores_, site(),
+               bias_at(site(), tile().visibility, shared_.biases, BlockPipeline::stage(block_)));
+    if constexpr (kStagedBias) shared_.key_pipeline.release(block_);
     ++block_;
     if (partial_) visible_.fill_unset(scores_, -infinity());
   }
@@ -149,7 +142,7 @@ class Consumer {
     return softmax_.try_update<kFirst>(scores_, unit(), factor_, [&](int i, float a, float b) {
       if (kDropout && !kept_[i]) a = 0;
       if (kDropout && !kept_[i + 1]) b = 0;
-      weights_[i / 2] = ptx::pack<Element>(a, b);
+      p_[i / 2] = ptx::pack<KVElement>(a, b);
     });
   }
 
@@ -157,19 +150,13 @@ class Consumer {
   DEVICE Ending end_tile() {
     Ending ending;
     const Tile& ended = shared_.tiles[(tile_ - 1) % kTileRecords];
-    Batch entry(call_, ended.batch);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int row = consumer_strip() + strip_row(r);
-      int query = row < kTokens * kPack ? ended.query(row) : call_.queries();
-      int head = ended.head(row);
-      RowTotal total = softmax_.finish(r, unit(), sink_of(call_, entry, head));
-      ending.padding[r] = query >= ended.visibility.queries;
-      if (ending.padding[r]) total = {0, -infinity(), 0};
-      ending.factor[r] = kDropout ? total.factor * call_.dropout_gain : total.factor;
-      bool exists = query < call_.queries();
-      if (exists && lane_index() % 4 == 0) store_lse(call_, entry, head, query, total);
-      ending.rows[r] = exists ? entry.at<Element>(call_.out, head, query) : nullptr;
+      RowTarget target = RowTarget::of(call_, ended, row, kUsedRows == kBlockQ || row < kUsedRows);
+      ending.factor[r] = target.finish(call_, softmax_.sums(r, unit()), lane_index() % 4 == 0);
+      ending.padding[r] = !target.is_live;
+      ending.rows[r] = target.out;
     }
     return ending;
   }
@@ -188,15 +175,16 @@ class Consumer {
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
   DEVICE float unit() const { return Scores::unit_of(call_); }
-  DEVICE Batch batch() const { return Batch(call_, tile().batch); }
-  DEVICE Fragment<false> fragment() const { return tile().fragment(step_); }
+  DEVICE ScoreSite<false> site() const {
+    return {call_, tile().batch, tile().fragment(consumer_strip(), step_.first_key)};
+  }
 
   static constexpr int kScores = kBlockKV / 2;
 
   const Call& call_;
   Shared& shared_;
   int group_;
-  Turns<kTakeTurns ? kConsumers : 1> turns_;
+  PingPong<kPingPong ? kConsumers : 1> ping_pong_;
   u32 tile_ = 0, block_ = 0;
   Step step_;
   bool ends_tile_, partial_;
@@ -204,7 +192,7 @@ class Consumer {
   Softmax softmax_;
   float factor_[2];
   float scores_[kScores];
-  u32 weights_[kScores / 2];
+  u32 p_[kScores / 2];
   float output_[round_up(kValueDim, 16) / 2];
 };
 
@@ -212,5 +200,6 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
-  sdpa::run_block<sdpa::Consumer>(params);
+  using namespace sdpa;
+  run_cta(params, [&](Shared& shared, int group) { Consumer(params, shared, group).run(); });
 }

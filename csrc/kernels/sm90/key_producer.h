@@ -23,14 +23,14 @@ DEVICE void describe(const Params& params, Tile& tile, Place place) {
   tile.first_block = (seen.begin - tile.query_origin) / kBlockQ;
   tile.blocks =
       seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, kBlockQ) - tile.first_block;
-  tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys();
+  tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys;
   tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
 
   // The stages for these come free only just before they are needed.
   if (tile.blocks == 0) return;
   Batch batch(call, tile.batch);
   KeyTile::prefetch(params.key_map, tile.key_head, tile.first_key(), batch.map_index(call.key));
-  if constexpr (kWithKeys) {
+  if constexpr (kWithDk) {
     ValueTile::prefetch(params.value_map, tile.key_head, tile.first_key(),
                         batch.map_index(call.value));
   }
@@ -45,7 +45,7 @@ class Producer {
     for (; shared_.feed.take(drawn_, shared_.tiles[tiles_ % kRecords]); ++drawn_) {
       run_tile(shared_.tiles[tiles_ % kRecords]);
     }
-    shared_.query_ring.fill(
+    shared_.query_pipeline.fill(
         steps_, 0, [&](int) { shared_.steps[steps_ % kRecords].cover = Cover::kEmpty; },
         [](int, ptx::Barrier&) {});
   }
@@ -82,7 +82,7 @@ class Producer {
     load_queries(tile, block, following);
     load_keys(tile);
     load_d_out(tile);
-    if constexpr (kWithKeys) load_values(tile);
+    if constexpr (kWithDk) load_values(tile);
     while (following.exists()) {
       block = following;
       following = walk.next();
@@ -93,14 +93,14 @@ class Producer {
   }
 
   DEVICE void load_keys(const Tile& tile) {
-    shared_.key_ring.fill(tiles_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    shared_.key_pipeline.fill(tiles_, KeyTile::kBytes, [&](int stage, ptx::Barrier& full) {
       shared_.keys[stage].load(params_.key_map, 0, tile.key_head, tile.first_key(),
                                batch_of(tile).map_index(call_.key), full);
     });
   }
 
   DEVICE void load_values(const Tile& tile) {
-    shared_.value_ring.fill(tiles_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
+    shared_.value_pipeline.fill(tiles_, ValueTile::kBytes, [&](int, ptx::Barrier& full) {
       shared_.values.get().load(params_.value_map, 0, tile.key_head, tile.first_key(),
                                 batch_of(tile).map_index(call_.value), full);
     });
@@ -111,8 +111,8 @@ class Producer {
     auto [position, head] = visit_of(tile, block.index);
     Step step = {block.cover, !following.exists(), u16(tiles_ % kRecords), head,
                  tile.query_origin + position};
-    shared_.query_ring.fill(
-        steps_, QueryTile::kBytes + kStagedBias * ScoreTile::kBytes + sizeof(shared_.stats[0]),
+    shared_.query_pipeline.fill(
+        steps_, QueryTile::kBytes + kStagedBias * BiasTile::kBytes + sizeof(shared_.stats[0]),
         [&](int) { shared_.steps[steps_ % kRecords] = step; },
         [&](int stage, ptx::Barrier& full) {
           Batch batch = batch_of(tile);
@@ -123,18 +123,15 @@ class Producer {
                                              min(step.head, call_.bias.heads - 1), step.first_query,
                                              batch.map_index(call_.bias), full);
           }
-#pragma unroll
-          for (int stat = 0; stat < kStats; ++stat) {
-            ptx::load_bytes(ptx::shared_address(shared_.stats[stage][stat]),
-                            batch.at<float>(gradients_.row_stats, step.head, stat,
-                                            step.first_query - tile.query_origin),
-                            kBlockQ * sizeof(float), full);
-          }
+          int strip = u32(step.first_query - tile.query_origin) / 16;
+          ptx::load_bytes(ptx::shared_address(&shared_.stats[stage]),
+                          batch.at<float>(gradients_.row_stats, step.head, strip),
+                          sizeof(shared_.stats[0]), full);
         });
   }
 
   DEVICE void load_d_out(const Tile& tile) {
-    shared_.d_out_ring.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
+    shared_.d_out_pipeline.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
       const Step& step = shared_.steps[steps_ % kRecords];
       shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
                                 batch_of(tile).map_index(gradients_.d_out), full);
@@ -145,19 +142,18 @@ class Producer {
   // A tile that nothing sees never reaches the consumers.
   DEVICE void store_empty(const Tile& tile, const Batch& batch) const {
     if (params_.splits.value > 1) return;
-    if constexpr (kWithKeys) store_zeros<kHeadDim>(gradients_.d_key, tile, batch);
-    if constexpr (kWithValues) store_zeros<kValueDim>(gradients_.d_value, tile, batch);
+    if constexpr (kWithDk) store_zeros<kHeadDim>(gradients_.d_key, tile, batch);
+    if constexpr (kWithDv) store_zeros<kValueDim>(gradients_.d_value, tile, batch);
   }
 
   template <int kColumns>
   DEVICE void store_zeros(const Tensor& gradient, const Tile& tile, const Batch& batch) const {
-    constexpr int kChunks = kColumns / 8;
-    Element* head = batch.at<Element>(gradient, tile.key_head);
+    constexpr int kChunks = kColumns * sizeof(KVElement) / 16;
+    KVElement* head = batch.at<KVElement>(gradient, tile.key_head);
 #pragma unroll 1
     for (int i = lane_index(); i < kBlockKV * kChunks; i += 32) {
-      int key =
-          token_at(tile.position + i / kChunks, tile.origin, round_up(call_.keys(), kBlockKV));
-      if (key < call_.keys()) {
+      int key = token_at(tile.position + i / kChunks, tile.origin, round_up(call_.keys, kBlockKV));
+      if (key < call_.keys) {
         reinterpret_cast<uint4*>(head + key * gradient.row_stride)[i % kChunks] =
             make_uint4(0, 0, 0, 0);
       }

@@ -1,47 +1,21 @@
-// What the warps of backward.cu share.
-//
-// The prelude gives kBlockQ, kBlockKV, kStages, kKeyStages, kStagedBias, kReadAhead,
-// kProducerRegisters, and which gradients a launch finds: kWithQueries, kWithKeys and kWithValues.
+// What the warps of backward.cu share. cuda/kernels/sm90/backward.py gives its constants, of which
+// kFusedDq, kWithDk and kWithDv say what a launch finds.
 #pragma once
 
-#include "common/gradients.h"
-#include "common/scores.h"
-#include "sm90/order.h"
-#include "sm90/pipeline.h"
+#include "common/score_gradient.h"
+#include "sm90/tile_feed.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
 
-// In which order a tile visits its blocks of queries. The aim is that tiles running at the same
-// time are at the same queries, whose data then comes from L2.
-enum class Sweep : int {
-  kDown,
-  // For causal calls. The longer half of the tiles go down from the last query together. Each is
-  // followed by a short one, which goes up and so joins those that started before it.
-  kDownThenUp,
-  // For windows. At its nth step every tile is at a block whose index is n modulo their number.
-  kAround,
-};
-
-struct Params {
-  TensorMap query_map, key_map, value_map, d_out_map, bias_map;
-  Gradients gradients;
-  Tensor queue;
-  Call call;
-  Order order;
-  Divisor splits;   // how many streams share out the query heads of a key head
-  Divisor streams;  // in a batch entry
-  Divisor heads;    // in a stream
-  Sweep sweep;
-};
-
 constexpr int kConsumers = kBlockKV / 64;
 static_assert(kConsumers == 2);
 
-// A step's query gradient waits for the next step, even across tiles. The warpgroups then need not
+// A step's dQ waits for the next step, even across tiles. The warpgroups then need not
 // meet, and one's matmuls cover the other's arithmetic.
-static_assert(!kWithQueries || (kWithKeys && kWithValues && kKeyStages > 1));
-constexpr int kScoreStages = 2;
+static_assert(!kFusedDq || (kWithDk && kWithDv && kKeyStages > 1));
+constexpr int kDsStages = 2;
+using DsTile = SharedTile<KVElement, kBlockQ, kBlockKV>;
 
 struct Tile {
   Visibility visibility;
@@ -76,22 +50,21 @@ struct Shared {
   KeyTile keys[kKeyStages];
   QueryTile queries[kStages];
   OutTile d_out[kStages];
-  [[no_unique_address]] Optional<ValueTile, kWithKeys> values;
-  [[no_unique_address]] Optional<ScoreTile[kScoreStages], kWithQueries> d_scores;
+  [[no_unique_address]] Optional<ValueTile, kWithDk> values;
+  [[no_unique_address]] Optional<DsTile[kDsStages], kFusedDq> ds;
   // Biases and stats travel with the queries.
-  [[no_unique_address]] Optional<ScoreTile[kStages], kStagedBias> biases;
-  alignas(16) float stats[kStages][kStats][kBlockQ];
-  // A step's query gradient, laid out like its sum.
-  [[no_unique_address]] Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kWithQueries> pieces;
+  [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;
+  BlockStats<kBlockQ> stats[kStages];
+  // A step's dQ, laid out like its sum.
+  [[no_unique_address]] Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kFusedDq> dq;
   Step steps[kRecords];
   Tile tiles[kRecords];
   TileFeed<Tile> feed;
-  Ring<kKeyStages> key_ring;
-  Ring<1> value_ring;
-  Ring<kStages> query_ring, d_out_ring;
-  Ring<kScoreStages> score_ring;
-  Ring<1> piece_rings[kConsumers];
+  Pipeline<kKeyStages> key_pipeline;
+  Pipeline<1> value_pipeline;
+  Pipeline<kStages> query_pipeline, d_out_pipeline;
+  Pipeline<kDsStages> ds_pipeline;
+  Pipeline<1> dq_pipelines[kConsumers];
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
 
 }  // namespace sdpa

@@ -1,4 +1,4 @@
-// How the warps of a block hand work to each other.
+// How the warps of a CTA hand work to each other (warp specialisation).
 #pragma once
 
 #include "common/basics.h"
@@ -11,10 +11,10 @@ constexpr int kWarpgroup = 128;
 // The first of the 16 rows that a consumer's warp has of a tile.
 DEVICE int consumer_strip() { return (threadIdx.x - kWarpgroup) / 32 * 16; }
 
-// The barriers of a ring of stages that `writers` warps fill and `readers` warps read. Whole warps
-// call its functions. Each counts the items for itself, from 0.
+// The barriers of a circular buffer of stages that `writers` warps fill and `readers` warps read.
+// Whole warps call its functions. Each counts the items for itself, from 0.
 template <int kStages>
-struct Ring {
+struct Pipeline {
   ptx::Barrier full[kStages], empty[kStages];
 
   static DEVICE int stage(u32 item) { return item % kStages; }
@@ -60,13 +60,13 @@ struct Ring {
   }
 };
 
-// Makes warpgroups start their matmuls in rotation, so that one's exponentials run beside
-// another's matmuls. It uses the named barriers 1 to kGroups.
+// FlashAttention-3's ping-pong: warpgroups start their matmuls in rotation, so that one's
+// exponentials run beside another's matmuls. It uses the named barriers 1 to kGroups.
 template <int kGroups>
-struct Turns {
+struct PingPong {
   int group;
 
-  DEVICE explicit Turns(int group) : group(group) {
+  DEVICE explicit PingPong(int group) : group(group) {
     if (group == kGroups - 1) pass();
   }
 
@@ -86,7 +86,7 @@ struct Turns {
   }
 };
 
-// Runs `assist(warp)` in the block's first warpgroup and `consume(group)` in the others,
+// Runs `assist(warp)` in the CTA's first warpgroup and `consume(group)` in the others,
 // which get nearly all the registers.
 template <int kConsumers, int kProducerRegisters, class Assist, class Consume>
 DEVICE void run_roles(Assist assist, Consume consume) {

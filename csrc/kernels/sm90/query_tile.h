@@ -1,23 +1,11 @@
-// What the warps share in a kernel whose blocks own tiles of queries: forward.cu and, with
-// kBackward, backward_queries.cu.
-//
-// The prelude gives kBackward, kBlockQ, kBlockKV, kStages, kPack (query heads in a tile),
-// kQueryStages, kStagedBias, kTakeTurns and kProducerRegisters.
+// What the warps share in a kernel whose CTAs own tiles of queries: forward.cu and, with kBackward,
+// backward_dq.cu. cuda/kernels/sm90/query_tiles.py gives their constants.
 #pragma once
 
-#include "common/scores.h"
-#include "sm90/order.h"
-#include "sm90/pipeline.h"
+#include "sm90/tile_feed.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
-
-struct Schedule {
-  Order order;
-  Divisor key_heads;
-  Divisor packs;   // in a group of query heads
-  int last_start;  // the first query of the last tile
-};
 
 constexpr int kConsumers = kBlockQ / 64;
 constexpr int kTokens = kBlockQ / kPack;
@@ -29,27 +17,12 @@ struct alignas(16) Step {
   int is_last;  // of its tile
 };
 
-// Row r of a tile is query first_query + r / kPack of head first_head + r % kPack.
-struct Tile {
-  Visibility visibility;
-  int batch, first_head, first_query;
+// A tile holds whole tokens, so its last rows may be unused. Its keys are whole blocks.
+constexpr int kUsedRows = kTokens * kPack;
+using Tile = WorkItem<FixedPack<kPack, kUsedRows>>;
 
-  // For the producer, which has too few registers to hold them.
-  int key_head;
-  int first_key, blocks;
-
-  DEVICE int query(int row) const { return first_query + row / kPack; }
-  DEVICE int head(int row) const { return first_head + row % kPack; }
-
-  // A consumer's scores in a step.
-  DEVICE Fragment<false> fragment(const Step& step) const {
-    int upper = consumer_strip() + strip_row(0), lower = consumer_strip() + strip_row(1);
-    return {{query(upper), query(lower)}, {head(upper), head(lower)}, step.first_key};
-  }
-};
-
-using QueryRing = Ring<kQueryStages>;
-using BlockRing = Ring<kStages>;
+using QueryPipeline = Pipeline<kQueryStages>;
+using BlockPipeline = Pipeline<kStages>;
 
 // A consumer stores a tile after the next one's first step, when the producer can be this many
 // tiles further.
@@ -62,13 +35,12 @@ struct Shared {
   ValueTile values[kStages];
   [[no_unique_address]] Optional<OutTile[kQueryStages], kBackward>
       d_out;  // travels with the queries
-  [[no_unique_address]] Optional<ScoreTile[kStages], kStagedBias> biases;  // travel with the keys
-  Step steps[kStages];                                                     // and so do these
+  [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
+  Step steps[kStages];                                                    // and so do these
   Tile tiles[kTileRecords];
   TileFeed<Tile> feed;
-  QueryRing query_ring;
-  BlockRing key_ring, value_ring;
+  QueryPipeline query_pipeline;
+  BlockPipeline key_pipeline, value_pipeline;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
 
 }  // namespace sdpa

@@ -1,33 +1,36 @@
 // Tiles in shared memory as TMA writes them and wgmma reads them.
 #pragma once
 
-#include "common/fragment.h"
+#include "common/scores.h"
 #include "ptx/tma.h"
 #include "ptx/wgmma.h"
+#include "sm90/pipeline.h"
 
 namespace sdpa {
 
-constexpr int kSlabColumns = 64;
 constexpr int kRowBytes = 128;
 
 // Part of a tile as a matmul operand. The matmul sums along the tile's columns, or along its rows
 // if kTransposed.
-template <bool kTransposed, int kSlabBytes>
+template <class T, bool kTransposed, int kSlabBytes>
 struct Operand {
+  static constexpr int kStepTerms = 32 / sizeof(T);
+
   u32 start;  // in units of 16 bytes
 
-  // The descriptor of the 16 terms from 16 * step.
+  // The descriptor of the terms from kStepTerms * step.
   DEVICE u64 at(int step) const {
     constexpr u32 kBetweenSlabs = (kTransposed ? kSlabBytes / 16 : 1) << 16;
     constexpr u32 kSwizzleAndEightRows = 1 << 30 | 8 * kRowBytes / 16;
-    u32 bytes = kTransposed ? step * 16 * kRowBytes : step / 4 * kSlabBytes + step % 4 * 32;
+    u32 bytes = kTransposed ? step * kStepTerms * kRowBytes : step / 4 * kSlabBytes + step % 4 * 32;
     return u64(kSwizzleAndEightRows) << 32 | (start + (kBetweenSlabs + bytes / 16));
   }
 };
 
-// 16-bit values in slabs of 64 columns. Within a row, 16-byte chunk c lies at c ^ (row % 8).
-template <int kRows, int kColumns>
+// Values in slabs whose rows are 128 bytes. Within a row, 16-byte chunk c lies at c ^ (row % 8).
+template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
+  static constexpr int kSlabColumns = kRowBytes / sizeof(T);
   static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
   static constexpr int kSlabBytes = kRows * kRowBytes;
   static constexpr int kBytes = kSlabs * kSlabBytes;
@@ -53,7 +56,7 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  // Every thread of the block calls it.
+  // Every thread of the CTA calls it.
   DEVICE void clear_from(int row) {
     for (int i = row * kRowBytes + 16 * threadIdx.x; i < kSlabBytes; i += 16 * blockDim.x) {
 #pragma unroll
@@ -63,11 +66,11 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  DEVICE Operand<false, kSlabBytes> rows_from(int row) const {
+  DEVICE Operand<T, false, kSlabBytes> rows_from(int row) const {
     return {(address() + row * kRowBytes) / 16};
   }
 
-  DEVICE Operand<true, kSlabBytes> columns_from(int column) const {
+  DEVICE Operand<T, true, kSlabBytes> columns_from(int column) const {
     return {(address() + column / kSlabColumns * kSlabBytes) / 16};
   }
 
@@ -86,6 +89,7 @@ struct alignas(1024) SharedTile {
  private:
   template <bool kTranspose>
   DEVICE u32 square_address(int row, int column) const {
+    static_assert(sizeof(T) == 2, "ldmatrix and stmatrix move 16-bit values");
     int lane = lane_index();
     int down = kTranspose ? lane / 16 : lane / 8 % 2,
         across = kTranspose ? lane / 8 % 2 : lane / 16;
@@ -95,36 +99,36 @@ struct alignas(1024) SharedTile {
   }
 };
 
-using QueryTile = SharedTile<kBlockQ, kHeadDim>;
-using OutTile = SharedTile<kBlockQ, kValueDim>;
-using KeyTile = SharedTile<kBlockKV, kHeadDim>;
-using ValueTile = SharedTile<kBlockKV, kValueDim>;
-using ScoreTile = SharedTile<kBlockQ, kBlockKV>;
+using QueryTile = SharedTile<QElement, kBlockQ, kHeadDim>;
+using OutTile = SharedTile<OutElement, kBlockQ, kValueDim>;
+using KeyTile = SharedTile<KVElement, kBlockKV, kHeadDim>;
+using ValueTile = SharedTile<KVElement, kBlockKV, kValueDim>;
+using BiasTile = SharedTile<BiasElement, kBlockQ, kBlockKV>;
 
 // Starts result = a b, or result += a b, over kTerms terms.
-template <int kTerms, int kCount, bool kTransposeA, int kSlabA, bool kTransposeB, int kSlabB>
-DEVICE void start_matmul(float (&result)[kCount], Operand<kTransposeA, kSlabA> a,
-                         Operand<kTransposeB, kSlabB> b, bool accumulate = false) {
+template <int kTerms, int kCount, class T, bool kTransposeA, int kSlabA, bool kTransposeB,
+          int kSlabB>
+DEVICE void start_matmul(float (&result)[kCount], Operand<T, kTransposeA, kSlabA> a,
+                         Operand<T, kTransposeB, kSlabB> b, bool accumulate = false) {
   ptx::pin(result);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < ceil_div(kTerms, 16); ++step) {
-    ptx::wgmma<Element, kTransposeA, kTransposeB>(result, a.at(step), b.at(step),
-                                                  accumulate || step > 0);
+  for (int step = 0; step < ceil_div(kTerms, decltype(a)::kStepTerms); ++step) {
+    ptx::wgmma<T, kTransposeA, kTransposeB>(result, a.at(step), b.at(step), accumulate || step > 0);
   }
   ptx::wgmma_commit();
 }
 
 // The same with `a` in registers.
-template <int kCount, int kWords, bool kTransposeB, int kSlabB>
-DEVICE void start_matmul(float (&result)[kCount], u32 (&a)[kWords], Operand<kTransposeB, kSlabB> b,
-                         bool accumulate = false) {
+template <int kCount, int kWords, class T, bool kTransposeB, int kSlabB>
+DEVICE void start_matmul(float (&result)[kCount], u32 (&a)[kWords],
+                         Operand<T, kTransposeB, kSlabB> b, bool accumulate = false) {
   ptx::pin(result);
   ptx::pin(a);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kWords / 4; ++step) {
-    ptx::wgmma<Element, kTransposeB>(result, a + 4 * step, b.at(step), accumulate || step > 0);
+    ptx::wgmma<T, kTransposeB>(result, a + 4 * step, b.at(step), accumulate || step > 0);
   }
   ptx::wgmma_commit();
 }
@@ -147,11 +151,11 @@ struct Optional<T, true> {
   DEVICE T& get() { return value; }
 };
 
-// Gives Scores::transform a thread's biases from a tile of queries by keys, in order. The warp's
+// Gives Scores::apply a thread's biases from a tile of queries by keys, in order. The warp's
 // strip starts at query or, if kTransposed, key `strip`.
-template <bool kTransposed, class Tile, class T>
+template <bool kTransposed, class T = BiasElement>
 struct StagedBias {
-  const Tile& tile;
+  const SharedTile<T, kBlockQ, kBlockKV>& tile;
   int strip;
   u32 words[4];
 
@@ -164,5 +168,16 @@ struct StagedBias {
     return i % 2 ? pair.y : pair.x;
   }
 };
+
+// A consumer's biases: from the stage's tile with kStagedBias, and otherwise from global memory.
+template <bool kTransposed, class Tiles>
+DEVICE auto bias_at(const ScoreSite<kTransposed>& site, const Visibility& visibility, Tiles& tiles,
+                    int stage) {
+  if constexpr (kStagedBias) {
+    return StagedBias<kTransposed>{tiles.get()[stage], consumer_strip()};
+  } else {
+    return BiasReader(site, visibility);
+  }
+}
 
 }  // namespace sdpa

@@ -6,19 +6,21 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.problem import Shaped
-from jax_sdpa.cuda.kernels import passes
-from jax_sdpa.cuda.kernels.builder import ELEMENT_TYPES, Builder, batch_letters
-from jax_sdpa.cuda.kernels.sm80 import blocks
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div
+from jax_sdpa.core.operands import Shaped
+from jax_sdpa.cuda.kernels import helpers
+from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
+from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
+from jax_sdpa.cuda.kernels.sm80 import ctas
+from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
+from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
 
-_TERM_LIST_BYTES = 32 * 112 + blocks.RECORD_BYTES
+_TERM_LIST_BYTES = 32 * 128 + ctas.RECORD_BYTES
 
 
 def add(builder: Builder, stats_block: int) -> None:
     """Adds the launch and its result, "d_bias", which `collect` turns into the gradient.
 
-    `stats_block` is the `query_block` of `passes.add_prepare`. Summaries must be transposed.
+    `stats_block` is the `query_block` of `helpers.add_prepare`. Summaries must be transposed.
     """
     job = builder.job
     sizes = job.sizes
@@ -31,15 +33,19 @@ def add(builder: Builder, stats_block: int) -> None:
     is_final = parts == 1 and batch_letters(job).count("0") <= 1
     dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
     builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)
-    blocks.launch(
+    ctas.launch(
         builder,
         "bias_gradient",
         tiling,
         {"kStages": tiling.stages, "Result": ELEMENT_TYPES[dtype.name]},
+        {
+            "gradients": helpers.gradients(builder, "d_out"),
+            "d_bias": builder.tensor("d_bias"),  # [part and head, query, key]
+            "parts": parts,
+            "stats_block": stats_block,
+        },
         tiles=tiles * parts,
         shared_bytes=_shared_bytes(job, tiling),
-        tensors=(*passes.GRADIENT_TENSORS, "d_bias"),
-        scalars=(parts, stats_block),
     )
 
 
@@ -60,17 +66,17 @@ def _kernel_shape(job: Job) -> tuple[int, ...]:
     return (*batch[:full], *shape[full:])
 
 
-def _blocks_in(shape: tuple[int, ...], tiling: Tiling) -> int:
+def _blocks_in(shape: tuple[int, ...], tiling: WarpTiling) -> int:
     *outer, queries, keys = shape
     return math.prod(outer) * ceil_div(queries, tiling.block_q) * ceil_div(keys, tiling.block_kv)
 
 
-def _tiling(job: Job) -> Tiling:
+def _tiling(job: Job) -> WarpTiling:
     """The largest tile that fits, since all four operands come from L2 for every term."""
     sizes = job.sizes
     tilings = [
-        Tiling("sm80", block_q, block_kv, stages, options=(("kThreads", 256),))
-        for block_q, block_kv, stages in itertools.product(blocks.SIZES, blocks.SIZES, (2, 1))
+        WarpTiling(block_q=block_q, block_kv=block_kv, stages=stages, threads=256)
+        for block_q, block_kv, stages in itertools.product(ctas.SIZES, ctas.SIZES, (2, 1))
         if block_q < 2 * max(sizes.queries, 64) and block_kv < 2 * max(sizes.keys, 64)
     ]
     return max(
@@ -84,14 +90,14 @@ def _tiling(job: Job) -> Tiling:
     )
 
 
-def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    loop = tiling.stages * blocks.side_bytes(job, tiling) + blocks.bias_bytes(job, tiling)
+def _shared_bytes(job: Job, tiling: WarpTiling) -> int:
+    loop = tiling.stages * ctas.side_bytes(job, tiling) + ctas.bias_bytes(job, tiling)
     sums = 4 * tiling.block_q * (tiling.block_kv + 4)
-    return max(loop + _TERM_LIST_BYTES, sums) + blocks.RECORD_BYTES
+    return max(loop + _TERM_LIST_BYTES, sums) + ctas.RECORD_BYTES
 
 
 def _parts(tiles: int, terms: int, multiprocessors: int) -> int:
-    """Among how many blocks a tile's terms are shared: what gives the shortest run, in terms."""
+    """Among how many CTAs a tile's terms are shared: what gives the shortest run, in terms."""
     most = min(terms, ceil_div(2 * multiprocessors, tiles))
     overhead = 2  # reading the bias and writing the sums take about as long as this many terms
     return min(

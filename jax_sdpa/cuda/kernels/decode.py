@@ -1,4 +1,4 @@
-"""Plans and launches of the split-KV forward kernel, which runs on every supported card."""
+"""Plans and launches of the split-KV (Flash-Decoding) kernel, which runs on every card."""
 
 import dataclasses
 import math
@@ -6,25 +6,39 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_sdpa.cuda.kernels import passes
-from jax_sdpa.cuda.kernels.builder import Builder, divisors
+from jax_sdpa.cuda.kernels import helpers
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.params import Struct, divisor
 from jax_sdpa.cuda.kernels.tiling import BadConfig, Job, Tiling, ceil_div, round_up
 
-STEP = 16  # kStep of decode/schedule.h
+STEP = 16  # cuts fall on multiples of this many keys, which must divide the page size
 FEW_QUERIES = 16
 
 _BLOCK_QS = (16, 32, 64, 128)
 _WARP_SLICE_BYTES = 8192  # of keys and values, for each warp and stage
-_RESERVED_SHARED = 1024  # what the driver takes for each block
-# As in decode/combine.h.
-_FLAG_BYTES = 128
-_DESTINATION_BYTES = 32
+_RESERVED_SHARED = 1024  # what the driver takes for each CTA
+_FLAG_BYTES = 128  # before each partial result in scratch
+_TARGET_BYTES = 32  # of a RowTarget (common/epilogue.h); the kernel asserts it
 
-_POOL_SIZE = 256  # every block reads the lengths of its whole pool
-_TASK_BYTES = 48 << 10  # what a block could read in the time that a task's two ends take
+_POOL_SIZE = 256  # every CTA reads the lengths of its whole pool
+_TASK_BYTES = 48 << 10  # what a CTA could read in the time that a task's two ends take
 _SHORT_TASK_BYTES = 600 << 10
 _LEAST_KEYS = 64  # a split with fewer costs more than it saves
-_MAX_BLOCKS = 1 << 24
+_MAX_CTAS = 1 << 24
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitTiling(Tiling):
+    """A CTA's warps split its keys again: each takes `warp_keys` of every block."""
+
+    kernel = "decode"
+    warp_keys: int
+    resident_ctas: int  # on a multiprocessor
+    stream_k: bool = False  # whether the device shares out the keys; `splits` is then the most
+
+    @property
+    def warp_splits(self) -> int:
+        return self.block_kv // self.warp_keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +62,8 @@ class _Tiles:
         return ceil_div(self.job.sizes.group, self.pack)
 
     @property
-    def team_size(self) -> int:
+    def head_packs(self) -> int:
+        """How many CTAs run each split."""
         return self.job.sizes.key_heads * self.packs
 
     @property
@@ -60,8 +75,8 @@ class _Tiles:
         """The most that a task has. A window may start inside one."""
         return ceil_div(reach(self.job, self.queries), STEP) + 1
 
-    def largest_pool(self, teams: int) -> int:
-        return min(_POOL_SIZE, (2**31 - 1) // (teams * (self.steps + _task_cost(self.job))))
+    def largest_pool(self, pool_splits: int) -> int:
+        return min(_POOL_SIZE, (2**31 - 1) // (pool_splits * (self.steps + _task_cost(self.job))))
 
 
 def reach(job: Job, queries: int) -> int:
@@ -75,7 +90,7 @@ def forward_tilings(job: Job) -> list[Tiling]:
     tilings = (
         tiling
         for block_q, pack in _row_choices(job)
-        for shape in _block_shapes(job, block_q, pack)
+        for shape in _cta_shapes(job, block_q, pack)
         for tiling in _with_splits(job, shape)
     )
     return list(dict.fromkeys(tilings))
@@ -91,69 +106,76 @@ def _row_choices(job: Job) -> Iterator[tuple[int, int]]:
             yield block_q, ceil_div(heads, ceil_div(heads, block_q))
 
 
-def _block_shapes(job: Job, block_q: int, pack: int) -> Iterator[Tiling]:
-    """Two blocks on a multiprocessor hide each other's ends. One block means half the splits."""
+def _cta_shapes(job: Job, block_q: int, pack: int) -> Iterator[SplitTiling]:
+    """Two CTAs on a multiprocessor hide each other's ends. One CTA means half the splits."""
     tiles = _Tiles(job, block_q, pack)
-    crowded = tiles.tasks * tiles.team_size > job.multiprocessors
+    crowded = tiles.tasks * tiles.head_packs > job.multiprocessors
     strips = block_q // 16
     wanted = _WARP_SLICE_BYTES * strips // _key_bytes(job)
     slices = [x for x in (64, 32, 16) if x <= max(wanted, STEP)]
     for resident in (2, 1) if crowded else (1, 2):
         # More warps keep no more bytes in flight, and have more to merge at the end.
         most = 4 // resident if strips == 1 else 8 // resident // strips
-        options = [(crews, x) for crews in (8, 4, 2, 1) if crews <= most for x in slices]
-        fitting = (_shape(job, tiles, crews, x, resident) for crews, x in options)
+        options = [
+            (warp_splits, x) for warp_splits in (8, 4, 2, 1) if warp_splits <= most for x in slices
+        ]
+        fitting = (_shape(job, tiles, warp_splits, x, resident) for warp_splits, x in options)
         if shape := next(filter(None, fitting), None):
             yield shape
     asked = job.problem.config.block_kv or 0
-    for crews in (4, 2, 1):
-        if crews * strips <= 8 and asked / crews in (16, 32, 64):
-            yield from filter(None, [_shape(job, tiles, crews, asked // crews, 1)])
+    for warp_splits in (4, 2, 1):
+        if warp_splits * strips <= 8 and asked / warp_splits in (16, 32, 64):
+            yield from filter(None, [_shape(job, tiles, warp_splits, asked // warp_splits, 1)])
 
 
-def _shape(job: Job, tiles: _Tiles, crews: int, keys: int, resident: int) -> Tiling | None:
-    """The unsplit tiling with the deepest ring that fits, if one does."""
+def _shape(
+    job: Job, tiles: _Tiles, warp_splits: int, keys: int, resident: int
+) -> SplitTiling | None:
+    """The unsplit tiling with the deepest pipeline that fits, if one does."""
     budget = (job.target.shared_bytes + _RESERVED_SHARED) // resident - _RESERVED_SHARED
-    options = (("kSlice", keys), ("kResidentBlocks", resident), ("kBalanced", False))
     for stages in (3, 2):
-        tiling = Tiling("decode", tiles.block_q, crews * keys, stages, tiles.pack, 1, options)
+        tiling = SplitTiling(
+            block_q=tiles.block_q,
+            block_kv=warp_splits * keys,
+            stages=stages,
+            pack=tiles.pack,
+            warp_keys=keys,
+            resident_ctas=resident,
+        )
         if _shared_bytes(job, tiling) <= budget:
             return tiling
     return None
 
 
-def _with_splits(job: Job, shape: Tiling) -> Iterator[Tiling]:
-    """The ways to share out the keys. A balanced tiling's `splits` is the most that a tile gets."""
+def _with_splits(job: Job, shape: SplitTiling) -> Iterator[SplitTiling]:
+    """The ways to share out the keys."""
     tiles = _Tiles(job, shape.block_q, shape.pack)
-    options = dict(shape.options)
     if (asked := job.problem.config.num_splits) is not None:
         yield dataclasses.replace(shape, splits=asked)
         return
-    slots = job.multiprocessors * options["kResidentBlocks"]
-    teams = max(slots // tiles.team_size, 1)
+    slots = job.multiprocessors * shape.resident_ctas
+    pool_splits = max(slots // tiles.head_packs, 1)
     useful = max(reach(job, tiles.queries) // max(_LEAST_KEYS, shape.block_kv), 1)
-    splits = max(min(teams // tiles.tasks, useful), 1)
+    splits = max(min(pool_splits // tiles.tasks, useful), 1)
     fixed = dataclasses.replace(shape, splits=splits)
-    if tiles.tasks == 1 or useful == 1 or not tiles.largest_pool(teams):
+    if tiles.tasks == 1 or useful == 1 or not tiles.largest_pool(pool_splits):
         yield fixed
         return
-    # Equal tasks then have teams of their own, and no team starts twice.
-    fills = 0.75 * teams <= splits * tiles.tasks <= teams
-    balanced = dataclasses.replace(
-        shape,
-        splits=splits * tiles.tasks if fills else teams,
-        options=tuple({**options, "kBalanced": True}.items()),
+    # Equal tasks then have splits of their own, and no CTA starts twice.
+    fills = 0.75 * pool_splits <= splits * tiles.tasks <= pool_splits
+    stream_k = dataclasses.replace(
+        shape, splits=splits * tiles.tasks if fills else pool_splits, stream_k=True
     )
     is_even = not _is_ragged(job, tiles)
     # Over several waves of short tasks, the card's own scheduler evens out the finish better.
     is_short = tiles.steps * STEP * _key_bytes(job) <= _SHORT_TASK_BYTES
-    if tiles.tasks > teams:
-        prefer_fixed = (is_short and tiles.tasks >= 2 * teams) or (
-            is_even and tiles.tasks >= 8 * teams
+    if tiles.tasks > pool_splits:
+        prefer_fixed = (is_short and tiles.tasks >= 2 * pool_splits) or (
+            is_even and tiles.tasks >= 8 * pool_splits
         )
     else:
         prefer_fixed = is_even and (fills or splits == useful)
-    yield from (fixed, balanced) if prefer_fixed else (balanced, fixed)
+    yield from (fixed, stream_k) if prefer_fixed else (stream_k, fixed)
 
 
 def _is_ragged(job: Job, tiles: _Tiles) -> bool:
@@ -165,9 +187,9 @@ def _is_ragged(job: Job, tiles: _Tiles) -> bool:
     return any(x is not None and x.size > 1 for x in per_entry) or (banded and tiles.per_entry > 1)
 
 
-def is_balanced(tiling: Tiling) -> bool:
+def is_stream_k(tiling: Tiling) -> bool:
     """Whether the device decides how many splits each tile gets."""
-    return bool(dict(tiling.options).get("kBalanced"))
+    return isinstance(tiling, SplitTiling) and tiling.stream_k
 
 
 def _key_bytes(job: Job) -> int:
@@ -183,16 +205,12 @@ def _partial_row_bytes(job: Job) -> int:
     return 4 * (job.sizes.value_dim + 8)
 
 
-def _crews(tiling: Tiling) -> int:
-    return tiling.block_kv // dict(tiling.options)["kSlice"]
-
-
-def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    """The size of the tiles, or of the crews' partial results and one more if that is larger."""
+def _shared_bytes(job: Job, tiling: SplitTiling) -> int:
+    """The size of the tiles, or of the warps' partial results and one more if that is larger."""
     queries = tiling.block_q * round_up(job.sizes.head_dim, 16) * job.dtype.itemsize
-    rings = tiling.stages * tiling.block_kv * _key_bytes(job)
-    partials = (_crews(tiling) + 1) * tiling.block_q * _partial_row_bytes(job)
-    return tiling.block_q * _DESTINATION_BYTES + round_up(max(queries + rings, partials), 128)
+    pipelines = tiling.stages * tiling.block_kv * _key_bytes(job)
+    partials = (tiling.warp_splits + 1) * tiling.block_q * _partial_row_bytes(job)
+    return tiling.block_q * _TARGET_BYTES + round_up(max(queries + pipelines, partials), 128)
 
 
 def _fan_in(parts: int, most: int) -> int:
@@ -209,57 +227,75 @@ def _row_lanes(job: Job, threads: int, rows: int) -> int:
     return next(fits, 8)
 
 
-def add_forward(builder: Builder, tiling: Tiling) -> None:
+def add_forward(builder: Builder, tiling: SplitTiling) -> None:
     job = builder.job
     tiles = _Tiles(job, tiling.block_q, tiling.pack)
-    if is_balanced(tiling):
-        teams = tiling.splits
-        pool_size = ceil_div(tiles.tasks, ceil_div(tiles.tasks, tiles.largest_pool(teams)))
+    if tiling.stream_k:
+        pool_splits = tiling.splits
+        pool_size = ceil_div(tiles.tasks, ceil_div(tiles.tasks, tiles.largest_pool(pool_splits)))
     else:
-        teams, pool_size = min(tiling.splits, tiles.steps), 1  # further splits would be empty
-    blocks = ceil_div(tiles.tasks, pool_size) * teams * tiles.team_size
-    if teams > 1 and blocks > _MAX_BLOCKS:
+        pool_splits, pool_size = min(tiling.splits, tiles.steps), 1  # further splits would be empty
+    ctas = ceil_div(tiles.tasks, pool_size) * pool_splits * tiles.head_packs
+    if pool_splits > 1 and ctas > _MAX_CTAS:
         raise BadConfig(
-            f"Config.num_splits={tiling.splits} cannot be honoured: it makes {blocks} parts of "
-            f"this call, and the kernel takes {_MAX_BLOCKS}"
+            f"Config.num_splits={tiling.splits} cannot be honoured: it makes {ctas} parts of "
+            f"this call, and the kernel takes {_MAX_CTAS}"
         )
 
-    crews, shared_bytes = _crews(tiling), _shared_bytes(job, tiling)
-    threads = crews * 2 * tiling.block_q
+    warp_splits, shared_bytes = tiling.warp_splits, _shared_bytes(job, tiling)
+    threads = warp_splits * 2 * tiling.block_q
     partial_bytes = tiles.queries * tiles.pack * _partial_row_bytes(job)
-    room = (shared_bytes - tiling.block_q * _DESTINATION_BYTES) // partial_bytes - crews
-    if teams > 1:
+    room = (shared_bytes - tiling.block_q * _TARGET_BYTES) // partial_bytes - warp_splits
+    if pool_splits > 1:
         record = _FLAG_BYTES + round_up(partial_bytes, _FLAG_BYTES)
-        builder.scratch("partials", (blocks, record), np.uint8, "rc")
+        builder.scratch("partials", (ctas, record), np.uint8, "rc")
 
-    # A block waits for blocks before it, which may not have started unless all fit at once.
-    is_resident = blocks <= job.multiprocessors * dict(tiling.options)["kResidentBlocks"]
-    draws_tickets = teams > 1 and not is_resident
+    # A CTA waits for CTAs before it, which may not have started unless all fit at once.
+    draws_tickets = pool_splits > 1 and ctas > job.multiprocessors * tiling.resident_ctas
     if draws_tickets:
         builder.tile_queue()
 
-    passes.add_summaries(builder)
+    schedule = {
+        "pack": divisor(tiles.pack),  # query heads in a tile
+        "packs": divisor(tiles.packs),  # for each key head
+        "head_packs": divisor(tiles.head_packs),
+        "pool_splits": divisor(pool_splits),  # for each pool
+        "query_tiles": divisor(tiles.per_entry),  # for each batch entry
+        "tile_queries": np.uint32(tiles.queries),
+        "tasks": np.uint32(tiles.tasks),
+        "pool_size": np.uint32(pool_size),
+        "task_cost": np.uint32(_task_cost(job)),  # in steps: what a task's two ends cost
+    }
+    # The CTAs of neighbouring splits lie `stride` apart.
+    tree = {
+        "stride": np.uint32(tiles.head_packs),
+        "fan_in": divisor(_fan_in(pool_splits, min(room + 1, threads))),
+    }
+    helpers.add_summaries(builder)
     builder.launch(
         "decode",
         "decode/forward.cu",
         {
             "kBlockQ": tiling.block_q,
             "kStages": tiling.stages,
-            "kSharedBytes": shared_bytes,
+            "kWarpKeys": tiling.warp_keys,
+            "kResidentCtas": tiling.resident_ctas,
+            "kStreamK": tiling.stream_k,
             "kDrawsTickets": draws_tickets,
             "kRowLanes": _row_lanes(job, threads, tiles.queries * tiles.pack),
-            **dict(tiling.options),
+            "kStep": STEP,
+            "kFlagBytes": _FLAG_BYTES,
+            "kTargetBytes": _TARGET_BYTES,
+        },
+        {
+            "partials": builder.tensor("partials"),
+            "tile_queue": builder.tensor("tile_queue"),
+            "schedule": Struct("SplitSchedule", schedule),
+            "tree": Struct("Tree", tree),
         },
         threads=threads,
         shared_bytes=shared_bytes,
-        # The kernel needs exactly these blocks, whichever card it finds itself on.
-        blocks_per_multiprocessor=blocks,
-        max_blocks=blocks,
-        tensors=("partials", "tile_queue"),
-        scalars=(
-            *divisors(tiles.pack, tiles.packs, tiles.team_size, teams, tiles.per_entry),
-            *(tiles.queries, job.sizes.group, tiles.tasks, pool_size, _task_cost(job)),
-            *divisors(job.operands.key.shape[-3]),
-            *(tiles.team_size, *divisors(_fan_in(teams, min(room + 1, threads)))),
-        ),
+        # The kernel needs exactly these CTAs, whichever card it finds itself on.
+        ctas_per_multiprocessor=ctas,
+        max_ctas=ctas,
     )

@@ -1,16 +1,18 @@
 """Chooses how a call runs. Everything here is a pure function of shapes, options and the card."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.problem import Operands, Problem
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.kernels import decode, sm80, sm90
-from jax_sdpa.cuda.kernels.builder import ELEMENT_TYPES, Builder, residual_letters
+from jax_sdpa.cuda.kernels.builder import Builder, letters_of
+from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
 from jax_sdpa.cuda.kernels.tiling import (
     MAX_PITCH,
     BadConfig,
@@ -38,12 +40,18 @@ _RIVALS = 2
 class Family(Protocol):
     """A module of kernels. Its lists of tilings all fit the card, and start with the default."""
 
-    def forward_tilings(self, job: Job) -> list[Tiling]: ...
-    def backward_tilings(self, job: Job) -> list[Tiling]: ...
-    def add_forward(self, builder: Builder, tiling: Tiling) -> None: ...
-    def add_backward(self, builder: Builder, tiling: Tiling) -> None: ...
+    READS_PAGES: bool
+
+    def obstacle(self, job: Job) -> str | None:
+        """Why it cannot run the job, if it cannot."""
+
+    def forward_tilings(self, job: Job) -> Sequence[Tiling]: ...
+    def backward_tilings(self, job: Job) -> Sequence[Tiling]: ...
+    def add_forward(self, builder: Builder, tiling: Any) -> None: ...
+    def add_backward(self, builder: Builder, tiling: Any) -> None: ...
 
 
+# The fastest first.
 FAMILIES: dict[str, Family] = {"sm90": sm90, "sm80": sm80}
 
 
@@ -78,7 +86,7 @@ def candidates(problem: Problem, operands: Operands, target: Target) -> list[Pla
     ]
 
 
-def add_forward(builder: Builder, tiling: Tiling) -> None:
+def add_forward(builder: Builder, tiling: Any) -> None:
     """Adds the launches of a forward tiling."""
     module = decode if tiling.kernel == "decode" else FAMILIES[tiling.kernel]
     module.add_forward(builder, tiling)
@@ -118,37 +126,31 @@ def _check_supported(job: Job) -> None:
         raise Unsupported(f"the kernels take up to 2^31 tiles, and query's shape makes {tiles}")
     if sizes.heads * dim * job.dtype.itemsize >= MAX_PITCH:
         raise Unsupported(f"the {sizes.heads} heads of one token take {MAX_PITCH} bytes or more")
-    if any(0 in x.shape for x in job.operands if x is not None):
+    if any(0 in x.shape for x in jax.tree.leaves(job.operands)):
         raise Unsupported("an axis is empty")
     if job.operands.page_table is not None and (size := job.operands.key.shape[-3]) % decode.STEP:
         raise Unsupported(f"the kernels take page sizes that {decode.STEP} divides, not {size}")
-    residual_letters(job)
+    letters_of(job, "residual")
 
 
 def _family(job: Job) -> tuple[str, str]:
     """The kernel family, and why."""
-    asked = job.problem.config.kernel
-    major, minor = job.target.capability
-    if job.target.capability != (9, 0):
-        obstacle = f"{job.target.name} has compute capability {major}.{minor}, not 9.0"
-    elif job.dtype == jnp.float32:
-        obstacle = "float32 runs through TF32 on the sm80 kernels"
-    else:
-        obstacle = None
-    if asked == "sm90" and obstacle:
-        raise BadConfig(f'Config(kernel="sm90") cannot be honoured: {obstacle}')
-    name = asked or ("sm80" if obstacle else "sm90")
-    if asked:
-        return name, "Config.kernel asks for it"
-    return name, obstacle or f"{job.dtype.name} on a Hopper card"
+    obstacles = {name: family.obstacle(job) for name, family in FAMILIES.items()}
+    if asked := job.problem.config.kernel:
+        if obstacles[asked]:
+            raise BadConfig(f'Config(kernel="{asked}") cannot be honoured: {obstacles[asked]}')
+        return asked, "Config.kernel asks for it"
+    name = next(name for name, obstacle in obstacles.items() if not obstacle)
+    return name, next(filter(None, obstacles.values()), f"{job.dtype.name} on a Hopper card")
 
 
 def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], str]:
     """The family's and the split kernel's tilings, the default first, and why it is."""
     sizes, splits = job.sizes, job.problem.config.num_splits
-    if job.operands.page_table is not None:
-        name, reason = "sm80", "on every card, the sm80 kernel reads pages for many queries"
-    whole = FAMILIES[name].forward_tilings(job)
+    if job.operands.page_table is not None and not FAMILIES[name].READS_PAGES:
+        reason = f"the {name} kernels do not read pages"
+        name = next(name for name, family in FAMILIES.items() if family.READS_PAGES)
+    whole = list(FAMILIES[name].forward_tilings(job))
     if not whole:
         return decode.forward_tilings(job), f"no {name} tile fits the card's shared memory"
     if sizes.queries <= decode.FEW_QUERIES:
@@ -192,5 +194,5 @@ def config_of(forward: Tiling, job: Job) -> Config:
         block_q=forward.block_q,
         block_kv=forward.block_kv,
         pack_gqa=None if job.sizes.group == 1 else forward.pack > 1,
-        num_splits=None if decode.is_balanced(forward) else forward.splits,
+        num_splits=None if decode.is_stream_k(forward) else forward.splits,
     )

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import math
+from typing import ClassVar
 
 import numpy as np
 
-from jax_sdpa.core.problem import Operands, Problem, Sizes
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime.program import Target
 
 MAX_PITCH = 1 << 24  # bytes from one row of a tile to the next, so that its offsets fit 32 bits
@@ -52,8 +54,8 @@ class Job:
         """How many the call may fill."""
         return max(self.target.multiprocessors - self.problem.spare_multiprocessors, 1)
 
-    def persistent_blocks(self, tiles: int) -> int:
-        """The most blocks of a kernel that has one on each multiprocessor, on whichever card."""
+    def persistent_ctas(self, tiles: int) -> int:
+        """The most CTAs of a kernel that has one on each multiprocessor, on whichever card."""
         return min(tiles, self.multiprocessors) if self.problem.spare_multiprocessors else tiles
 
     @property
@@ -74,9 +76,12 @@ class Job:
         return None if left is None or right is None else max(left + right + 1, 0)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """How one pass is cut up.
+    """How one pass is cut up. Each kernel's planner adds the choices that it alone has.
+
+    The autotune cache stores these fields by name, so renaming one needs a migration there. What
+    follows from them and from the call is worked out at launch, and is not a field.
 
     Attributes:
       kernel: The module that runs it: "sm90", "sm80" or "decode".
@@ -86,16 +91,14 @@ class Tiling:
       pack: How many query heads share a tile.
       splits: Into how many parts a tile's work is cut: keys in the forward pass, the query heads
         of a group in the backward pass.
-      options: Further constants of the kernel.
     """
 
-    kernel: str
+    kernel: ClassVar[str]
     block_q: int
     block_kv: int
-    stages: int
+    stages: int = 1
     pack: int = 1
     splits: int = 1
-    options: tuple[tuple[str, bool | int], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

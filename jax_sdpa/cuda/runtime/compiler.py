@@ -40,7 +40,7 @@ def prelude(kernel: Kernel) -> str:
     """The lines that make the kernel's source this variant."""
     lines = ['#include "ptx/types.h"', f"#define KERNEL_NAME {kernel.name}"]
     lines += [_declaration(name, value) for name, value in kernel.constants]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, kernel.generated])
 
 
 def _declaration(name: str, value: bool | int | str) -> str:

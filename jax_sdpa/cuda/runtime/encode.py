@@ -78,8 +78,8 @@ def _launch(program: Program, launch: Launch) -> bytes:
             kernels(program).index(launch.kernel),
             launch.threads,
             launch.shared_bytes,
-            launch.blocks_per_multiprocessor,
-            _NONE if launch.max_blocks is None else min(launch.max_blocks, 2**31 - 1),
+            launch.ctas_per_multiprocessor,
+            _NONE if launch.max_ctas is None else min(launch.max_ctas, 2**31 - 1),
         )
         + _list(_map(program, tensor_map) for tensor_map in launch.maps)
         + _list(_words(_index(program, name)) for name in launch.tensors)

@@ -12,7 +12,7 @@ class Target:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    shared_bytes: int  # the most that one block may use
+    shared_bytes: int  # the most that one CTA may use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +21,13 @@ class Kernel:
 
     The source is compiled after a prelude that includes ptx/types.h, defines `KERNEL_NAME` and
     declares the constants in the global namespace: a bool or an int as `constexpr`, a str as a
-    `using` alias of the type it names.
+    `using` alias of the type it names. `generated` follows them.
     """
 
     name: str  # a C identifier; profiles show it
     source: str  # relative to csrc/kernels
     constants: tuple[tuple[str, bool | int | str], ...]
+    generated: str = ""  # C++, such as the declaration of its Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,18 +70,18 @@ class TensorMap:
 class Launch:
     """One kernel launch. Its one argument is maps, then tensors, then scalars, end to end.
 
-    The grid is one-dimensional: `blocks_per_multiprocessor` for each of the card's, up to
-    `max_blocks`.
+    The grid is one-dimensional: `ctas_per_multiprocessor` for each of the card's, up to
+    `max_ctas`.
     """
 
     kernel: Kernel
     threads: int
     shared_bytes: int
-    blocks_per_multiprocessor: int
+    ctas_per_multiprocessor: int
     maps: tuple[TensorMap | None, ...]  # None leaves a record of zeros
     tensors: tuple[str | None, ...]
     scalars: bytes
-    max_blocks: int | None = None
+    max_ctas: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

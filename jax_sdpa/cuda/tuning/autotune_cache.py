@@ -1,6 +1,7 @@
-"""The table of tilings that `autotune` found fastest, by card and class of problem.
+"""The autotune cache: the tilings that `autotune` found fastest, by card and class of call.
 
-It is one JSON file in the cache folder: {"version": 1, "winners": {class: {pass: tiling}}}.
+It is one JSON file in the cache folder: {"version": 2, "winners": {class: {pass: tiling}}}. A
+tiling is its kernel and its dataclass's fields.
 """
 
 import contextlib
@@ -17,10 +18,12 @@ from typing import Any
 
 import jax
 
+from jax_sdpa.core.config import Config
+from jax_sdpa.core.operands import present
 from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling
 from jax_sdpa.cuda.runtime import cache
 
-VERSION = 1
+VERSION = 2
 
 _Table = dict[str, dict[str, Any]]
 
@@ -97,7 +100,7 @@ def class_of(job: Job) -> str:
 def _fields(job: Job) -> dict[str, str]:
     problem, sizes, target = job.problem, job.sizes, job.target
     bounds = (problem.window_left, problem.window_right)
-    features = [name for name, x in job.operands._asdict().items() if x is not None]
+    features = [name for name, _ in present(job.operands)]
     features = [name for name in features[3:] if name != "residual_out"]
     features += [name for name in ("soft_cap", "dropout_rate") if getattr(problem, name)]
     fields = {
@@ -110,7 +113,8 @@ def _fields(job: Job) -> dict[str, str]:
         "dims": f"{sizes.head_dim}/{sizes.value_dim}",
         "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
         "features": "+".join(features),
-        **dataclasses.asdict(problem.config),
+        # Only what differs from the default, so that a new field renames no class.
+        **{name: x for name, x in vars(problem.config).items() if x != getattr(Config(), name)},
     }
     return {name: str(x) for name, x in fields.items() if x not in (None, "")}
 
@@ -120,7 +124,7 @@ def _bucket(count: int) -> int:
 
 
 def _record(tiling: Tiling) -> dict[str, Any]:
-    return dataclasses.asdict(tiling) | {"options": dict(tiling.options)}
+    return {"kernel": tiling.kernel, **dataclasses.asdict(tiling)}
 
 
 def _table() -> _Table:
@@ -144,10 +148,36 @@ def _read() -> _Table:
     version = content.get("version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise _Unusable(f"it has version {version}, and this release reads up to {VERSION}")
-    table = content.get("winners") if version == VERSION else None
+    table = content.get("winners") if version in (1, VERSION) else None
     if not isinstance(table, dict) or not all(isinstance(x, dict) for x in table.values()):
         raise _Unusable("it is not a table of winners")
-    return table
+    return table if version == VERSION else _from_version_1(table)
+
+
+def _from_version_1(table: _Table) -> _Table:
+    """Its tilings had the kernels' C++ constants as `options`, and its classes every flag."""
+    choices = {
+        "kThreads": "threads",
+        "kQueryStages": "query_stages",
+        "kKeyStages": "key_stages",
+        "kWithQueries": "fused_dq",
+        "kSlice": "warp_keys",
+        "kResidentBlocks": "resident_ctas",
+        "kBalanced": "stream_k",
+    }
+
+    def migrate(record: Any) -> Any:
+        if not isinstance(record, dict) or not isinstance(record.get("options"), dict):
+            return record
+        fields = {name: x for name, x in record.items() if name != "options"}
+        return fields | {
+            choices[name]: x for name, x in record["options"].items() if name in choices
+        }
+
+    return {
+        name.removesuffix(", deterministic=False"): {key: migrate(x) for key, x in entry.items()}
+        for name, entry in table.items()
+    }
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ import numpy as np
 from jax_sdpa import xla
 from jax_sdpa.api.arguments import Arguments, abstract_operands
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.problem import Problem, Results
+from jax_sdpa.core.operands import Results
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda import backend
 from jax_sdpa.cuda.kernels import decode, plan
 from jax_sdpa.cuda.kernels.tiling import Tiling
@@ -57,7 +58,7 @@ def tune(problem: Problem, arguments: Arguments, target: Target) -> Config:
     best = {"forward": _fastest("forward", timed, forwards, cases, results)}
     if len(backwards) > 1:
         d_out = samples.normal(results[0].out, seed=100)
-        cases = [(*case, x, d_out, None) for case, x in zip(cases, results, strict=True)]
+        cases = [(*case, x, Results(d_out)) for case, x in zip(cases, results, strict=True)]
         gradients = _references("backward", timed, cases)
         best["backward"] = _fastest("backward", timed, backwards, cases, gradients)
 

@@ -1,4 +1,4 @@
-"""The query gradient is found together with the others or apart, whichever the plan prefers.
+"""dQ is fused with the other gradients or split from them, whichever the plan prefers.
 
 The common suite gets each form only on the shapes that choose it. Here every call runs both.
 """
@@ -51,13 +51,13 @@ CALLS = {
 
 @pytest.mark.memcheck
 @pytest.mark.backends("sm90", "emulated-sm90")
-@pytest.mark.parametrize("together", [True, False], ids=["together", "apart"])
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "split"])
 @pytest.mark.parametrize("name", CALLS)
-def test_each_form_is_right(backend, name, together, monkeypatch):
+def test_each_form_is_right(backend, name, fused, monkeypatch):
     all_tilings, offered = sm90.backward_tilings, []
 
     def tilings(job):
-        offered[:] = [x for x in all_tilings(job) if dict(x.options)["kWithQueries"] == together]
+        offered[:] = [x for x in all_tilings(job) if x.fused_dq == fused]
         return offered
 
     monkeypatch.setattr(sm90, "backward_tilings", tilings)
@@ -73,14 +73,14 @@ def test_each_form_is_right(backend, name, together, monkeypatch):
     [
         (dense(128, is_causal=True), ["prepare", "backward", "finish"]),
         (dense(64, B=1, T=256), ["prepare", "backward", "finish"]),
-        (dense(64, B=64, T=256), ["prepare", "backward_queries", "backward_keys_values"]),
-        (dense(local_window_size=64), ["prepare", "backward_queries", "backward_keys_values"]),
+        (dense(64, B=64, T=256), ["prepare", "backward_dq", "backward_dk_dv"]),
+        (dense(local_window_size=64), ["prepare", "backward_dq", "backward_dk_dv"]),
         (
             dense(128, config=Config(deterministic=True)),
-            ["prepare", "backward_queries", "backward_keys_values"],
+            ["prepare", "backward_dq", "backward_dk_dv"],
         ),
-        (dense(192, 128), ["prepare", "backward_queries", "backward_keys_values"]),
-        (dense(256), ["prepare", "backward_queries", "backward_values", "backward_keys"]),
+        (dense(192, 128), ["prepare", "backward_dq", "backward_dk_dv"]),
+        (dense(256), ["prepare", "backward_dq", "backward_dv", "backward_dk"]),
     ],
     ids=["long", "small", "short", "window", "deterministic", "wide", "widest"],
 )

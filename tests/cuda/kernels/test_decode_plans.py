@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import re
 
 import jax
 import numpy as np
@@ -49,7 +50,7 @@ def test_few_queries_and_few_tiles_go_to_the_split_kernel(card, call, splits):
 @pytest.mark.parametrize("K", [1, 8])
 def test_the_default_keeps_the_card_busy(card, B, K):
     job = job_of(card, **shapes(1, 65536, B=B, N=8 * K, K=K, H=128))
-    assert main_launch(job, plans_of(job)[0].forward).max_blocks >= 0.75 * card.multiprocessors
+    assert main_launch(job, plans_of(job)[0].forward).max_ctas >= 0.75 * card.multiprocessors
 
 
 @on_each_card
@@ -73,7 +74,7 @@ def test_every_candidate_fits_and_its_config_finds_it_again(card, dtype, H, T, N
 def test_any_number_of_splits_is_honoured(kernel, T, num_splits):
     job = job_of(**shapes(T, 300), config=Config(kernel=kernel, num_splits=num_splits))
     assert {x.forward.splits for x in plans_of(job)} == {num_splits}
-    assert not any(decode.is_balanced(x.forward) for x in plans_of(job))
+    assert not any(decode.is_stream_k(x.forward) for x in plans_of(job))
 
 
 def test_where_no_backward_tile_fits_the_forward_pass_still_has_a_plan():
@@ -96,29 +97,30 @@ def test_more_parts_than_a_launch_takes_are_refused():
 
 
 def shares(lengths, capacity, **options):
-    """The keys and the pieces of each block of an H100, by the kernel's own schedule."""
+    """The keys and the items of each CTA of an H100, by the kernel's own schedule."""
     call = shapes(1, capacity, B=len(lengths), **LLAMA)
     job = job_of(**call, key_value_seq_lengths=stand_in(len(lengths)), **options)
     launch = main_launch(job, plans_of(job)[0].forward)
-    # The schedule reads no keys, only their number: one column of each array will do.
     buffers = {
         "key_lengths": Buffer((len(lengths),), np.int32, "0", is_input=True),
-        "key": Buffer((capacity,), np.uint8, "r", is_output=True),
-        "out": Buffer((len(lengths),), np.uint8, "0", is_output=True),
-        "partials": Buffer((launch.max_blocks, 2), np.int32, "rc", is_output=True),
+        "partials": Buffer((launch.max_ctas, 2), np.int32, "rc", is_output=True),
     }
     source = str(pathlib.Path(__file__).with_name("shares.cu"))
+    # An unsplit launch has no partial results, whose place the records take.
+    names = re.findall(r"Tensor (\w+)", launch.kernel.generated.partition("struct Params")[2])
+    tensors = list(launch.tensors)
+    tensors[names.index("partials")] = "partials"
     launch = dataclasses.replace(
         launch,
         kernel=dataclasses.replace(launch.kernel, source=source),
         threads=32,
         shared_bytes=0,
-        tensors=("partials", *(x if x in buffers else None for x in launch.tensors[1:])),
+        tensors=tuple(x if x in buffers else None for x in tensors),
     )
     recorded = emulator.run(Program(buffers, (launch,)), {"key_lengths": np.int32(lengths)})
-    keys, pieces = recorded["partials"].T
+    keys, items = recorded["partials"].T
     assert keys.sum() == LLAMA["K"] * sum(lengths)
-    return keys, pieces
+    return keys, items
 
 
 @pytest.mark.emulator
@@ -137,9 +139,9 @@ def test_a_ragged_batch_is_shared_evenly(lengths):
 
 @pytest.mark.emulator
 def test_a_mostly_empty_cache_is_cut_by_its_contents():
-    keys, pieces = shares([1000] * 8, 32768)
+    keys, items = shares([1000] * 8, 32768)
     np.testing.assert_array_equal(keys, shares([1000] * 8, 2048)[0])
-    assert len(keys) >= 128 and keys.max() < 600 and set(pieces) == {1}
+    assert len(keys) >= 128 and keys.max() < 600 and set(items) == {1}
 
 
 @pytest.mark.emulator

@@ -46,7 +46,7 @@ def card(request):
 def check_split(card, *, balanced, **call):
     options = card.options(call.get("config"))
     tiling = plans_of(job_of(device.current_target(), **call | options))[0].forward
-    assert (tiling.kernel, decode.is_balanced(tiling)) == ("decode", balanced)
+    assert (tiling.kernel, decode.is_stream_k(tiling)) == ("decode", balanced)
     return check(card, **call, gradients=False)
 
 

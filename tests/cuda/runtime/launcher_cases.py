@@ -158,9 +158,9 @@ def test_launches_run_in_order_on_persistent_grids():
         {"out": OUT},
         (
             launch("first", threads=384, shared_bytes=232448),
-            launch("second", blocks_per_multiprocessor=4, max_blocks=1000),
-            launch("skipped", max_blocks=0),
-            launch("first", max_blocks=7),
+            launch("second", ctas_per_multiprocessor=4, max_ctas=1000),
+            launch("skipped", max_ctas=0),
+            launch("first", max_ctas=7),
         ),
     )
     seen = [(e["name"], e["grid"], e["block"], e["shared"]) for e in run(program)[2]]

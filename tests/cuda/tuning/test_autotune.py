@@ -240,7 +240,7 @@ def test_a_winner_that_is_no_candidate_is_passed_over():
         (b"\xff\x00\xfe", "cannot be read"),
         (b"[]", "not a table"),
         (b'{"version": 1, "winners": {"a": 3}}', "not a table"),
-        (b'{"version": 2, "winners": {}}', "has version 2"),
+        (b'{"version": 3, "winners": {}}', "has version 3"),
     ],
 )
 def test_an_unusable_table_is_passed_over_and_kept(table, content, reason):
@@ -274,7 +274,7 @@ def test_tuners_side_by_side_keep_each_others_winners(table):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         stored = list(pool.map(store_another, jobs))
     content = json.loads(table.read_text())
-    assert (content["version"], len(content["winners"])) == (1, 12)
+    assert (content["version"], len(content["winners"])) == (2, 12)
     assert [planned(job) for job in jobs] == stored
 
 

@@ -62,9 +62,9 @@ void load_box(u32 address, const sdpa::TensorMap& map, int column, int head, int
               u32 barrier);
 void prefetch_box(const sdpa::TensorMap& map);
 void load_bytes(u32 address, const void* source, u32 bytes, u32 barrier);
-void store_bytes(void* target, u32 address, u32 bytes, bool add);
+void add_bytes(void* target, u32 address, u32 bytes);
 void commit_stores();
-void wait_stores(int pending, bool only_read);
+void wait_stores_read(int pending);
 
 void mma(Element element, float* d, const u32* a, u32 b0, u32 b1);
 

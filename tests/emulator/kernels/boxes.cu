@@ -1,12 +1,12 @@
-// Loads one box, and gives its bytes as they lie in shared memory. Then adds `terms` to
-// themselves by a bulk copy, a bulk reduction and add_floats.
+// Loads one box, and gives its bytes as they lie in shared memory. Then adds `terms` to the
+// first half of `sums` by a bulk reduction, and to the second by add_floats.
 #include "ptx/tma.h"
 
 using namespace sdpa;
 
 struct Params {
   TensorMap map;
-  Tensor terms, image, sums;
+  Tensor terms, sums, image;
   int column, head, row, batch;
 };
 
@@ -29,13 +29,9 @@ extern "C" __global__ void __launch_bounds__(32)
   ptx::load_bytes(terms, params.terms.data, 16, shared.full);
   shared.full.wait(0);
 
-  ptx::store_bytes(params.image.data, box, kBoxBytes);
-  ptx::store_bytes(sums, terms, 16);
-  ptx::commit_stores();
-  ptx::wait_stores<0>();
+  for (int i = 0; i < kBoxBytes; ++i) static_cast<u8*>(params.image.data)[i] = shared.box[i];
   ptx::add_bytes(sums, terms, 16);
   ptx::commit_stores();
-  ptx::wait_stores<0>();
-  ptx::fence_async_global();
-  ptx::add_floats(sums, shared.terms);
+  ptx::wait_stores_read<0>();
+  ptx::add_floats(sums + 4, shared.terms);
 }

@@ -47,6 +47,7 @@ struct Case {
 
   DEVICE void stage(bool fence = true) {
     shared.values[t] = in[t];
+    out[t] = 0;  // the stores add to it
     if (fence) fence_async_shared();
     __syncthreads();
   }
@@ -215,13 +216,13 @@ CASE(stage_released_early) {
 
 CASE(store_without_fence) {
   c.stage(!c.broken);
-  if (c.t == 0) store_bytes(c.out, c.values(), kBytes), commit_stores(), wait_stores_read<0>();
+  if (c.t == 0) add_bytes(c.out, c.values(), kBytes), commit_stores(), wait_stores_read<0>();
 }
 
 CASE(store_source_overwritten) {
   c.stage();
   if (c.t != 0) return;
-  store_bytes(c.out, c.values(), kBytes), commit_stores();
+  add_bytes(c.out, c.values(), kBytes), commit_stores();
   if (!c.broken) wait_stores_read<0>();
   c.shared.values[7] = 0;
 }
@@ -229,18 +230,8 @@ CASE(store_source_overwritten) {
 CASE(store_outlives_block) {
   c.stage();
   if (c.t != 0) return;
-  store_bytes(c.out, c.values(), kBytes), commit_stores();
+  add_bytes(c.out, c.values(), kBytes), commit_stores();
   if (!c.broken) wait_stores_read<0>();
-}
-
-CASE(store_read_but_not_written) {
-  c.stage();
-  if (c.t == 0) {
-    store_bytes(c.scratch, c.values(), kBytes), commit_stores();
-    c.broken ? wait_stores_read<0>() : wait_stores<0>();
-  }
-  __syncthreads();
-  c.out[c.t] = __uint_as_float(c.scratch[c.t]);
 }
 
 CASE(accumulator_read_early) {

@@ -108,19 +108,19 @@ void land(const Load& load) {
   std::memcpy(shared_pointer(load.address), load.source, load.bytes);
 }
 
-void store_bytes(void* target, u32 address, u32 bytes, bool add) {
+void add_bytes(void* target, u32 address, u32 bytes) {
   ENTER();
   check_bulk_size(bytes);
   check_shared(address, bytes, kChunk);
   check_global(target, bytes, kChunk, true);
   touch(address, bytes, Access::kBulkRead, self->warp->index, kInFlight);
-  self->stores.push_back({static_cast<u8*>(target), address, bytes, add, self->site});
+  self->stores.push_back({static_cast<u8*>(target), address, bytes, self->site});
   ++self->store_groups.issued;
 }
 
 void commit_stores() { self->store_groups.commit(); }
 
-void wait_stores(int pending, bool only_read) {
+void wait_stores_read(int pending) {
   const u32 due = self->store_groups.due(pending);
   for (; self->stores_read < due; ++self->stores_read) {
     Store& store = self->stores[self->stores_read];
@@ -128,20 +128,14 @@ void wait_stores(int pending, bool only_read) {
     store.data.assign(source, source + store.bytes);
     finish_touch(store.address, store.bytes, Access::kBulkRead);
   }
-  if (only_read) return;
-  while (self->stores_written < due) write(self->stores[self->stores_written++]);
 }
 
 // Ends a store whose source has been read.
 void write(Store& store) {
   const std::vector<u8> data = std::move(store.data);
-  if (store.add) {
-    const float* const terms = reinterpret_cast<const float*>(data.data());
-    float* const sums = reinterpret_cast<float*>(store.target);
-    for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
-  } else {
-    std::memcpy(store.target, data.data(), store.bytes);
-  }
+  const float* const terms = reinterpret_cast<const float*>(data.data());
+  float* const sums = reinterpret_cast<float*>(store.target);
+  for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
   ++machine->global_writes;
 }
 

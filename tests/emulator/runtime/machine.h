@@ -86,7 +86,6 @@ struct Store {
   u8* target;
   u32 address;
   u32 bytes;
-  bool add;
   u32 site;
   std::vector<u8> data;  // once the source has been read
 };
@@ -167,7 +166,7 @@ struct Thread {
   Groups copy_groups, store_groups, wgmma_groups;
   std::vector<Copy> copies;
   std::vector<Store> stores;
-  u32 stores_read = 0, stores_written = 0;
+  u32 stores_read = 0;
   u32 wgmma_fence = 0;  // the id of the last
   u32 awaited_wgmma;    // an id
 };

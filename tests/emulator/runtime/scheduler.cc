@@ -156,8 +156,7 @@ std::string run_launch(const Launch& launch) {
     if (Warp* warp = next_warp()) run(*warp, &host_stack_pointer);
     if (!state.failure.empty()) return state.failure;
     for (const Thread& thread : self->block->threads) {
-      unwritten.insert(unwritten.end(), thread.stores.begin() + thread.stores_written,
-                       thread.stores.end());
+      unwritten.insert(unwritten.end(), thread.stores.begin(), thread.stores.end());
     }
     if (started < launch.blocks) start_block(self->block - state.blocks.data(), started++);
   }

@@ -2,5 +2,20 @@
 
 from jax_sdpa.cuda.kernels.sm80.backward import add_backward, backward_tilings
 from jax_sdpa.cuda.kernels.sm80.forward import add_forward, forward_tilings
+from jax_sdpa.cuda.kernels.tiling import Job
 
-__all__ = ["add_backward", "add_forward", "backward_tilings", "forward_tilings"]
+__all__ = [
+    "READS_PAGES",
+    "add_backward",
+    "add_forward",
+    "backward_tilings",
+    "forward_tilings",
+    "obstacle",
+]
+
+READS_PAGES = True
+
+
+def obstacle(job: Job) -> str | None:
+    """They run whatever any kernel does."""
+    return None

@@ -3,10 +3,10 @@
 import dataclasses
 import enum
 
-from jax_sdpa.cuda.kernels import passes
-from jax_sdpa.cuda.kernels.builder import Builder, divisors
-from jax_sdpa.cuda.kernels.sm90 import backward_queries, memory
-from jax_sdpa.cuda.kernels.sm90.order import order
+from jax_sdpa.cuda.kernels import helpers, registers, scheduler
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.params import Map, divisor
+from jax_sdpa.cuda.kernels.sm90 import backward_dq, memory
 from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div, round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
 
@@ -15,30 +15,43 @@ BLOCK_KV = 128
 _BUFFERING = ((3, 2), (2, 2), (2, 1), (1, 1))
 
 
-class _Sweep(enum.IntEnum):
-    """As in sm90/key_tile.h."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KeyTiling(Tiling):
+    kernel = "sm90"
+    fused_dq: bool  # or else backward_dq.cu finds it
+    key_stages: int
+
+
+class Sweep(enum.IntEnum):
+    """In which order a tile visits its blocks of queries.
+
+    The aim is that tiles running at the same time are at the same queries, whose data then comes
+    from L2.
+    """
 
     DOWN = 0
+    # For causal calls. The longer half of the tiles go down from the last query together. Each is
+    # followed by a short one, which goes up and so joins those that started before it.
     DOWN_THEN_UP = 1
+    # For windows. At its nth step every tile is at a block whose index is n modulo their number.
     AROUND = 2
 
 
-def backward_tilings(job: Job) -> list[Tiling]:
+def backward_tilings(job: Job) -> list[KeyTiling]:
     """The tilings that fit, the one expected to be fastest first.
 
-    Finding the query gradient together with the others takes five matmuls a block and not seven.
-    But it adds to a float32 sum in no fixed order, and clearing and converting that sum cost more
-    than they save on many short rows.
+    Fused dQ takes five matmuls a block and not seven. But it adds to a float32 sum in no fixed
+    order, and clearing and converting that sum cost more than they save on many short rows.
     """
     sizes = job.sizes
-    apart = [_fit(job, block_q, with_queries=False) for block_q in _query_blocks(job)]
-    together = []
+    split = [_fit(job, block_q, fused_dq=False) for block_q in _query_blocks(job)]
+    fused = []
     fits_registers = sizes.head_dim <= 128 and _gradient_registers(job) <= 128
     if fits_registers and not job.problem.config.deterministic:
-        together = [_fit(job, block_q, with_queries=True) for block_q in _query_blocks(job)]
+        fused = [_fit(job, block_q, fused_dq=True) for block_q in _query_blocks(job)]
     is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
     is_large = job.streams * ceil_div(sizes.keys, BLOCK_KV) >= job.multiprocessors
-    return [x for x in (apart + together if is_short and is_large else together + apart) if x]
+    return [x for x in (split + fused if is_short and is_large else fused + split) if x]
 
 
 def _mean_keys(job: Job) -> float:
@@ -49,43 +62,44 @@ def _mean_keys(job: Job) -> float:
 
 
 def _gradient_registers(job: Job) -> int:
-    """What a thread needs for its part of the key and value gradients."""
+    """What a thread needs for its part of dK and dV."""
     return sum(round_up(dim, 16) // 2 for dim in (job.sizes.head_dim, job.sizes.value_dim))
 
 
-def _is_plain(job: Job) -> bool:
-    """Whether the scores and their gradients are all that a step keeps in registers."""
-    reads_bias = job.operands.bias is not None and not memory.can_stage_bias(job)
-    return job.problem.soft_cap is None and job.problem.dropout_rate == 0 and not reads_bias
+def _cost(job: Job) -> registers.Cost:
+    return registers.cost(job, stages_bias=memory.can_stage_bias(job))
+
+
+def _accumulators(job: Job) -> int:
+    """How many of a consumer's registers dK, dV, S and dP may take."""
+    return 192 if _cost(job).scores + _cost(job).slopes else 208
 
 
 def _query_blocks(job: Job) -> tuple[int, ...]:
     if _gradient_registers(job) > 128:
         return (48,)
     is_narrow = max(job.sizes.head_dim, job.sizes.value_dim) <= 64
-    return (128, 64) if is_narrow and _is_plain(job) else (64,)
+    return (128, 64) if is_narrow and _accumulators(job) == 208 else (64,)
 
 
-def _fit(job: Job, block_q: int, *, with_queries: bool, with_keys: bool = True) -> Tiling | None:
+def _holds_dk_and_dv(job: Job, block_q: int) -> bool:
+    """Where it does not, dV has a launch of its own."""
+    room = min(_accumulators(job), 208 - _cost(job).producer)
+    return _gradient_registers(job) + block_q <= room
+
+
+def _fit(job: Job, block_q: int, *, fused_dq: bool, with_dk: bool = True) -> KeyTiling | None:
     """The tiling with as many stages as help and fit."""
-    # Bias tiles and lookups give the producer more to hold, and so do several batch axes.
-    is_lean = not (job.has_lookups or job.operands.bias is not None or len(job.sizes.batch) > 1)
-    registers = _gradient_registers(job) + block_q
-    # Where both gradients do not fit, that of the values has a launch of its own.
-    has_both = registers <= (208 if is_lean and _is_plain(job) else 192)
-    spare = (208 if _is_plain(job) else 192) - registers
-    for stages, key_stages in _BUFFERING[: 2 if with_queries else None]:
-        options = {
-            "kWithQueries": with_queries,
-            "kWithKeys": with_keys,
-            "kWithValues": has_both or not with_keys,
-            "kKeyStages": key_stages,
-            "kStagedBias": memory.can_stage_bias(job),
-            "kReadAhead": not job.has_lookups and (not has_both or spare >= block_q // 4),
-            "kProducerRegisters": 24 if is_lean and has_both else 40,
-        }
-        tiling = Tiling("sm90", block_q, BLOCK_KV, stages, 1, _splits(job), tuple(options.items()))
-        if _shared_bytes(job, tiling) <= job.target.shared_bytes:
+    for stages, key_stages in _BUFFERING[: 2 if fused_dq else None]:
+        tiling = KeyTiling(
+            block_q=block_q,
+            block_kv=BLOCK_KV,
+            stages=stages,
+            splits=_splits(job),
+            fused_dq=fused_dq,
+            key_stages=key_stages,
+        )
+        if _shared_bytes(job, tiling, with_dk) <= job.target.shared_bytes:
             return tiling
     return None
 
@@ -96,88 +110,95 @@ def _splits(job: Job) -> int:
     if job.problem.config.deterministic:
         return 1
     tiles = job.streams * ceil_div(job.sizes.keys, BLOCK_KV)
-    blocks = job.multiprocessors
+    ctas = job.multiprocessors
 
     def time(splits: int) -> float:
         if memory.is_triangular(job):
-            rounds = max(1.0, tiles * splits / 2 / blocks)
+            rounds = max(1.0, tiles * splits / 2 / ctas)
         else:
-            rounds = ceil_div(tiles * splits, blocks)
+            rounds = ceil_div(tiles * splits, ctas)
         return rounds / splits * (1.15 if splits > 1 else 1.0)
 
     return min((splits for splits in range(1, group + 1) if group % splits == 0), key=time)
 
 
-def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    sizes, options = job.sizes, dict(tiling.options)
-    scores = memory.tile_bytes(tiling.block_q, BLOCK_KV)
-    stage = sum(memory.tile_bytes(tiling.block_q, dim) for dim in (sizes.head_dim, sizes.value_dim))
-    total = tiling.stages * (stage + scores * options["kStagedBias"])
-    total += options["kKeyStages"] * memory.tile_bytes(BLOCK_KV, sizes.head_dim)
-    total += options["kWithKeys"] * memory.tile_bytes(BLOCK_KV, sizes.value_dim)
-    if options["kWithQueries"]:
-        total += 2 * scores + tiling.block_q * sizes.head_dim * 4
-    stats = tiling.stages * passes.STATS * tiling.block_q * 4
+def _shared_bytes(job: Job, tiling: KeyTiling, with_dk: bool) -> int:
+    sizes, rows, keys = job.sizes, tiling.block_q, job.operands.key.dtype
+    stage = sum(memory.tile_bytes(rows, x, job.dtype) for x in (sizes.head_dim, sizes.value_dim))
+    if memory.can_stage_bias(job):
+        stage += memory.tile_bytes(rows, BLOCK_KV, job.operands.bias.dtype)
+    total = tiling.stages * stage
+    total += tiling.key_stages * memory.tile_bytes(BLOCK_KV, sizes.head_dim, keys)
+    total += with_dk * memory.tile_bytes(BLOCK_KV, sizes.value_dim, keys)
+    if tiling.fused_dq:
+        total += 2 * memory.tile_bytes(rows, BLOCK_KV, job.dtype) + rows * sizes.head_dim * 4
+    stats = tiling.stages * helpers.STATS * rows * 4
     return total + round_up(stats + 1024, memory.RECORD_BYTES)
 
 
-def add_backward(builder: Builder, tiling: Tiling) -> None:
+def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     """Adds the launches of a backward pass."""
-    job, sizes, options = builder.job, builder.job.sizes, dict(tiling.options)
-    passes.add_summaries(builder, transposed=True)
-    if options["kWithQueries"]:
-        passes.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
+    job, sizes = builder.job, builder.job.sizes
+    helpers.add_summaries(builder, transposed=True)
+    if tiling.fused_dq:
+        helpers.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
     if tiling.splits > 1:
-        passes.add_sum(builder, "key", BLOCK_KV, sizes.head_dim)
-        passes.add_sum(builder, "value", BLOCK_KV, sizes.value_dim)
-    passes.add_prepare(builder, tiling.block_q)
-    if not options["kWithQueries"]:
-        backward_queries.add(builder, tiling.block_q)
-    if not options["kWithValues"]:
-        fitted = _fit(job, tiling.block_q, with_queries=False, with_keys=False)
-        assert fitted, "this launch needs less shared memory than that of the keys"
-        _launch(builder, dataclasses.replace(fitted, splits=tiling.splits))
-    _launch(builder, tiling)
-    if options["kWithQueries"] or tiling.splits > 1:
-        passes.add_finish(builder, tiling.block_q, BLOCK_KV)
+        helpers.add_sum(builder, "key", BLOCK_KV, sizes.head_dim)
+        helpers.add_sum(builder, "value", BLOCK_KV, sizes.value_dim)
+    helpers.add_prepare(builder, tiling.block_q)
+    if not tiling.fused_dq:
+        backward_dq.add(builder, tiling.block_q)
+    holds_both = _holds_dk_and_dv(job, tiling.block_q)
+    if not holds_both:
+        fitted = _fit(job, tiling.block_q, fused_dq=False, with_dk=False)
+        assert fitted, "this launch needs less shared memory than that of dK"
+        fitted = dataclasses.replace(fitted, splits=tiling.splits)
+        _launch(builder, fitted, with_dk=False, with_dv=True)
+    _launch(builder, tiling, with_dk=True, with_dv=holds_both)
+    if tiling.fused_dq or tiling.splits > 1:
+        helpers.add_finish(builder, tiling.block_q, BLOCK_KV)
 
 
-def _launch(builder: Builder, tiling: Tiling) -> None:
-    job, options = builder.job, dict(tiling.options)
-    found = [x.lower() for x in ("Keys", "Values") if options[f"kWith{x}"]]
-    name = "_".join(["sm90_backward", *([] if options["kWithQueries"] else found)])
-    shared_bytes = _shared_bytes(job, tiling)
+def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool) -> None:
+    job, rows = builder.job, tiling.block_q
     ranks = ceil_div(job.sizes.keys, BLOCK_KV)
     streams = job.streams * tiling.splits
     if memory.is_triangular(job):
-        sweep, width = _Sweep.DOWN_THEN_UP, 2 * job.multiprocessors // ranks
+        sweep, width = Sweep.DOWN_THEN_UP, 2 * job.multiprocessors // ranks
     else:
-        sweep, width = _Sweep.DOWN if job.band_width is None else _Sweep.AROUND, 1
+        sweep, width = Sweep.DOWN if job.band_width is None else Sweep.AROUND, 1
+    holds_both, stages_bias = with_dk and with_dv, memory.can_stage_bias(job)
+    spare = _accumulators(job) - _gradient_registers(job) - rows
     builder.launch(
-        name,
+        "sm90_backward" + ("" if tiling.fused_dq else "_dk" * with_dk + "_dv" * with_dv),
         "sm90/backward.cu",
         {
-            "kBlockQ": tiling.block_q,
+            "kBlockQ": rows,
             "kBlockKV": BLOCK_KV,
             "kStages": tiling.stages,
-            "kSharedBytes": shared_bytes,
-            **options,
+            "kKeyStages": tiling.key_stages,
+            "kFusedDq": tiling.fused_dq,
+            "kWithDk": with_dk,
+            "kWithDv": with_dv,
+            "kStagedBias": stages_bias,
+            "kReadAhead": not job.has_lookups and (not holds_both or spare >= rows // 4),
+            "kProducerRegisters": 24 if holds_both and not _cost(job).producer else 40,
+        },
+        {
+            "query_map": Map(TensorMap("query", rows)),
+            "key_map": Map(TensorMap("key", BLOCK_KV)),
+            "value_map": Map(TensorMap("value", BLOCK_KV)),
+            "d_out_map": Map(TensorMap("d_out", rows)),
+            "bias_map": Map(TensorMap("bias", rows) if stages_bias else None),
+            "gradients": helpers.gradients(builder, "d_out", "d_key", "d_value", *helpers.SUMS),
+            "tile_queue": builder.tile_queue(),
+            "order": scheduler.order(streams, ranks, width),
+            "splits": divisor(tiling.splits),  # streams that share the query heads of a key head
+            "streams": divisor(job.sizes.key_heads * tiling.splits),  # in a batch entry
+            "heads": divisor(job.sizes.group // tiling.splits),  # in a stream
+            "sweep": sweep,
         },
         threads=384,
-        shared_bytes=shared_bytes,
-        max_blocks=job.persistent_blocks(streams * ranks),
-        maps=(
-            TensorMap("query", tiling.block_q),
-            TensorMap("key", BLOCK_KV),
-            TensorMap("value", BLOCK_KV),
-            TensorMap("d_out", tiling.block_q),
-            TensorMap("bias", tiling.block_q) if options["kStagedBias"] else None,
-        ),
-        tensors=(*passes.GRADIENT_TENSORS, builder.tile_queue()),
-        scalars=(
-            *order(streams, ranks, width),
-            *divisors(tiling.splits, job.sizes.key_heads * tiling.splits),
-            *divisors(job.sizes.group // tiling.splits),
-            sweep,
-        ),
+        shared_bytes=_shared_bytes(job, tiling, with_dk),
+        max_ctas=job.persistent_ctas(streams * ranks),
     )

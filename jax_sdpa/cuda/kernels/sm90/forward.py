@@ -2,21 +2,23 @@
 
 import functools
 
-from jax_sdpa.cuda.kernels import passes
+from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.registers import STEP
 from jax_sdpa.cuda.kernels.sm90 import query_tiles
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div, round_up
+from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
+from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
 
 _TYPICAL_SEGMENT = 1024  # tokens; the real lengths are known only on the device
 
 
-def forward_tilings(job: Job) -> list[Tiling]:
+def forward_tilings(job: Job) -> list[QueryTiling]:
     """The tilings worth trying, the one expected to be fastest first.
 
     They are few, so that most lengths share their kernels. A Config may ask for any that fits.
     """
     config = job.problem.config
-    tilings: list[Tiling] = []
+    tilings: list[QueryTiling] = []
     for pack in dict.fromkeys((query_tiles.largest_pack(job), 1)):
         for block_q in (128, 192, 64) if config.block_q else (128, 192):
             if config.block_kv or config.block_q:
@@ -29,7 +31,7 @@ def forward_tilings(job: Job) -> list[Tiling]:
     return sorted(dict.fromkeys(tilings), key=functools.partial(_expected_time, job))
 
 
-def _expected_time(job: Job, tiling: Tiling) -> float:
+def _expected_time(job: Job, tiling: QueryTiling) -> float:
     """Nanoseconds, by a model fitted to an H200."""
     sizes, tokens = job.sizes, tiling.block_q // tiling.pack
     width = tiling.block_kv
@@ -40,7 +42,7 @@ def _expected_time(job: Job, tiling: Tiling) -> float:
     dims = sizes.head_dim + sizes.value_dim
     key_time = 2.6 + dims * (0.0434 if tiling.block_q == 192 else 0.0305)
     tile_time = (blocks + 0.2 * partial) * (160 + width * key_time) + 150 * key_time
-    if dict(tiling.options)["kQueryStages"] == 1:
+    if tiling.query_stages == 1:
         tile_time += 100 * key_time * (tiling.block_q / 128) ** 2
     if job.operands.query_segments is not None:
         # A tile that straddles two segments visits the keys of both.
@@ -48,25 +50,21 @@ def _expected_time(job: Job, tiling: Tiling) -> float:
     return tile_time * query_tiles.rounds(job, tiling)
 
 
-def fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
+def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     """The tiling of such a tile, or None if it is too large."""
     busy = query_tiles.is_busy(job, pack)
     # The output, the scores and the packed weights, beside what features and addresses take.
     registers = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
     if registers > (128 - 64 * busy if block_q == 192 else 192 - 16 * busy):
         return None
-    if block_kv > 64 and _is_crowded(job, pack) and not job.problem.config.block_kv:
+    # Where features take most of a step's time, wide blocks only take longer to compile.
+    is_crowded = query_tiles.register_cost(job, pack).scores > STEP
+    if block_kv > 64 and is_crowded and not job.problem.config.block_kv:
         return None
     return query_tiles.deepest(job, block_q, block_kv, pack, backward=False)
 
 
-def _is_crowded(job: Job, pack: int) -> bool:
-    """Whether features take most of a step's time. Wide blocks then only take longer to compile."""
-    has_exact_cap = job.problem.soft_cap is not None and job.dtype.name == "float16"
-    return has_exact_cap + query_tiles.reads_bias(job, pack) + (job.problem.dropout_rate > 0) > 1
-
-
-def add_forward(builder: Builder, tiling: Tiling) -> None:
+def add_forward(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
-    passes.add_summaries(builder)
-    query_tiles.launch(builder, "forward", tiling)
+    helpers.add_summaries(builder)
+    query_tiles.launch(builder, "forward", tiling, {}, {}, backward=False)

@@ -1,5 +1,7 @@
 """What both Hopper passes know about shared memory and L2."""
 
+import numpy as np
+
 from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
 
 # What may be live in L2 at once. Each half of its 50 MB keeps its own copy of what it reads.
@@ -8,9 +10,9 @@ L2_BYTES = 20 << 20
 RECORD_BYTES = 1024
 
 
-def tile_bytes(rows: int, columns: int) -> int:
+def tile_bytes(rows: int, columns: int, dtype: np.dtype) -> int:
     """The size of a SharedTile (sm90/tiles.h)."""
-    return ceil_div(columns, 64) * rows * 128
+    return ceil_div(columns * dtype.itemsize, 128) * rows * 128
 
 
 def can_stage_bias(job: Job) -> bool:

@@ -1,15 +1,24 @@
 """What the two kernels that own tiles of queries (sm90/query_tile.h) share in their plans."""
 
-from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 
-from jax_sdpa.cuda.kernels.builder import Builder, Constants, divisors
+from jax_sdpa.cuda.kernels import registers, scheduler
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.call import Constants
+from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm90 import memory
-from jax_sdpa.cuda.kernels.sm90.order import order
 from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div, round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
 
 WIDTHS = range(256, 0, -16)
 _MAX_PACK = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QueryTiling(Tiling):
+    kernel = "sm90"
+    query_stages: int
 
 
 def largest_pack(job: Job) -> int:
@@ -27,7 +36,7 @@ def _ranks(job: Job, block_q: int, pack: int) -> int:
     return ceil_div(job.sizes.queries, block_q // pack) * (job.sizes.group // pack)
 
 
-def mean_blocks(job: Job, tiling: Tiling) -> float:
+def mean_blocks(job: Job, tiling: QueryTiling) -> float:
     """How many blocks of keys a tile visits."""
     tokens, width = tiling.block_q // tiling.pack, tiling.block_kv
     keys = _keys_in_tile(job, tokens)
@@ -36,7 +45,7 @@ def mean_blocks(job: Job, tiling: Tiling) -> float:
     return (keys - (min(job.sizes.queries, keys) - tokens) / 2) / width + 0.5 * (width != tokens)
 
 
-def rounds(job: Job, tiling: Tiling) -> float:
+def rounds(job: Job, tiling: QueryTiling) -> float:
     """How many tiles' time the launch takes."""
     count = job.streams * _ranks(job, tiling.block_q, tiling.pack) / job.multiprocessors
     # A last round that is not full runs at a higher clock, and uneven tiles fill it.
@@ -44,8 +53,8 @@ def rounds(job: Job, tiling: Tiling) -> float:
 
 
 def useful(
-    job: Job, block_q: int, pack: int, fit: Callable[[Job, int, int, int], Tiling | None]
-) -> list[Tiling]:
+    job: Job, block_q: int, pack: int, fit: Callable[[Job, int, int, int], QueryTiling | None]
+) -> list[QueryTiling]:
     """The tiling of the usual width, and those that cover a tile's keys in one or two blocks.
 
     A small call gets only the usual one of 128 rows: there, reusing a kernel matters more.
@@ -60,48 +69,44 @@ def useful(
     return [fitting[width] for width in dict.fromkeys(widths)]
 
 
+def register_cost(job: Job, pack: int) -> registers.Cost:
+    return registers.cost(job, stages_bias=_stages_bias(job, pack))
+
+
 def is_busy(job: Job, pack: int) -> bool:
     """Whether features take many of the consumers' registers."""
-    return job.has_lookups or job.problem.dropout_rate > 0 or reads_bias(job, pack)
-
-
-def reads_bias(job: Job, pack: int) -> bool:
-    """Whether the consumers read a bias from global memory, element by element."""
-    return job.operands.bias is not None and not _stages_bias(job, pack)
+    cost = register_cost(job, pack)
+    return cost.scores + cost.masking >= registers.STEP
 
 
 def _stages_bias(job: Job, pack: int) -> bool:
     return pack == 1 and memory.can_stage_bias(job)
 
 
-def deepest(job: Job, block_q: int, block_kv: int, pack: int, *, backward: bool) -> Tiling | None:
+def deepest(
+    job: Job, block_q: int, block_kv: int, pack: int, *, backward: bool
+) -> QueryTiling | None:
     """The tiling with as many stages as help and fit, or None if the tile is too large."""
     for stages, query_stages in ((4, 3), (4, 2), (3, 2), (2, 2), (2, 1)):
-        options = {
-            "kBackward": backward,
-            "kQueryStages": query_stages,
-            "kStagedBias": _stages_bias(job, pack),
-            # With one block a tile, stores spread the warpgroups out by themselves.
-            "kTakeTurns": _keys_in_tile(job, block_q // pack) > block_kv or block_kv <= 128,
-            "kProducerRegisters": 32 if block_q == 192 else 56 if job.has_lookups else 40,
-        }
-        tiling = Tiling("sm90", block_q, block_kv, stages, pack, 1, tuple(options.items()))
-        if _shared_bytes(job, tiling) <= job.target.shared_bytes:
+        tiling = QueryTiling(
+            block_q=block_q, block_kv=block_kv, stages=stages, pack=pack, query_stages=query_stages
+        )
+        if _shared_bytes(job, tiling, backward) <= job.target.shared_bytes:
             return tiling
     return None
 
 
-def _shared_bytes(job: Job, tiling: Tiling) -> int:
-    sizes, options = job.sizes, dict(tiling.options)
-    dims = (sizes.head_dim, sizes.value_dim)
-    stage = sum(memory.tile_bytes(tiling.block_kv, dim) for dim in dims)
-    stage += options["kStagedBias"] * memory.tile_bytes(tiling.block_q, tiling.block_kv)
-    held = sum(memory.tile_bytes(tiling.block_q, dim) for dim in dims[: 1 + options["kBackward"]])
-    return options["kQueryStages"] * held + tiling.stages * stage + memory.RECORD_BYTES
+def _shared_bytes(job: Job, tiling: QueryTiling, backward: bool) -> int:
+    dims = (job.sizes.head_dim, job.sizes.value_dim)
+    stage = sum(memory.tile_bytes(tiling.block_kv, dim, job.operands.key.dtype) for dim in dims)
+    if _stages_bias(job, tiling.pack):
+        stage += memory.tile_bytes(tiling.block_q, tiling.block_kv, job.operands.bias.dtype)
+    held = sum(memory.tile_bytes(tiling.block_q, dim, job.dtype) for dim in dims[: 1 + backward])
+    return tiling.query_stages * held + tiling.stages * stage + memory.RECORD_BYTES
 
 
 def _section_width(job: Job, count: int) -> int:
-    """See place_of (common/scheduler.h). A few tiles for each block even out the finish."""
+    """See Order (common/scheduler.h). A few tiles for each CTA even out the finish."""
     if not memory.is_triangular(job):
         return 1
     sizes = job.sizes
@@ -112,16 +117,19 @@ def _section_width(job: Job, count: int) -> int:
 def launch(
     builder: Builder,
     name: str,
-    tiling: Tiling,
-    constants: Constants | None = None,
-    tensors: Iterable[str] = (),
-    stand_ins: Mapping[str, str] | None = None,
+    tiling: QueryTiling,
+    constants: Constants,
+    members: Mapping[str, Value],
+    *,
+    backward: bool,
+    mask_bits: str = "mask_bits",
 ) -> None:
-    """Adds a launch of sm90/`name`.cu, whose Params have `tensors` after the queue."""
-    job, sizes, options = builder.job, builder.job.sizes, dict(tiling.options)
-    shared_bytes = _shared_bytes(job, tiling)
+    """Adds a launch of sm90/`name`.cu."""
+    job = builder.job
     tokens = tiling.block_q // tiling.pack
     count = _ranks(job, tiling.block_q, tiling.pack)
+    tiles = ceil_div(job.sizes.queries, tokens)
+    stages_bias = _stages_bias(job, tiling.pack)
     builder.launch(
         f"sm90_{name}",
         f"sm90/{name}.cu",
@@ -129,26 +137,26 @@ def launch(
             "kBlockQ": tiling.block_q,
             "kBlockKV": tiling.block_kv,
             "kStages": tiling.stages,
+            "kQueryStages": tiling.query_stages,
             "kPack": tiling.pack,
-            "kSharedBytes": shared_bytes,
-            **options,
-            **(constants or {}),
+            "kBackward": backward,
+            "kStagedBias": stages_bias,
+            # With one block a tile, stores spread the warpgroups out by themselves.
+            "kPingPong": _keys_in_tile(job, tokens) > tiling.block_kv or tiling.block_kv <= 128,
+            "kProducerRegisters": 32 if tiling.block_q == 192 else 56 if job.has_lookups else 40,
+            **constants,
+        },
+        {
+            "query_map": Map(TensorMap("query", tokens, tiling.pack)),
+            "key_map": Map(TensorMap("key", tiling.block_kv)),
+            "value_map": Map(TensorMap("value", tiling.block_kv)),
+            "bias_map": Map(TensorMap("bias", tiling.block_q) if stages_bias else None),
+            "tile_queue": builder.tile_queue(),
+            "schedule": scheduler.query_schedule(job, tiling, tiles, _section_width(job, count)),
+            **members,
         },
         threads=128 + 2 * tiling.block_q,
-        shared_bytes=shared_bytes,
-        max_blocks=job.persistent_blocks(job.streams * count),
-        maps=(
-            TensorMap("query", tokens, tiling.pack),
-            TensorMap("key", tiling.block_kv),
-            TensorMap("value", tiling.block_kv),
-            TensorMap("bias", tiling.block_q) if options["kStagedBias"] else None,
-            *([TensorMap("d_out", tokens, tiling.pack)] if options["kBackward"] else []),
-        ),
-        tensors=(builder.tile_queue(), *tensors),
-        stand_ins=stand_ins,
-        scalars=(
-            *order(job.streams, count, _section_width(job, count)),
-            *divisors(sizes.key_heads, sizes.group // tiling.pack),
-            (sizes.queries - 1) // tokens * tokens,
-        ),
+        shared_bytes=_shared_bytes(job, tiling, backward),
+        max_ctas=job.persistent_ctas(job.streams * count),
+        mask_bits=mask_bits,
     )

@@ -27,6 +27,10 @@ DEVICE void copy_async(u32 address, const void* source, bool valid) {
   emulator::copy_async(address, source, 16, valid);
 }
 
+DEVICE void copy_word_async(u32 address, const void* source, bool valid) {
+  emulator::copy_async(address, source, 4, valid);
+}
+
 DEVICE void commit_copies() { emulator::commit_copies(); }
 
 template <int kPending>

@@ -8,8 +8,6 @@ namespace sdpa::ptx {
 
 DEVICE void fence_async_shared() { emulator::fence_async_shared(); }
 
-DEVICE void fence_async_global() {}
-
 DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
                      Barrier& barrier) {
   emulator::load_box(address, map, column, head, row, batch, shared_address(&barrier));
@@ -21,24 +19,15 @@ DEVICE void load_bytes(u32 address, const void* source, u32 bytes, Barrier& barr
   emulator::load_bytes(address, source, bytes, shared_address(&barrier));
 }
 
-DEVICE void store_bytes(void* target, u32 address, u32 bytes) {
-  emulator::store_bytes(target, address, bytes, false);
-}
-
 DEVICE void add_bytes(float* target, u32 address, u32 bytes) {
-  emulator::store_bytes(target, address, bytes, true);
+  emulator::add_bytes(target, address, bytes);
 }
 
 DEVICE void commit_stores() { emulator::commit_stores(); }
 
 template <int kPending>
 DEVICE void wait_stores_read() {
-  emulator::wait_stores(kPending, true);
-}
-
-template <int kPending>
-DEVICE void wait_stores() {
-  emulator::wait_stores(kPending, false);
+  emulator::wait_stores_read(kPending);
 }
 
 }  // namespace sdpa::ptx

@@ -1,34 +1,37 @@
-"""What the kernels in csrc/kernels/sm80 have in common: a block's resources, and its launch."""
+"""What the kernels in csrc/kernels/sm80 have in common: a CTA's resources, and its launch."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping
 
-from jax_sdpa.cuda.kernels import passes
-from jax_sdpa.cuda.kernels.builder import Builder, Constants
+from jax_sdpa.cuda.kernels import helpers, registers
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.call import Constants
+from jax_sdpa.cuda.kernels.params import Value
 from jax_sdpa.cuda.kernels.tiling import MAX_PITCH, Job, Tiling, Unsupported, round_up
 
 SIZES = (128, 64, 32, 16)  # of a block, in queries or keys
-RECORD_BYTES = 128  # what describes a block's tile
+RECORD_BYTES = 256  # what describes a CTA's tile
 
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each CTA
 _CACHED_BYTES = 16 << 20  # of L2, for the streams of a section
-_MOST_FOR_A_MULTIPROCESSOR = (1 << 20) - 1  # blocks, by the launcher's limit
+_MOST_FOR_A_MULTIPROCESSOR = (1 << 20) - 1  # CTAs, by the launcher's limit
 
 
-def threads(tiling: Tiling) -> int:
-    return dict(tiling.options)["kThreads"]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WarpTiling(Tiling):
+    kernel = "sm80"
+    threads: int
 
 
 def accumulators(job: Job) -> int:
     """How many of a thread's 255 registers results may take."""
-    # Loads of single elements need more for their addresses.
-    reads_bias = job.operands.bias is not None and not has_aligned_bias(job)
-    return 160 if reads_bias or job.dtype.itemsize == 4 else 192
+    return 192 - registers.cost(job, stages_bias=has_aligned_bias(job)).addresses
 
 
-def is_busy(job: Job, tiling: Tiling, shared_bytes: int) -> bool:
+def is_busy(job: Job, tiling: WarpTiling, shared_bytes: int) -> bool:
     """Whether a multiprocessor holds two warps for each tensor core, so that one can feed it."""
-    blocks = (job.target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
-    return blocks * threads(tiling) >= 256
+    resident = (job.target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    return resident * tiling.threads >= 256
 
 
 def has_aligned_bias(job: Job) -> bool:
@@ -52,26 +55,25 @@ def vector_width(job: Job) -> int:
 def side_bytes(job: Job, tiling: Tiling) -> int:
     """The size of a KeySide and a QuerySide (sm80/derivatives.h)."""
     vectors = (tiling.block_kv + tiling.block_q) * vector_width(job) * job.dtype.itemsize
-    return vectors + round_up(4 * passes.STATS * tiling.block_q, 128)
+    return vectors + round_up(4 * helpers.STATS * tiling.block_q, 128)
 
 
 def section_width(stream_bytes: int) -> int:
-    """See place_of (common/scheduler.h): as many streams as stay in L2."""
+    """See Order (common/scheduler.h): as many streams as stay in L2."""
     return min(max(_CACHED_BYTES // stream_bytes, 1), 256)
 
 
 def launch(
     builder: Builder,
     name: str,
-    tiling: Tiling,
+    tiling: WarpTiling,
     constants: Constants,
+    members: Mapping[str, Value],
     *,
     tiles: int,
     shared_bytes: int,
-    tensors: Sequence[str] = (),
-    scalars: Sequence[int] = (),
 ) -> None:
-    """Adds a launch with a block for each tile, which the hardware hands out in order."""
+    """Adds a launch with a CTA for each tile."""
     job = builder.job
     if tiles > _MOST_FOR_A_MULTIPROCESSOR * job.target.multiprocessors:
         raise Unsupported(f"the call has {tiles} tiles, which is more than one launch can take")
@@ -84,10 +86,9 @@ def launch(
             "kStagedBias": has_aligned_bias(job),
             **constants,
         },
-        threads=threads(tiling),
+        members,
+        threads=tiling.threads,
         shared_bytes=shared_bytes,
-        blocks_per_multiprocessor=_MOST_FOR_A_MULTIPROCESSOR,
-        max_blocks=tiles,
-        tensors=tensors,
-        scalars=scalars,
+        ctas_per_multiprocessor=_MOST_FOR_A_MULTIPROCESSOR,
+        max_ctas=tiles,
     )

@@ -1,14 +1,17 @@
-"""The tiling and the launch of sm90/backward_queries.cu."""
+"""The tiling and the launch of sm90/backward_dq.cu."""
 
 import functools
 
-from jax_sdpa.cuda.kernels import passes
+from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.params import Map
 from jax_sdpa.cuda.kernels.sm90 import memory, query_tiles
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling, round_up
+from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
+from jax_sdpa.cuda.kernels.tiling import Job, round_up
+from jax_sdpa.cuda.runtime.program import TensorMap
 
 
-def _tiling(job: Job) -> Tiling:
+def _tiling(job: Job) -> QueryTiling:
     pack = 1 if memory.can_stage_bias(job) else query_tiles.largest_pack(job)
     tilings = (
         tiling for block_q in (128, 192) for tiling in query_tiles.useful(job, block_q, pack, _fit)
@@ -16,9 +19,9 @@ def _tiling(job: Job) -> Tiling:
     return min(tilings, key=functools.partial(_expected_time, job))
 
 
-def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
+def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     busy = query_tiles.is_busy(job, pack)
-    # The gradient, the scores and their gradients, beside what features and addresses take.
+    # dQ, S and dP, beside what features and addresses take.
     registers = round_up(job.sizes.head_dim, 16) // 2 + block_kv
     if block_q == 192 and (busy or job.sizes.head_dim > 64):
         return None
@@ -27,7 +30,7 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> Tiling | None:
     return query_tiles.deepest(job, block_q, block_kv, pack, backward=True)
 
 
-def _expected_time(job: Job, tiling: Tiling) -> float:
+def _expected_time(job: Job, tiling: QueryTiling) -> float:
     """Nanoseconds, by a model fitted to an H100."""
     key_time = (2 * job.sizes.head_dim + job.sizes.value_dim) * (
         0.078 if tiling.block_q == 192 else 0.055
@@ -37,14 +40,20 @@ def _expected_time(job: Job, tiling: Tiling) -> float:
 
 
 def add(builder: Builder, stats_block: int) -> None:
-    """Adds the launches. `stats_block` is the `query_block` of `passes.add_prepare`."""
+    """Adds the launches. `stats_block` is the `query_block` of `helpers.add_prepare`."""
     if builder.job.operands.mask is not None:
-        passes.add_summaries(builder, mask_bits="query_mask_bits")
+        helpers.add_summaries(builder, mask_bits="query_mask_bits")
+    tiling = _tiling(builder.job)
+    names = ("d_out", "d_query", *helpers.PER_ROW_GRADIENTS)
     query_tiles.launch(
         builder,
-        "backward_queries",
-        _tiling(builder.job),
+        "backward_dq",
+        tiling,
         {"kStatsBlock": stats_block},
-        passes.GRADIENT_TENSORS,
-        {"mask_bits": "query_mask_bits"},
+        {
+            "d_out_map": Map(TensorMap("d_out", tiling.block_q // tiling.pack, tiling.pack)),
+            "gradients": helpers.gradients(builder, *names),
+        },
+        backward=True,
+        mask_bits="query_mask_bits",
     )

@@ -1,0 +1,69 @@
+// The backward half of the score pipeline, for every backward kernel: from S to P, and with dP on
+// to dS. A thread has kCount scores of one block.
+#pragma once
+
+#include "common/gradients.h"
+
+namespace sdpa {
+
+// What dS is the gradient of, and whether the kernel needs P too.
+enum class Wanted {
+  kLogits,        // the final logits, as the bias needs
+  kProducts,      // the scaled dot products, as dQ and dK need
+  kProductsAndP,  // and P, for dV
+};
+
+// `stat(which, i)` gives a Stat of value i's query. kFarRows is `has_far_rows`.
+template <int kCount, Wanted kWanted, bool kFarRows>
+class ScoreGradient {
+ public:
+  // This needs no scores, so it can run while their matmul does.
+  template <bool kTransposed>
+  DEVICE void draw_dropout(const ScoreSite<kTransposed>& site) {
+    if constexpr (kDropout) kept_ = kept_by_dropout<kCount>(site);
+  }
+
+  // Turns dot products into the forward pass's probabilities, hidden ones too. Unless P is wanted,
+  // they are multiplied by the slope at once, which frees its registers.
+  template <bool kTransposed, class Bias, class Stats>
+  DEVICE void to_probabilities(float (&values)[kCount], const Scores& scores,
+                               const ScoreSite<kTransposed>& site, Bias&& bias, Stats stat) {
+    scores.apply(values, site, bias, slope_);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float value = values[i];
+      if constexpr (kHugeLogits) {
+        value -= stat(kShift, i);
+      } else if constexpr (kFarRows) {
+        float below = fminf(__fmul_rn(value, scores.unit) - stat(kShift, i), 0);
+        if (stat(kShift, i) != 0) value = below * ptx::reciprocal(scores.unit);
+      }
+      values[i] = ptx::exp2(fmaf(value, scores.unit * kLog2E, stat(kOffset, i)));
+      if constexpr (kHasSlope && kWanted == Wanted::kProducts) values[i] *= slope_[i];
+    }
+  }
+
+  // Turns dP into dS in place. `gain` is `score_gradient_gain`.
+  template <class Stats>
+  DEVICE void to_gradients(float (&dp)[kCount], const float (&p)[kCount], const Call& call,
+                           Stats stat, float gain) const {
+    drop(dp);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float weight = kHasSlope && kWanted == Wanted::kProductsAndP ? p[i] * slope_[i] : p[i];
+      float centred = (kDropout ? dp[i] * call.dropout_gain : dp[i]) - stat(kDelta, i);
+      dp[i] = with_gain(weight * centred, gain);
+    }
+  }
+
+  // Applies dropout, without its gain.
+  DEVICE void drop(float (&values)[kCount]) const {
+    if constexpr (kDropout) kept_.fill_unset(values, 0);
+  }
+
+ private:
+  Bits<kCount> kept_;
+  float slope_[kCount];
+};
+
+}  // namespace sdpa

@@ -1,0 +1,73 @@
+// What a CTA works on at a time, in every kernel that owns tiles of queries.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace sdpa {
+
+// GQA packing: a tile's rows are each of some query heads for each token in turn. This packing has
+// kHeads in tiles of kRows. Unless that is whole tokens, a tile starts `skipped` heads into one.
+template <int kHeads, int kRows>
+struct FixedPack {
+  static constexpr bool kWholeTokens = kRows % kHeads == 0;
+  u32 skipped;
+
+  DEVICE int heads() const { return kHeads; }
+  DEVICE int token(u32 row) const { return (kWholeTokens ? row : skipped + row) / kHeads; }
+  DEVICE int head(u32 row) const { return (kWholeTokens ? row : skipped + row) % kHeads; }
+};
+
+// A packing of whole tokens that is known at launch.
+struct LaunchPack {
+  Divisor count;
+
+  DEVICE int heads() const { return count.value; }
+  DEVICE int token(u32 row) const { return row / count; }
+  DEVICE int head(u32 row) const { return row % count; }
+};
+
+// Which part of a tile's keys an item has: how many parts come before and after it.
+struct Split {
+  int before, after;
+};
+
+// A tile of queries, and a range of the keys that they may see.
+template <class Pack>
+struct WorkItem {
+  Visibility visibility;
+  Batch batch;
+  Span queries;  // may reach past the call's
+  int first_head, key_head;
+  Span keys;
+  Pack pack;
+  Split split;
+
+  // The item with all the keys that the queries may see.
+  static DEVICE WorkItem whole(const Call& call, int entry, Span queries, int first_head,
+                               int key_head, Pack pack) {
+    Batch batch(call, entry);
+    Visibility visibility = Visibility::of(call, batch);
+    Span keys = visibility.keys_seen_by(queries);
+    if (keys.empty()) keys = {0, 0};
+    return {visibility, batch, queries, first_head, key_head, keys, pack, {0, 0}};
+  }
+
+  DEVICE int query(int row) const { return queries.begin + pack.token(row); }
+  DEVICE int head(int row) const { return first_head + pack.head(row); }
+
+  // Where a thread's scores lie, given the tile's rows that it has.
+  DEVICE Fragment<false> fragment(int upper, int lower, int first_key) const {
+    return {{query(upper), query(lower)}, {head(upper), head(lower)}, first_key};
+  }
+
+  // The same in the strip that starts at `row`.
+  DEVICE Fragment<false> fragment(int row, int first_key) const {
+    return fragment(row + strip_row(0), row + strip_row(1), first_key);
+  }
+
+  DEVICE Cover cover(const Call& call, Span columns) const {
+    return visibility.cover(call, batch, {first_head, first_head + pack.heads()}, queries, columns);
+  }
+};
+
+}  // namespace sdpa

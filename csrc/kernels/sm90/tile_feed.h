@@ -1,0 +1,49 @@
+// Which tile a persistent CTA works on next.
+#pragma once
+
+#include "common/scheduler.h"
+#include "common/tile_queue.h"
+#include "sm90/pipeline.h"
+
+namespace sdpa {
+
+// One warp draws tickets and describes their tiles, so that the producer never stops loading for
+// it. It draws only when asked: a ticket taken early could have gone to a CTA that is done first.
+template <class Tile>
+struct TileFeed {
+  Tile tile;
+  int exists;
+  Pipeline<1> pipeline;
+
+  // `describe(tile, place)` runs in one lane.
+  template <class Describe>
+  DEVICE void run(const Tensor& scratch, const Order& order, Describe describe) {
+    TileQueue<> queue(scratch, order.tickets);
+    int ticket = blockIdx.x;
+    for (u32 count = 0;; ticket = queue.next()) {
+      if (ptx::elect_one()) {
+        exists = ticket < order.tickets;
+        if (ticket < order.tickets) describe(tile, place_of(order, ticket));
+      }
+      pipeline.hand_in(count);
+      if (ticket >= order.tickets) return;
+      if (count == 0) queue.open();  // while the first tile loads
+      __syncwarp();
+      pipeline.wait_until_free(++count);
+      __syncwarp();
+    }
+  }
+
+  // The producer's warp copies the count-th tile, if there is one.
+  DEVICE bool take(u32 count, Tile& copy) {
+    pipeline.wait(count);
+    if (!warp_any(exists)) return false;
+    if (ptx::elect_one()) copy = tile;
+    __syncwarp();
+    return true;
+  }
+
+  DEVICE void ask_for_next(u32 count) { pipeline.release(count); }
+};
+
+}  // namespace sdpa

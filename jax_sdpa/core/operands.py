@@ -1,0 +1,123 @@
+"""The arrays of a call, in one table. Conversion, batching, sharding, samples and kernel
+parameters all read it, so a new operand is one more row here.
+
+Every array has the same number of leading batch axes (there may be none). An operand may have size
+1 on a batch axis, which broadcasts; results and gradients have the full size.
+"""
+
+import typing
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+# An array, or only its shape and dtype where a call is planned and not run.
+Shaped = Any
+
+
+class Spec(NamedTuple):
+    """A row of the table.
+
+    Attributes:
+      axes: A letter for each axis after the batch: those of docs/api.md, or "-" for any other.
+      dtype: "input" is the query's, and "wide" its `accumulator_dtype`. "float" keeps a float dtype
+        and widens any other. "index" saturates to int32: back ends clamp it. "own" stays as it is.
+      differentiable: Whether it has a gradient.
+      specializes: Whether kernels are compiled apart for calls that have it, which they learn from
+        a constant such as `kPageTable`. Otherwise an absent one has no data.
+      layout: For an array whose axes the Problem orders, the field that does. Such an array has
+        the full batch, which need not lead.
+    """
+
+    axes: str
+    dtype: Literal["input", "wide", "float", "index", "int32", "own"]
+    differentiable: bool = False
+    specializes: bool = False
+    layout: str | None = None
+
+
+# Saved and exported programs list their operands in this order, so only add rows.
+class Operands(NamedTuple):
+    """The arrays of a call, or their gradients. An absent feature is None."""
+
+    query: Annotated[Shaped, Spec("TNH", "input", differentiable=True)] = None
+    # With a page table, keys and values have an axis of pages before these, and S is the page size.
+    key: Annotated[Shaped, Spec("SKH", "input", differentiable=True)] = None
+    value: Annotated[Shaped, Spec("SKV", "input", differentiable=True)] = None
+    # These two broadcast on any axis.
+    bias: Annotated[Shaped, Spec("NTS", "float", differentiable=True, specializes=True)] = None
+    mask: Annotated[Shaped, Spec("NTS", "own", specializes=True)] = None
+    # Present exactly when Problem.scale is None.
+    scale: Annotated[Shaped, Spec("", "wide", differentiable=True)] = None
+    # Added to Problem.query_offset.
+    query_offset: Annotated[Shaped, Spec("", "index")] = None
+    query_lengths: Annotated[Shaped, Spec("", "index")] = None
+    key_lengths: Annotated[Shaped, Spec("", "index")] = None
+    query_segments: Annotated[Shaped, Spec("T", "int32", specializes=True)] = None
+    key_segments: Annotated[Shaped, Spec("S", "int32", specializes=True)] = None
+    sinks: Annotated[Shaped, Spec("N", "wide", differentiable=True)] = None
+    # Two uint32s for each head.
+    dropout_seeds: Annotated[Shaped, Spec("N-", "own", specializes=True)] = None
+    page_table: Annotated[Shaped, Spec("-", "index", specializes=True)] = None
+    # At least as large as the residual, which is written into it.
+    residual_out: Annotated[Shaped, Spec("TN", "wide", layout="residual_layout")] = None
+    # A traced window: row i also needs band[0] <= j - i <= band[1] to see key j.
+    band: Annotated[Shaped, Spec("-", "index", specializes=True)] = None
+    # The open tail: a tuple of flat arrays, each of which every device needs whole.
+    captures: Annotated[Shaped, Spec("-", "own")] = ()
+
+
+class Results(NamedTuple):
+    """What the forward pass gives, or the cotangents of that."""
+
+    out: Annotated[Shaped, Spec("TNV", "input")] = None
+    # The logsumexp, or all of residual_out if there is one.
+    residual: Annotated[Shaped, Spec("TN", "wide", layout="residual_layout")] = None
+    # What rounding the residual lost. A huge logit absorbs log(sum), and without this the backward
+    # pass's probabilities would not add up to 1.
+    residual_error: Annotated[Shaped, Spec("TN", "wide", layout="residual_error_layout")] = None
+
+
+SPECS: dict[str, Spec] = {
+    name: hint.__metadata__[0]
+    for table in (Operands, Results)
+    for name, hint in typing.get_type_hints(table, include_extras=True).items()
+}
+DIFFERENTIABLE = tuple(name for name in Operands._fields if SPECS[name].differentiable)
+
+Table = TypeVar("Table", bound=Operands | Results)
+
+
+def present(arrays: Operands | Results) -> Iterator[tuple[str, Shaped]]:
+    """The arrays that are there, in order, with the names of their rows."""
+    for name, x in arrays._asdict().items():
+        for array in x if name == "captures" else [] if x is None else [x]:
+            yield name, array
+
+
+def from_present(table: type[Table], items: Iterable[tuple[str, Shaped]]) -> Table:
+    """The inverse of `present`."""
+    fields: dict[str, Any] = {}
+    for row, x in items:
+        fields[row] = (*fields.get(row, ()), x) if row == "captures" else x
+    return table(**fields)
+
+
+def map_present(function: Callable[[str, Shaped], Any], arrays: Table) -> Table:
+    """Replaces each array by `function(name, array)`."""
+    mapped = [(name, function(name, x)) for name, x in present(arrays)]
+    return from_present(type(arrays), mapped)
+
+
+def axes_after_batch(name: str, operands: Operands) -> str:
+    """The axes of an array in a call with these operands. P is the axis of pages."""
+    is_paged = name in ("key", "value") and operands.page_table is not None
+    return "P" * is_paged + SPECS[name].axes
+
+
+def along(letter: str) -> dict[str, int]:
+    """The operands that have the axis T but not S, or S but not T, and where from their end."""
+    found = {name: SPECS[name] for name in Operands._fields if letter in SPECS[name].axes}
+    return {
+        name: spec.axes.index(letter) - len(spec.axes)
+        for name, spec in found.items()
+        if not spec.layout and not {"T", "S"} <= set(spec.axes)
+    }

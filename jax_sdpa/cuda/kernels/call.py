@@ -1,0 +1,108 @@
+"""What every kernel learns of a call: its constants, and the struct `Call` (common/call.h)."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+
+from jax_sdpa.core import dropout
+from jax_sdpa.core.operands import SPECS, Operands, Results
+from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor, Value, camel_case, divisor
+from jax_sdpa.cuda.kernels.tiling import Job
+
+MAX_BATCH_AXES = 4  # of a Tensor (common/tensor.h)
+ELEMENT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
+
+# How many tokens, and queries and keys, common/summarize.cu sums up in one record.
+SEGMENT_CELL = 32
+MASK_CELL = 64
+# What it writes, and for which operand.
+_SUMMARIES = {
+    "query_summary": "query_segments",
+    "key_summary": "key_segments",
+    "mask_summary": "mask",
+    "mask_bits": "mask",
+}
+
+_NO_BOUND = 1 << 40  # past any position, whatever int32 offset is added
+
+Constants = Mapping[str, bool | int | str]
+
+
+def capture_name(index: int) -> str:
+    return f"capture_{index}"
+
+
+def batch_axes(job: Job) -> int:
+    if len(job.sizes.batch) <= 1:
+        return 1
+    return MAX_BATCH_AXES - (job.operands.page_table is not None)  # pages take the last
+
+
+def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
+    """Whether the call has each feature that kernels are compiled apart for."""
+    problem = job.problem
+    features = {
+        **{
+            name: x is not None
+            for name, x in job.operands._asdict().items()
+            if SPECS[name].specializes
+        },
+        "soft_cap": problem.soft_cap is not None,
+        # Only a known positive scale commutes with a row's maximum.
+        "scale_first": problem.scale is None or not 1e-20 < problem.scale < 1e20,
+    }
+    return {name: on and (heeded is None or name in heeded) for name, on in features.items()}
+
+
+def constants(job: Job, heeded: Collection[str] | None) -> Constants:
+    operands, features = job.operands, _features(job, heeded)
+    return {
+        "QElement": ELEMENT_TYPES[operands.query.dtype.name],
+        "KVElement": ELEMENT_TYPES[operands.key.dtype.name],
+        "OutElement": ELEMENT_TYPES[job.dtype.name],
+        "BiasElement": ELEMENT_TYPES[operands.bias.dtype.name] if features["bias"] else "float",
+        "kHeadDim": job.sizes.head_dim,
+        "kValueDim": job.sizes.value_dim,
+        "kBatchAxes": batch_axes(job),
+        "kSegmentCell": SEGMENT_CELL,
+        "kMaskCell": MASK_CELL,
+        **{f"k{camel_case(name)}": on for name, on in features.items()},
+    }
+
+
+def struct(
+    job: Job, heeded: Collection[str] | None, tensor: Callable[[str], Tensor], mask_bits: str
+) -> Struct:
+    """`tensor` gives a buffer's record, and `mask_bits` names the buffer of that member."""
+    problem, sizes, features = job.problem, job.sizes, _features(job, heeded)
+    names = [x for x in Operands._fields if x != "captures" and not SPECS[x].layout]
+    members: dict[str, Value] = {
+        name: tensor(mask_bits if name == "mask_bits" else name)
+        if features.get(_SUMMARIES.get(name, name), True)
+        else COMPILED_OUT
+        for name in (*names, *Results._fields, *_SUMMARIES)
+    }
+    if count := len(job.operands.captures):
+        members["captures"] = [tensor(capture_name(index)) for index in range(count)]
+
+    def bound(reach: int | None, sign: int) -> np.int64:
+        diagonal = sign * _NO_BOUND if reach is None else problem.query_offset + sign * reach
+        return np.int64(max(-_NO_BOUND, min(diagonal, _NO_BOUND)))
+
+    return Struct(
+        "Call",
+        {
+            **members,
+            "batch_size": math.prod(sizes.batch),
+            **{x: getattr(sizes, x) for x in ("queries", "keys", "heads", "key_heads", "group")},
+            "page_size": divisor(job.operands.key.shape[-3]),
+            # Query i sees key j when band_low <= j - i - query_offset <= band_high.
+            "band_low": bound(problem.window_left, -1),
+            "band_high": bound(problem.window_right, 1),
+            "fixed_scale": float(problem.scale or 0),
+            "soft_cap": float(problem.soft_cap or 0),
+            "dropout_gain": 1 / (1 - problem.dropout_rate),
+            "dropout_threshold": np.uint32(dropout.threshold(problem.dropout_rate)),
+        },
+    )

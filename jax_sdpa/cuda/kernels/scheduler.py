@@ -1,0 +1,34 @@
+"""The parameters of common/scheduler.h."""
+
+from jax_sdpa.cuda.kernels.params import Struct, divisor
+from jax_sdpa.cuda.kernels.tiling import Job, Tiling
+
+
+def order(streams: int, ranks: int, width: int) -> Struct:
+    """The order of `ranks` tiles in each stream, through sections of about `width` streams."""
+    width = max(min(width, streams), 1)
+    odd = streams % width
+    return Struct(
+        "Order",
+        {
+            "tickets": streams * ranks,
+            "odd_tickets": odd * ranks,  # those of the odd section
+            "odd_width": divisor(odd or 1),
+            "width": divisor(width),
+            "section_tickets": divisor(width * ranks),
+        },
+    )
+
+
+def query_schedule(job: Job, tiling: Tiling, tiles: int, width: int) -> Struct:
+    """For a kernel in which each pack of heads has so many tiles of queries."""
+    packs = job.sizes.group // tiling.pack
+    return Struct(
+        "QuerySchedule",
+        {
+            "order": order(job.streams, tiles * packs, width),
+            "key_heads": divisor(job.sizes.key_heads),
+            "packs": divisor(packs),  # in a group of query heads
+            "last_tile": tiles - 1,
+        },
+    )

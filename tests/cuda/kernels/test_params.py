@@ -1,0 +1,114 @@
+"""Python declares each kernel's parameters, and C++ cannot disagree with it."""
+
+import dataclasses
+import enum
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_sdpa.core import primitives
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.passes import Forward
+from jax_sdpa.core.problem import Problem
+from jax_sdpa.cuda import backend as cuda
+from jax_sdpa.cuda.kernels import params, plan
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor
+from jax_sdpa.cuda.runtime import compiler, device, nvrtc
+from tests import emulator, harness
+from tests.cuda.calls import Call, dense, programs
+from tests.cuda.kernels.test_compile_gate import CALLS, TARGETS, TRAINING, launches
+from tests.sharding import support
+
+
+class Colour(enum.IntEnum):
+    DARK_RED = 3
+
+
+def run_source(folder, body, members, operands=None):
+    """Runs `body` in one thread of the emulator, with `out` its eight floats."""
+    (folder / "probe.cu").write_text(
+        '#include "common/call.h"\n'
+        'extern "C" __global__ void KERNEL_NAME(const sdpa::Params params) {\n'
+        f"  float* out = static_cast<float*>(params.out.data);\n  {body}\n}}\n"
+    )
+    vectors = [np.zeros((1, 5, 1, 8), jnp.bfloat16)] * 3
+    job = plan.job_for(Problem(1.0), Operands(*vectors), emulator.TARGETS["sm80"])
+    builder = Builder(dataclasses.replace(job, operands=Operands(*vectors, **operands or {})))
+    members |= {"out": builder.scratch("probed", (8,), np.float32, "c")}
+    builder.launch("probe", str(folder / "probe.cu"), {}, members, threads=32, max_ctas=1)
+    return emulator.run(builder.program(), builder.inputs, job.target)["probed"]
+
+
+@pytest.mark.emulator
+def test_each_value_arrives_under_its_name(tmp_path):
+    inner = Struct("Inner", {"small": 7, "wide": np.int64(1 << 40), "by": params.divisor(3)})
+    members = {"half": 0.5, "inner": inner, "absent": Tensor(None), "colour": Colour.DARK_RED}
+    members |= {"first": COMPILED_OUT, "second": COMPILED_OUT}
+    reads = [
+        *("params.half", "params.inner.small", "params.inner.wide", "100 / params.inner.by"),
+        "params.absent.data || params.first.data || params.second.data",
+        "params.colour == sdpa::Colour::kDarkRed",
+        "params.call.queries",
+        "static_cast<const float*>(params.call.captures[1].data)[2]",
+    ]
+    body = "".join(f"out[{i}] = {x};" for i, x in enumerate(reads))
+    captures = np.zeros((1, 2), np.int32), np.float32([[1, 2, 9]])
+    out = run_source(tmp_path, body, members, {"captures": captures})
+    assert out.tolist() == [0.5, 7, 2**40, 33, 0, 1, 5, 9]
+
+
+def forward_kernel():
+    call = Call(dense())
+    (program,) = programs(call.forward, call.arrays, device.H100)
+    return program.launches[0].kernel
+
+
+def test_a_parameter_that_python_lacks_does_not_compile():
+    kernel = forward_kernel()
+    renamed = dataclasses.replace(kernel, generated=kernel.generated.replace("last_tile", "other"))
+    with pytest.raises(nvrtc.CompileError, match='has no member "last_tile"'):
+        compiler.compile_kernel(renamed, device.H100)
+
+
+def test_too_little_shared_memory_does_not_compile():
+    kernel = forward_kernel()
+    constants = dict(kernel.constants)
+    constants["kSharedBytes"] -= 1024
+    small = dataclasses.replace(kernel, constants=tuple(constants.items()))
+    with pytest.raises(nvrtc.CompileError, match="too little shared memory"):
+        compiler.compile_kernel(small, device.H100)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_the_kernels_read_every_parameter_that_python_gives(architecture):
+    sources = "".join(x.read_text() for x in compiler.SOURCE_ROOT.rglob("*.*"))
+    words = set(re.findall(r"\w+", re.sub(r"//.*", "", sources)))
+    given = set()
+    for name, arguments in CALLS.items():
+        for launch in launches(arguments, TARGETS[architecture], train=name in TRAINING):
+            given |= set(re.findall(r"(\w+)[,;]", launch.kernel.generated))
+            given |= set(dict(launch.kernel.constants))
+    assert {"dropout_threshold", "kBlockQ", "band"} <= given
+    assert given - words <= {"kKeySegments"}  # they come with the queries'
+
+
+@pytest.mark.backends("emulated-sm90")
+def test_captures_pass_through_batching_and_sharding(backend, monkeypatch):
+    seen, forward = [], cuda.forward
+    monkeypatch.setattr(cuda, "forward", lambda p, x: seen.append(x.captures) or forward(p, x))
+    call = harness.inputs(20, B=4)
+
+    def attend(vectors, captures):
+        problem = Problem(0.125, implementation="cuda")
+        return primitives.run(problem, Forward(Operands(**vectors, captures=captures))).out
+
+    mesh = support.make_mesh("A", data=2)
+    vectors = jax.device_put(call, jax.NamedSharding(mesh, jax.P("data")))
+    mapped = jax.vmap(attend, (None, (0, None)))
+    out = harness.jit(mapped)(vectors, (np.zeros((3, 1, 6), np.float32), np.zeros((1, 4), bool)))
+    harness.assert_accurate({"out": out[2]}, **call)
+    assert [x.shape for x in seen[-1]] == [(3, 1, 6), (1, 1, 4)]
