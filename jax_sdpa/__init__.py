@@ -10,5 +10,5 @@ from jax_sdpa.api.override import override as override
 from jax_sdpa.api.paged import paged_attention as paged_attention
 from jax_sdpa.api.zigzag import unzigzag as unzigzag
 from jax_sdpa.api.zigzag import zigzag as zigzag
-from jax_sdpa.core.autodiff import CHECKPOINT_NAMES as CHECKPOINT_NAMES
 from jax_sdpa.core.config import Config as Config
+from jax_sdpa.core.derivatives import CHECKPOINT_NAMES as CHECKPOINT_NAMES

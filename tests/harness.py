@@ -138,6 +138,36 @@ def check(backend, *, attention=None, gradients=True, d_out=None, d_residual=Non
     return results
 
 
+def random_tangents(call, names=DIFFERENTIABLE):
+    return {
+        name: normal(np.shape(call[name]), call[name].dtype, seed=200 + index)
+        for index, name in enumerate(names)
+        if hasattr(call.get(name), "dtype")
+    }
+
+
+def check_tangents(backend, *, tangents=None, config=None, **call):
+    """Runs `jax.jvp` of the call on the back end, checks its results and returns them."""
+    config = dataclasses.replace(config or jax_sdpa.Config(), forward_mode=True)
+    tangents = tangents or random_tangents(call)
+    axes = layout_axes(call.get("residual_layout", "BTN"), call["query"].ndim - 3)
+
+    def run(arrays, tangents):
+        def attend(primals):
+            arguments = call | arrays | primals
+            out, residual = backend.attention(**arguments, return_residual=True, config=config)
+            return out, residual.transpose(np.argsort(axes).tolist())
+
+        results, moves = jax.jvp(attend, ({x: arrays[x] for x in tangents},), (tangents,))
+        names = ("out", "residual", "out_tangent", "residual_tangent")
+        return dict(zip(names, (*results, *moves), strict=True))
+
+    results = jax.device_get(jit(run)(arrays_of(call), tangents))
+    storage = backend.storage(call["query"].dtype)
+    assert_accurate(results, storage=storage, **call, tangents=tangents)
+    return results
+
+
 def assert_accurate(results, *, storage=None, **call):
     """Each result must be within twice the error of plain low-precision attention.
 
@@ -147,7 +177,8 @@ def assert_accurate(results, *, storage=None, **call):
     exact, plain_errors = _references(_Call(call), storage or call["query"].dtype, tuple(results))
     for name, result in results.items():
         result = np.asarray(result)
-        source = {"out": "query", "residual": None}.get(name, name.removeprefix("d_"))
+        kind = name.removesuffix("_tangent")
+        source = {"out": "query", "residual": None}.get(kind, name.removeprefix("d_"))
         assert result.dtype == (call[source].dtype if source else np.float32), name
         assert result.shape == exact[name].shape, name
         result = result.astype(np.float64)
@@ -224,7 +255,7 @@ def _worst(x, exact):
 def _unseen(name, exact):
     """Where a result must be exactly 0, as an index into it."""
     visible = exact["visible"]
-    if name in ("out", "d_query"):
+    if name in ("out", "out_tangent", "d_query"):
         return ~visible.any(-1).swapaxes(-1, -2)
     if name in ("d_key", "d_value"):
         *batch, keys, key_heads, _ = exact[name].shape

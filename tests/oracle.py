@@ -108,13 +108,15 @@ def attention(
     dropout_key=None,
     d_out=None,
     d_residual=None,
+    tangents=None,
     rounding=None,
     **masks,
 ):
     """Takes `jax_sdpa.attention`'s arguments, and cotangents if gradients are wanted.
 
-    Gives a dict: "out", "residual" [*b, T, N], "visible" [*b, N, T, S] and, with `d_out`, the
-    gradients "d_query", "d_key", "d_value", "d_scale", "d_bias" and "d_sinks".
+    Gives a dict: "out", "residual" and "max_logit" [*b, T, N], and "visible" [*b, N, T, S]. With
+    `d_out` it has the gradients "d_query", "d_key", "d_value", "d_scale", "d_bias" and "d_sinks".
+    With `tangents`, a dict by argument, it has "out_tangent" and "residual_tangent".
     """
     store = rounding or Exact()
     dtype = store.dtype
@@ -157,8 +159,28 @@ def attention(
     results = {
         "out": store(store.matmul(weights * kept, v)).swapaxes(-2, -3),
         "residual": _transposed(np.where(empty, -np.inf, largest + np.log(total))[..., 0]),
+        "max_logit": _transposed(scores.max(-1)),
         "visible": visible,
     }
+    if tangents is not None:
+        moves = {"query": 0 * query, "key": 0 * key, "value": 0 * value} | tangents
+        q_move = head_major(moves["query"], real_rows)
+        k_move, v_move = (
+            head_major(moves[x], real_keys).repeat(group, -3) for x in ("key", "value")
+        )
+        scale_move, bias_move, sink_move = (
+            np.asarray(moves.get(x, 0)).astype(dtype) for x in ("scale", "bias", "sinks")
+        )
+        move = store.matmul(q_move, _transposed(k)) + store.matmul(q, _transposed(k_move))
+        move = store(scale * move + scale_move * products)
+        if logits_soft_cap is not None:
+            move = move * (1 - squashed**2)
+        move = np.where(visible, move + bias_move, 0)
+        mean = (weights * move).sum(-1, keepdims=True) + sink_weight * sink_move[..., None, None]
+        out_move = store.matmul(store(weights * (move - mean)) * kept, v)
+        out_move += store.matmul(weights * kept, v_move)
+        results["out_tangent"] = store(out_move).swapaxes(-2, -3)
+        results["residual_tangent"] = _transposed(mean[..., 0])
     if d_out is None:
         return results
 

@@ -31,7 +31,7 @@ constexpr int kMapAlignment = 16;
 
 // CUDA's limit on a kernel's arguments.
 struct alignas(TensorMap) Parameters {
-  char bytes[4096];
+  char bytes[8192];
   size_t size;
 };
 
@@ -128,7 +128,7 @@ void make_parameters(const Program& program, const Launch& launch, std::span<con
                      Encode encode, Parameters& parameters) {
   size_t size = launch.maps.size() * sizeof(TensorMap) + launch.tensors.size() * sizeof(Tensor) +
                 launch.scalars.size();
-  require(size <= sizeof parameters.bytes, "a kernel's parameters exceed 4096 bytes");
+  require(size <= sizeof parameters.bytes, "a kernel's parameters exceed 8192 bytes");
   parameters = {};
   parameters.size = round_up(size, alignof(TensorMap));
 

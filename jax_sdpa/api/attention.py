@@ -43,6 +43,7 @@ def attention(
     residual_out: ArrayLike | None = None,
     residual_start: Sequence[int] | None = None,
     config: Config | None = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """Exact attention, `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
@@ -80,11 +81,14 @@ def attention(
       residual_out: A float32 buffer in `residual_layout`. The residual is written into it, and
         all of it is returned as the residual.
       residual_start: Static ints: the corner of `residual_out` to write at. Zeros by default.
-      config: Overrides for the kernels' plan.
+      config: Overrides for the kernels' plan, and which derivatives there are.
+      return_max_logits: Whether to return each row's largest visible logit too, sinks aside. It is
+        -inf in a row that sees no key, and has no gradient.
 
     Returns:
-      The output [B, T, N, V] in query's dtype, or with `return_residual` a pair of it and the
-      float32 natural-log logsumexp.
+      The output [B, T, N, V] in query's dtype. With `return_residual` or `return_max_logits`, a
+      tuple of it, the float32 natural-log logsumexp and the float32 max logits [B, T, N], as far
+      as they were asked for.
 
     Raises:
       TypeError, ValueError: An argument is wrong, or `implementation` or `config` asks for what
@@ -105,11 +109,11 @@ def _attention(problem: Problem, return_residual: bool, arguments: Arguments) ->
     if not return_residual:
         # Heads first, the kernels write and read it in whole sectors.
         problem = dataclasses.replace(problem, residual_layout="BNT")
-    out, residual = autodiff.attend(problem, to_operands(problem, arguments))
+    out, residual, *max_logits = autodiff.attend(problem, to_operands(problem, arguments))
     added = out.ndim - arguments.arrays.query.ndim
     out = out.reshape(out.shape[added:])
-    if not return_residual:
-        return out
-    axes = problem.row_axes("residual", residual.ndim - 2)
-    residual = residual.astype(jnp.float32)
-    return out, residual.squeeze([i for i, axis in enumerate(axes) if axis < added])
+    rows = [x.reshape(x.shape[added:]) for x in max_logits]
+    if return_residual:
+        axes = problem.row_axes("residual", residual.ndim - 2)
+        rows.insert(0, residual.squeeze([i for i, axis in enumerate(axes) if axis < added]))
+    return (out, *(x.astype(jnp.float32) for x in rows)) if rows else out

@@ -54,5 +54,5 @@ def _check_parts(name: str, parts: Any) -> list[Shaped]:
 
 @jax.jit
 def _merge(parts: list[Results]) -> tuple[jax.Array, jax.Array]:
-    out, residual, _ = merge_results(parts)
+    out, residual, *_ = merge_results(parts)
     return out, residual.astype(jnp.float32)

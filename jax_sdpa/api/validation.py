@@ -50,6 +50,7 @@ def check_call(
     residual_out: Any = None,
     residual_start: Any = None,
     config: Any = None,
+    return_max_logits: Any = False,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
     query, key, value = check_dtypes(query=query, key=key, value=value)
@@ -86,6 +87,7 @@ def check_call(
         and jax.config.values["jax_default_matmul_precision"] not in _REDUCED_PRECISIONS,
         implementation=_check_implementation(implementation),
         config=_check_config(config),
+        max_logits=checks.flag("return_max_logits", return_max_logits),
     )
     arrays = Operands(
         query,

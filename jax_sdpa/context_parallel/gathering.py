@@ -16,7 +16,7 @@ from jax_sdpa.core.problem import Problem
 _SEQUENCE = -3
 
 
-def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> autodiff.Returned:
     """Each rank attends with its own queries to all keys."""
     operands = sequence.map_along(
         lambda x, axis: ranks.to_natural_order(ranks.gather(x, axis), axis), operands, KEY_AXES
@@ -31,7 +31,7 @@ def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> tuple[jax.
     return sequence.join_halves(*results) if ranks.is_zigzag else results
 
 
-def all_to_all(ranks: Ranks, problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def all_to_all(ranks: Ranks, problem: Problem, operands: Operands) -> autodiff.Returned:
     """Each rank attends over the whole sequence with some of the heads."""
     rows = operands.query.ndim + _SEQUENCE
     heads = rows + 1

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax_sdpa.context_parallel import packing, sequence
 from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
-from jax_sdpa.core import autodiff, primitives
-from jax_sdpa.core.merging import merge_results
+from jax_sdpa.core import autodiff, derivatives, guards, primitives
+from jax_sdpa.core.merging import join_out, merge_results, split_out
 from jax_sdpa.core.operands import Operands, Results
 from jax_sdpa.core.passes import Backward, Forward
 from jax_sdpa.core.problem import Problem
@@ -28,13 +28,18 @@ UNROLL = 2
 # share one with them, could then start only afterwards.
 SPARE_MULTIPROCESSORS = 4
 
+_LACKS = 'jax_sdpa.context_parallel_attention has no {} with strategy="ring". Use {}.'
+_OTHERS = '"all_gather" or "all_to_all"'
+_NO_FORWARD_MODE = _LACKS.format("forward-mode derivative", f"{_OTHERS}, and forward_mode=True")
+_NO_SECOND_DERIVATIVE = _LACKS.format("second derivative", _OTHERS)
+
 
 def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
     problem = dataclasses.replace(problem, spare_multiprocessors=SPARE_MULTIPROCESSORS)
     schedule = Schedule(ranks, problem, operands.query.shape[-3])
     if schedule.chunks_are_batch:
         operands = sequence.halves_as_batch(operands, ROW_AXES | KEY_AXES)
-    inputs = autodiff.vary_alike((autodiff.reverse_only(operands), ranks.index()))
+    inputs = autodiff.vary_alike((guards.reverse_only(operands, _NO_FORWARD_MODE), ranks.index()))
     results = _attend(schedule, *inputs)
     return sequence.join_halves(*results) if schedule.chunks_are_batch else results
 
@@ -49,9 +54,9 @@ def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Results
 
     ring = _Ring(schedule, rank, operands)
     own = primitives.run(schedule.problem, Forward(operands))
-    total = _swap_rows(schedule, own._replace(out=widen(own.out)))
-    total = ring.add_other_visits(total, run, lambda *parts: merge_results(parts))
-    return _swap_rows(schedule, total._replace(out=total.out.astype(own.out.dtype)))
+    total = _swap_rows(schedule, join_out(own))
+    total = ring.add_other_visits(total, run, lambda x, part: merge_results([x, join_out(part)]))
+    return _swap_rows(schedule, split_out(total, own.out.dtype, own.out_error is not None))
 
 
 def _backward(
@@ -73,19 +78,22 @@ def _backward(
     add = functools.partial(jax.tree.map, jnp.add)
     sums = ring.add_other_visits(jax.tree.map(widen, summed), run, add)
     sums = sums._replace(query=_swap(schedule, sums.query, -3), sinks=own.sinks)
-    return autodiff.to_cotangents(sums, operands)
+    return derivatives.to_cotangents(sums, operands)
 
 
 def _before_backward(schedule: Schedule) -> Schedule:
-    return dataclasses.replace(schedule, problem=autodiff.before_backward(schedule.problem))
+    return dataclasses.replace(schedule, problem=derivatives.before_backward(schedule.problem))
 
 
 def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tuple[Pair, Any]:
-    results = autodiff.named_for_checkpoints(_forward(_before_backward(schedule), operands, rank))
+    results = _forward(_before_backward(schedule), operands, rank)
+    results = derivatives.named_for_checkpoints(results)
     return results[:2], (operands, rank, results)
 
 
 def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Operands, None]:
+    # The rules of a backward pass hold only for the results of its own keys.
+    saved, cotangents = guards.constant((saved, cotangents), _NO_SECOND_DERIVATIVE)
     backward = functools.partial(_backward, _before_backward(schedule))
     return schedule.ranks.with_name_bound(backward, *saved, Results(*cotangents)), None
 

@@ -19,6 +19,9 @@ class Config:
       pack_gqa: Whether the query heads of one key head share a tile.
       num_splits: Into how many parts the forward pass cuts each sequence's keys.
       deterministic: Whether gradients are bit-identical from run to run.
+      forward_mode: Whether `jax.jvp`, `jax.jacfwd` and `jax.linearize` work.
+      precise_gradients: Whether derivatives stay as accurate as plain attention's where one key
+        takes nearly all of a row's weight.
     """
 
     kernel: str | None = None
@@ -27,6 +30,8 @@ class Config:
     pack_gqa: bool | None = None
     num_splits: int | None = None
     deterministic: bool = False
+    forward_mode: bool = False
+    precise_gradients: bool = False
 
     def __post_init__(self) -> None:
         if self.kernel is not None and self.kernel not in KERNEL_FAMILIES:
@@ -43,5 +48,6 @@ class Config:
                 raise ValueError(f"Config.{name} must be at least 1, got {count}")
         if self.pack_gqa is not None and not isinstance(self.pack_gqa, bool):
             raise TypeError(f"Config.pack_gqa must be a bool or None, got {self.pack_gqa!r}")
-        if not isinstance(self.deterministic, bool):
-            raise TypeError(f"Config.deterministic must be a bool, got {self.deterministic!r}")
+        for name in ("deterministic", "forward_mode", "precise_gradients"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise TypeError(f"Config.{name} must be a bool, got {flag!r}")

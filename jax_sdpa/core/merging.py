@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Results
-from jax_sdpa.core.problem import accumulator_dtype
+from jax_sdpa.core.problem import accumulator_dtype, result_dtype
 
 
 def merge_results(parts: Sequence[Results]) -> Results:
@@ -34,3 +35,22 @@ def merge_results(parts: Sequence[Results]) -> Results:
         jnp.where(empty, -jnp.inf, residual),
         (largest - residual) + jnp.log(total) if has_errors else None,
     )
+
+
+def split_out(results: Results, dtype: Any, keeps_error: bool) -> Results:
+    """Rounds a wide output to `dtype`."""
+    out = results.out.astype(dtype)
+    if not keeps_error:
+        return results._replace(out=out)
+    # Or XLA would skip the rounding, and find no error.
+    out = jax.lax.optimization_barrier(out)
+    error = results.out - out.astype(results.out.dtype)
+    return results._replace(out=out, out_error=error.astype(result_dtype("out_error", dtype)))
+
+
+def join_out(results: Results) -> Results:
+    """The inverse of `split_out`."""
+    out = results.out.astype(accumulator_dtype(results.out.dtype))
+    if results.out_error is not None:
+        out += results.out_error.astype(out.dtype)
+    return results._replace(out=out, out_error=None)

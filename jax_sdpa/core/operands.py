@@ -28,7 +28,7 @@ class Spec(NamedTuple):
     """
 
     axes: str
-    dtype: Literal["input", "wide", "float", "index", "int32", "own"]
+    dtype: Literal["input", "wide", "float", "index", "int32", "bfloat16", "own"]
     differentiable: bool = False
     specializes: bool = False
     layout: str | None = None
@@ -74,6 +74,11 @@ class Results(NamedTuple):
     # What rounding the residual lost. A huge logit absorbs log(sum), and without this the backward
     # pass's probabilities would not add up to 1.
     residual_error: Annotated[Shaped, Spec("TN", "wide", layout="residual_error_layout")] = None
+    # What rounding the output lost, with precise gradients. Under peaked weights, dP - delta
+    # cancels down to that size.
+    out_error: Annotated[Shaped, Spec("TNV", "bfloat16", specializes=True)] = None
+    # Each row's largest visible logit.
+    max_logit: Annotated[Shaped, Spec("TN", "wide", specializes=True)] = None
 
 
 SPECS: dict[str, Spec] = {

@@ -1,10 +1,10 @@
 """The passes of attention. Each is the arrays that it takes, under a name.
 
-A back end has a traceable function of that name for each, which takes the Problem and then these
-fields.
+A back end runs one by its traceable function of that name, which takes the Problem and then these
+fields. Only the XLA path has the last two.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from jax_sdpa.core import result_types
 from jax_sdpa.core.operands import Operands, Results
@@ -33,8 +33,41 @@ class Backward(NamedTuple):
         return result_types.of_gradients(problem, self)
 
 
-Pass = Forward | Backward
-BY_NAME: dict[str, Any] = {"forward": Forward, "backward": Backward}
+class Tangent(NamedTuple):
+    """Gives the tangents of the output and the residual. An operand's that is zero is None."""
+
+    operands: Operands
+    results: Results
+    tangents: Operands
+
+    def output_types(self, problem: Problem) -> Results:
+        return Results(*result_types.of_results(problem, self)[:2])
+
+
+class Curvature(NamedTuple):
+    """Gives the derivative of Tangent's outputs as the operands move along `others`."""
+
+    operands: Operands
+    tangents: Operands
+    others: Operands
+
+    def output_types(self, problem: Problem) -> Results:
+        return Results(*result_types.of_results(problem, self)[:2])
+
+
+class Hessian(NamedTuple):
+    """Gives the derivative of Backward's outputs as the operands move along `tangents`."""
+
+    operands: Operands
+    cotangents: Results
+    tangents: Operands
+
+    def output_types(self, problem: Problem) -> Operands:
+        return result_types.of_gradients(problem, self)
+
+
+Pass = Forward | Backward | Tangent | Curvature | Hessian
+BY_NAME: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Pass)}
 
 
 def name_of(arrays: Pass) -> str:

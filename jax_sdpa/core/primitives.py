@@ -1,16 +1,16 @@
-"""The passes as JAX primitives, and their batching rules."""
+"""The passes as JAX primitives, and their batching rules. derivatives.py has the others."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching, xla
 
 from jax_sdpa.core import lowering, passes
-from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.operands import Results
 from jax_sdpa.core.passes import Pass
 from jax_sdpa.core.problem import Problem
 
@@ -29,7 +29,6 @@ def _define(name: str) -> Primitive:
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    ad.primitive_jvps[primitive] = _refuse_derivative
     lowering.register(primitive)
     return primitive
 
@@ -49,10 +48,11 @@ def _batch(
 ) -> tuple[list[jax.Array], list[int | None]]:
     """Adds a leading batch axis, of size 1 where an unmapped array may broadcast."""
     if all(axis is None for axis in axes):
-        results = primitive.bind(*arrays, problem=problem, tree=tree)
-        return results, [None] * len(results)
+        outputs = primitive.bind(*arrays, problem=problem, tree=tree)
+        return outputs, [None] * len(outputs)
     operands, *others = tree.unflatten(range(len(arrays)))
-    full = set(jax.tree.leaves((operands.residual_out, others)))
+    results = [table for table in others if isinstance(table, Results)]
+    full = set(jax.tree.leaves((operands.residual_out, results)))
     # The batch's size is read from the operands, so one of them must have it.
     if all(axes[index] is None for index in set(jax.tree.leaves(operands)) - full):
         full.add(operands.query)
@@ -63,51 +63,8 @@ def _batch(
         for index, (x, axis) in enumerate(zip(arrays, axes, strict=True))
     ]
     problem = dataclasses.replace(problem, mapped_axes=problem.mapped_axes + 1)
-    results = primitive.bind(*arrays, problem=problem, tree=tree)
-    return results, [0] * len(results)
+    outputs = primitive.bind(*arrays, problem=problem, tree=tree)
+    return outputs, [0] * len(outputs)
 
-
-def _refuse_derivative(primals: Any, tangents: Any, *, problem: Problem, tree: Any) -> NoReturn:
-    operands: Operands = tree.unflatten(primals)[0]
-    if operands.page_table is not None:
-        raise NotImplementedError(
-            "jax_sdpa.paged_attention is forward only and cannot be differentiated. Train with "
-            "jax_sdpa.attention, or wrap the inputs in jax.lax.stop_gradient."
-        )
-    raise NotImplementedError(
-        "jax_sdpa.attention has no second derivatives: its gradient cannot be differentiated."
-    )
-
-
-def reverse_only(x: jax.Array) -> jax.Array:
-    """`x` itself, but its tangent can only be transposed, and says why if it is computed.
-
-    JAX's own refusal to run a custom VJP forwards does not say whose VJP it is.
-    """
-    return _reverse_only.bind(x, is_tangent=False)
-
-
-def _unless_tangent(x: Any, *, is_tangent: bool) -> Any:
-    if is_tangent:
-        raise NotImplementedError(
-            "jax_sdpa.attention has no forward-mode derivative (jax.jvp, jax.jacfwd). Use reverse "
-            "mode: jax.grad, jax.vjp or jax.jacrev."
-        )
-    return x
-
-
-_reverse_only = Primitive("jax_sdpa_reverse_only")
-_reverse_only.def_impl(_unless_tangent)
-_reverse_only.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_reverse_only, lambda _, x, **params: [_unless_tangent(x, **params)])
-batching.fancy_primitive_batchers[_reverse_only] = lambda _, arrays, axes, **params: (
-    reverse_only(_unless_tangent(arrays[0], **params)),
-    axes[0],
-)
-ad.primitive_jvps[_reverse_only] = lambda primals, tangents, **_: (
-    primals[0],
-    _reverse_only.bind(tangents[0], is_tangent=True),
-)
-ad.primitive_transposes[_reverse_only] = lambda cotangent, _, **params: [cotangent]
 
 PRIMITIVES = {name: _define(name) for name in passes.BY_NAME}

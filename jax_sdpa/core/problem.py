@@ -18,6 +18,12 @@ def accumulator_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
+def result_dtype(name: str, dtype: Any) -> Any:
+    """Of the named result, for inputs of this dtype."""
+    kind = SPECS[name].dtype
+    return jnp.dtype({"input": dtype, "wide": accumulator_dtype(dtype)}.get(kind, kind))
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """Everything about a call that is known while tracing, shapes aside."""
@@ -40,13 +46,20 @@ class Problem:
     full_precision: bool = False
     implementation: str | None = None  # None, "cuda" or "xla"
     config: Config = dataclasses.field(default_factory=Config)
-    residual_error_layout: str | None = None  # None where no backward pass will need that error
+    residual_error_layout: str | None = None  # None where no derivative will read the results
     spare_multiprocessors: int = 0  # left free for a collective that runs beside the call
+    max_logits: bool = False
 
     @property
     def results(self) -> tuple[str, ...]:
         """The names of the forward pass's results."""
-        return ("out", "residual", *["residual_error"] * (self.residual_error_layout is not None))
+        is_saved = self.residual_error_layout is not None
+        optional = {
+            "residual_error": is_saved,
+            "out_error": is_saved and self.config.precise_gradients,
+            "max_logit": self.max_logits,
+        }
+        return ("out", "residual", *(name for name, is_there in optional.items() if is_there))
 
     def gradients(self, operands: Operands) -> tuple[str, ...]:
         """The names of the backward pass's gradients."""

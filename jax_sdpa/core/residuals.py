@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 
+from jax_sdpa.core.operands import Results
 from jax_sdpa.core.problem import Problem
 
 
@@ -32,6 +33,16 @@ def load(
     starts = corner(problem, len(shape), name)
     limits = [start + shape[axis] for start, axis in zip(starts, axes, strict=True)]
     return jax.lax.slice(residual, starts, limits).transpose(np.argsort(axes).tolist())
+
+
+def from_buffer(problem: Problem, results: Results) -> Results:
+    """Results, or their cotangents, with the residual as [*batch, T, N] and not in residual_out."""
+    out = jax.typeof(results.out)
+    read = functools.partial(load, problem, shape=out.shape[:-1])
+    if out.sharding.mesh.explicit_axes:
+        rows = out.sharding.update(spec=jax.P(*out.sharding.spec[:-1]))
+        read = jax.sharding.auto_axes(read, out_sharding=rows)
+    return results._replace(residual=jax.tree.map(read, results.residual))
 
 
 def corner(problem: Problem, rank: int, name: str) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jax_sdpa.core.operands import SPECS, Operands, Results, present
-from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
+from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 
 Aval = Any
 
@@ -25,7 +25,7 @@ def of_results(problem: Problem, inputs: Any) -> Results:
         if name == "residual" and operands.residual_out is not None:
             return make.like(operands.residual_out)
         axes = problem.axes(name, operands)
-        dtype = query.dtype if SPECS[name].dtype == "input" else accumulator_dtype(query.dtype)
+        dtype = result_dtype(name, query.dtype)
         return make([sizes.length(x) for x in axes], dtype, [splits.get(x) for x in axes])
 
     return Results(**{name: result(name) for name in problem.results})

@@ -1,10 +1,12 @@
 """The CUDA back end: each pass is one FFI call that runs a planned Program."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
+from jax_sdpa import xla
 from jax_sdpa.core.operands import (
     DIFFERENTIABLE,
     SPECS,
@@ -16,6 +18,7 @@ from jax_sdpa.core.operands import (
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.kernels import bias_gradient, helpers, plan
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
+from jax_sdpa.cuda.kernels.sm90 import tangent as sm90_tangent
 from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling, Unsupported
 from jax_sdpa.cuda.runtime import compiler, device, ffi
 from jax_sdpa.cuda.runtime.program import Target
@@ -64,6 +67,8 @@ def describe(problem: Problem, operands: Operands) -> dict[str, object]:
         builder = build_backward(job, chosen.backward, results, Results(results.out))
         facts["backward_tile"] = (chosen.backward.block_q, chosen.backward.block_kv)
         facts["backward_scratch_bytes"] = builder.scratch_bytes([f"d_{x}" for x in DIFFERENTIABLE])
+    if problem.config.forward_mode:
+        facts["tangent"] = "sm90" if plan.family(job)[0] == "sm90" else "the XLA path"
     return {**facts, "why": chosen.reason}
 
 
@@ -99,6 +104,31 @@ def backward(
         return x[..., : operand.shape[-1]]
 
     return Operands(**{name: gradient(name) for name in problem.gradients(operands)})
+
+
+def tangent(problem: Problem, operands: Operands, results: Results, tangents: Operands) -> Results:
+    """The tangent pass: the Hopper kernel where that family runs, and otherwise the XLA path's."""
+    job = _conform(problem, operands)
+    if plan.family(job)[0] != "sm90":
+        return xla.tangent(problem, operands, results, tangents)
+    zeros = {
+        x: jnp.zeros_like(getattr(operands, x)) for x in _VECTORS if getattr(tangents, x) is None
+    }
+    tangents = tangents._replace(**zeros)
+    builder = Builder(job)
+    for name, x in present(_with_value_dim(results, job.sizes.value_dim)):
+        builder.input(name, x)
+    for name, x in present(tangents):
+        operand = getattr(job.operands, name)
+        shape = (*x.shape[:-1], operand.shape[-1]) if name in _VECTORS else x.shape
+        like = jax.ShapeDtypeStruct(shape, operand.dtype)
+        builder.input(f"{name}_tangent", _conform_array(job, x, like), like=name)
+    for name in ("out", "residual"):
+        builder.result(f"{name}_tangent", like=name)
+    sm90_tangent.add(builder, sm90_tangent.tiling_for(job))
+    outputs = _run(builder)
+    found = Results(outputs["out_tangent"], outputs["residual_tangent"])
+    return _with_value_dim(found, operands.value.shape[-1])
 
 
 def build_forward(job: Job, tiling: Tiling) -> Builder:
@@ -158,20 +188,20 @@ def _run(builder: Builder) -> dict[str, jax.Array]:
 def _conform(problem: Problem, operands: Operands) -> Job:
     """The job with its arrays. Ordinary calls need no change, and so no copy."""
     job = plan.job_for(problem, operands, available_target())
-    merged = batch_letters(job).count("0")
-    leading = job.sizes.batch[:merged]
-
-    def conform(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        shape = like.shape
-        # Merged axes broadcast together or not at all.
-        if any(size != 1 for size in shape[:merged]):
-            shape = (*leading, *shape[merged:])
-        return _widen(x, shape).astype(like.dtype)
-
     arrays = jax.tree.map(
-        conform, operands._replace(residual_out=None), job.operands._replace(residual_out=None)
+        functools.partial(_conform_array, job),
+        operands._replace(residual_out=None),
+        job.operands._replace(residual_out=None),
     )
     return dataclasses.replace(job, operands=arrays._replace(residual_out=operands.residual_out))
+
+
+def _conform_array(job: Job, x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    shape, merged = like.shape, batch_letters(job).count("0")
+    # Merged axes broadcast together or not at all.
+    if any(size != 1 for size in shape[:merged]):
+        shape = (*job.sizes.batch[:merged], *shape[merged:])
+    return _widen(x, shape).astype(like.dtype)
 
 
 def _widen(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -90,7 +90,9 @@ def _buffer_splits_differently(problem: Problem, arguments: Pass, sizes: Sizes) 
     if problem.residual_start is None:
         return False
     operands = arguments.operands
-    buffer = operands.residual_out if isinstance(arguments, Forward) else arguments.results.residual
+    buffer = (
+        arguments.results.residual if isinstance(arguments, Backward) else operands.residual_out
+    )
     lengths = labels.letter_sizes(sizes)
     axes = zip(labels.of_name(problem, operands, "residual"), buffer.shape, strict=True)
     return any(lengths.get(letter, length) != length for letter, length in axes)
@@ -106,12 +108,6 @@ def _run_beside_buffer(
         results = run(plain, Forward(operands._replace(residual_out=None)))
         buffer = residuals.store(problem, results.residual, operands.residual_out)
         return results._replace(residual=buffer)
-    rows = jax.typeof(arguments.results.out)
-    load = functools.partial(residuals.load, problem, shape=rows.shape[:-1])
-    if rows.sharding.mesh.explicit_axes:
-        load = jax.sharding.auto_axes(
-            load, out_sharding=rows.sharding.update(spec=jax.P(*rows.sharding.spec[:-1]))
-        )
-    operands, others = arguments.operands, arguments[1:]
-    loaded = (x._replace(residual=jax.tree.map(load, x.residual)) for x in others)
-    return run(plain, Backward(operands, *loaded))
+    assert isinstance(arguments, Backward), "the other passes get no buffer"
+    loaded = (residuals.from_buffer(problem, x) for x in arguments[1:])
+    return run(plain, Backward(arguments.operands, *loaded))

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sdpa.core import residuals, result_types
-from jax_sdpa.core.operands import Operands, Results, map_present
-from jax_sdpa.core.problem import Problem
+from jax_sdpa.core.merging import split_out
+from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
+from jax_sdpa.core.problem import Problem, result_dtype
 from jax_sdpa.xla.blocks import Axis, Block
 from jax_sdpa.xla.scores import Scorer
 
@@ -19,64 +20,69 @@ def forward(problem: Problem, operands: Operands) -> Results:
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
 
     def query_step(rows: Block, results: Results) -> Results:
-        out, logsumexp, error = _attend_rows(scorer, operands, rows)
-        return Results(
-            rows.put(results.out, out.swapaxes(-2, -3).astype(results.out.dtype), -3),
-            rows.put(results.residual, logsumexp.mT, -2),
-            rows.put(results.residual_error, error.mT, -2),
+        found = _attend_rows(scorer, operands, rows)
+        found = split_out(found, results.out.dtype, "out_error" in problem.results)
+        token_axis = len(sizes.batch)
+        return map_present(
+            lambda name, x: rows.put(
+                x, getattr(found, name).swapaxes(token_axis, token_axis + 1), token_axis
+            ),
+            results,
         )
 
-    results = Results(
-        jnp.zeros((*row_shape, sizes.value_dim), operands.query.dtype),
-        jnp.full(row_shape, -jnp.inf, scorer.dtype),
-        jnp.zeros(row_shape, scorer.dtype),
-    )
+    def of_empty_rows(name: str) -> jax.Array:
+        shape = (*sizes.batch, *map(sizes.length, SPECS[name].axes))
+        filler = -jnp.inf if name in ("residual", "max_logit") else 0
+        return jnp.full(shape, filler, result_dtype(name, operands.query.dtype))
+
+    def in_layout(name: str, x: jax.Array) -> jax.Array:
+        buffer = operands.residual_out if name == "residual" else None
+        return residuals.store(problem, x, buffer, name) if SPECS[name].layout else x
+
+    results = Results(**{name: of_empty_rows(name) for name in problem.results})
     if 0 not in row_shape:
         end = scorer.visibility.query_end()
         results = Axis.cut(sizes.queries).loop(0, end, query_step, results)
-    error = None
-    if problem.residual_error_layout:
-        error = residuals.store(problem, results.residual_error, name="residual_error")
-    return Results(
-        results.out, residuals.store(problem, results.residual, operands.residual_out), error
-    )
+    return map_present(in_layout, results)
 
 
-def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> tuple[jax.Array, ...]:
-    """The online softmax: a block's head-major output, logsumexp and its rounding error."""
+def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
+    """The online softmax: a block's results, head-major and wide."""
     sizes = scorer.sizes
     query = scorer.queries(rows) * scorer.scale
 
     def key_step(keys: Block, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        old_largest, total, out = state
+        old_largest, total, out, max_logit = state
         key, value = scorer.keys_and_values(keys)
         scores, _ = scorer.scores(query, key, rows, keys)
-        largest = jnp.maximum(old_largest, scores.max(-1))
+        max_logit = jnp.maximum(max_logit, lax.stop_gradient(scores).max(-1))
+        largest = jnp.maximum(old_largest, max_logit)
         shift = _finite(largest)
         weights = jnp.exp(scores - shift[..., None])
         decay = jnp.exp(old_largest - shift)
         out = out * decay[..., None] + scorer.times(scorer.drop(weights, rows, keys), value)
-        return largest, total * decay + weights.sum(-1), out
+        return largest, total * decay + weights.sum(-1), out, max_logit
 
     shape = query.shape[:-1]
-    largest = jnp.full(shape, -jnp.inf, scorer.dtype)
+    sink = max_logit = jnp.full(shape, -jnp.inf, scorer.dtype)
     if operands.sinks is not None:
-        largest = jnp.broadcast_to(operands.sinks[..., None].astype(scorer.dtype), shape)
+        sink = jnp.broadcast_to(operands.sinks[..., None].astype(scorer.dtype), shape)
         if (real := scorer.visibility.real_queries(rows)) is not None:
-            largest = jnp.where(real[..., None, :], largest, -jnp.inf)
-    total = (largest != -jnp.inf).astype(scorer.dtype)
+            sink = jnp.where(real[..., None, :], sink, -jnp.inf)
+    largest = lax.stop_gradient(sink)
+    total = jnp.where(sink == -jnp.inf, 0, jnp.exp(jnp.where(jnp.isinf(sink), 0, sink - largest)))
     out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
     if sizes.keys != 0:
         begin, end = scorer.visibility.key_range(rows)
-        state: tuple[jax.Array, ...] = (largest, total, out)
-        largest, total, out = Axis.cut(sizes.keys).loop(begin, end, key_step, state)
+        state: tuple[jax.Array, ...] = (largest, total, out, max_logit)
+        largest, total, out, max_logit = Axis.cut(sizes.keys).loop(begin, end, key_step, state)
 
     empty = total == 0
     total = jnp.where(empty, 1, total)
     logsumexp = largest + jnp.log(total)
     error = jnp.where(empty, 0, (largest - logsumexp) + jnp.log(total))
     out = jnp.where(empty[..., None], 0, out / total[..., None])
-    return out, logsumexp, error
+    return Results(out, logsumexp, lax.stop_gradient(error), max_logit=max_logit)
 
 
 def backward(
@@ -109,14 +115,18 @@ def backward(
             live &= lax.broadcast_to_rank(rows.positions[:, None] >= rows.first_new, live.ndim)
         d_rows = jnp.where(live, per_channel(d_out), 0)
         # The softmax's Jacobian takes this from the gradient of each of a row's probabilities.
-        delta = (d_rows * per_channel(results.out)).sum(-1, keepdims=True)
+        out = per_channel(results.out)
+        if results.out_error is not None:
+            out += per_channel(results.out_error)
+        delta = (d_rows * out).sum(-1, keepdims=True)
         if d_logsumexp is not None:
             delta -= jnp.where(live, per_row(d_logsumexp), 0)
         shift = jnp.where(live, per_row(logsumexp), jnp.inf)
 
         def probabilities(scores: jax.Array) -> jax.Array:
             # XLA may round a huge score differently than it did in the forward pass.
-            below = jnp.minimum(scores - shift, 0)
+            below = scores - shift
+            below -= lax.stop_gradient(jnp.maximum(below, 0))
             return jnp.exp(below if error is None else below - per_row(error))
 
         query = scorer.queries(rows)

@@ -23,7 +23,8 @@ class Scorer:
     def __init__(self, problem: Problem, operands: Operands) -> None:
         self._problem = problem
         self._operands = operands
-        self._precision = lax.Precision.HIGHEST if problem.full_precision else None
+        is_precise = problem.full_precision or problem.config.precise_gradients
+        self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
         self.visibility = Visibility(problem, operands)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.

@@ -132,6 +132,8 @@ BAD_CONFIGS = [
     ({"num_splits": True}, TypeError, "True"),
     ({"pack_gqa": 1}, TypeError, "bool"),
     ({"deterministic": None}, TypeError, "None"),
+    ({"forward_mode": 1}, TypeError, "1"),
+    ({"precise_gradients": "yes"}, TypeError, "yes"),
 ]
 
 

@@ -1,5 +1,7 @@
 """What the traced program holds, what is compiled when, and which derivatives are refused."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,11 +32,14 @@ def loss(query, bias=None, **options):
     return jnp.sin(jax_sdpa.attention(query, KEY, VALUE, bias, **options)).sum()
 
 
+@pytest.mark.parametrize("forward_mode", [False, True])
 @pytest.mark.parametrize("bias", [None, BIAS], ids=["plain", "bias"])
 @pytest.mark.parametrize(("names", "forwards"), [(jax_sdpa.CHECKPOINT_NAMES, 1), ((), 2)])
-def test_saving_our_names_spares_the_second_forward_pass(names, forwards, bias):
+def test_saving_our_names_spares_the_second_forward_pass(names, forwards, bias, forward_mode):
     policy = jax.checkpoint_policies.save_only_these_names(*names)
-    gradient = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
+    config = jax_sdpa.Config(forward_mode=forward_mode, precise_gradients=forward_mode)
+    attend = functools.partial(loss, config=config)
+    gradient = jax.value_and_grad(jax.checkpoint(attend, policy=policy))
     assert len(passes("forward", gradient, QUERY, bias)) == forwards
 
 
@@ -53,6 +58,18 @@ def test_residual_cotangent_only_when_used(used):
     (backward,) = passes("backward", jax.grad(total), QUERY)
     cotangents = backward.params["tree"].unflatten(backward.invars).cotangents
     assert (cotangents.residual is not None) == used
+
+
+def test_the_gradient_beside_a_stopped_tangent_is_one_backward_pass():
+    """As in MeanFlow. Nothing of second order may be left to compute."""
+
+    def total(query):
+        attend = functools.partial(loss, config=jax_sdpa.Config(forward_mode=True))
+        value, tangent = jax.jvp(attend, (query,), (QUERY,))
+        return value * jax.lax.stop_gradient(tangent)
+
+    names = ("forward", "tangent", "backward", "hessian", "curvature")
+    assert [len(passes(name, jax.grad(total), QUERY)) for name in names] == [1, 1, 1, 0, 0]
 
 
 def test_vmap_does_not_expand_what_it_does_not_map():
@@ -86,15 +103,15 @@ def test_eager_calls_compile_once():
 @pytest.mark.parametrize(
     ("derivative", "message"),
     [
-        (lambda x: jax.jvp(loss, (x,), (x,)), "no forward-mode derivative"),
-        (lambda x: jax.jacfwd(loss, 1)(x, BIAS), "no forward-mode derivative"),
-        (jax.grad(lambda x: jax.grad(loss)(x).sum()), "no second derivatives"),
-        (jax.hessian(loss), "no second derivatives"),
+        (lambda x: jax.jvp(loss, (x,), (x,)), r"Config\(forward_mode=True\)"),
+        (lambda x: jax.jacfwd(loss, 1)(x, BIAS), r"Config\(forward_mode=True\)"),
+        (lambda x: jax.linearize(loss, x)[1](x), r"Config\(forward_mode=True\)"),
+        (jax.grad(lambda x: jax.grad(lambda x: jax.grad(loss)(x).sum())(x).sum()), "no third"),
     ],
-    ids=["jvp", "jacfwd", "grad-of-grad", "hessian"],
+    ids=["jvp", "jacfwd", "linearize", "third"],
 )
 def test_refused_derivatives(wrap, derivative, message):
-    with pytest.raises(NotImplementedError, match=f"jax_sdpa.attention has {message}"):
+    with pytest.raises(NotImplementedError, match=message):
         wrap(derivative)(QUERY)
 
 

@@ -62,6 +62,11 @@ class Call:
         results, pull_back = jax.vjp(lambda primals: self.forward(arrays | primals), primals)
         return results, pull_back(results)
 
+    def jvp(self, arrays):
+        """The results, and their tangents when each input is its own."""
+        primals = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
+        return jax.jvp(lambda primals: self.forward(arrays | primals), (primals,), (primals,))
+
 
 def lower(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))

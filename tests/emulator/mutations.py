@@ -19,8 +19,8 @@ MUTATIONS = {
     "barrier-phase": ("sm90/pipeline.h", ".wait(lap(item));", ".wait(0);"),
     "lse-stride": (
         "common/epilogue.h",
-        "batch.at<float>(call.residual, head, query)",
-        "batch.at<float>(call.residual, head) + query * call.heads",
+        "at<float>(call.residual, head, query)",
+        "at<float>(call.residual, head) + query * call.heads",
     ),
     "gqa-head": (
         "common/scheduler.h",

@@ -74,4 +74,15 @@ DEVICE float2 unpack(u32 pair) {
   }
 }
 
+// Two floats as a matmul of T gets them: rounded to 16 bits, or to TF32.
+template <class T>
+DEVICE float2 as_operand(float x, float y) {
+  if constexpr (kSame<T, float>) {
+    return make_float2(__uint_as_float(ptx::round_to_tf32(x)),
+                       __uint_as_float(ptx::round_to_tf32(y)));
+  } else {
+    return unpack<T>(ptx::pack<T>(x, y));
+  }
+}
+
 }  // namespace sdpa

@@ -5,11 +5,60 @@
 
 namespace sdpa {
 
-// Where a row's results go. It can be worked out before the row's keys have arrived.
-struct alignas(16) RowTarget {
+// The place in another result that matches `out`. Its rows are `narrower` times narrower.
+template <class T>
+DEVICE T* beside(const Call& call, const Tensor& result, OutElement* out, int narrower = 1) {
+  if (!out || !result.data) return nullptr;
+  return static_cast<T*>(result.data) + (out - static_cast<OutElement*>(call.out.data)) / narrower;
+}
+
+// What is lost when x is stored in the output.
+DEVICE float out_error_of(float x) {
+  return kSame<OutElement, float> ? 0 : x - as_operand<OutElement>(x, 0).x;
+}
+
+// Writes the thread's row r of the output, and of its error. The whole warp calls it.
+template <int kCount>
+DEVICE void store_out(const Call& call, OutElement* out, float (&values)[kCount], int r,
+                      float factor) {
+  store_row(out, values, r, factor, kValueDim);
+  if constexpr (kOutError) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (row_of(i) == r) values[i] = out_error_of(__fmul_rn(values[i], factor));
+    }
+    store_row(beside<bf16>(call, call.out_error, out), values, r, 1, kValueDim);
+  }
+}
+
+// A finished row.
+struct RowTotal {
+  float factor;  // of its output; 0 if it saw nothing
+  float lse, lse_error, max_logit;
+};
+
+// Where a row's logsumexp goes.
+struct LseTarget {
+  float *lse, *error;
+
+  template <class Item>
+  static DEVICE LseTarget of(const Call& call, const Item& item, int row) {
+    u32 query = item.query(row), head = item.head(row);
+    return {item.batch.template at<float>(call.residual, head, query),
+            item.batch.template at<float>(call.residual_error, head, query)};
+  }
+
+  // `out` is the row's output.
+  DEVICE void store(const Call& call, const RowTotal& total, OutElement* out) const {
+    *lse = total.lse;
+    if (call.residual_error.data) *error = total.lse_error;
+    if constexpr (kMaxLogit) *beside<float>(call, call.max_logit, out, kValueDim) = total.max_logit;
+  }
+};
+
+// What finishes a row, and where its output goes. It can be worked out before its keys arrive.
+struct RowTarget {
   OutElement* out;  // null for a row that the call does not have
-  float* lse;
-  float* lse_error;
   float sink;
   bool is_live;
 
@@ -21,14 +70,10 @@ struct alignas(16) RowTarget {
     bool is_live = int(query) < item.visibility.queries;
     float sink = sink_of(call, batch, head);
     OutElement* out = batch.at<OutElement>(call.out, head, query);
-    return {int(query) < call.queries ? out : nullptr, batch.at<float>(call.residual, head, query),
-            batch.at<float>(call.residual_error, head, query), is_live ? sink : -infinity(),
-            is_live};
+    return {int(query) < call.queries ? out : nullptr, is_live ? sink : -infinity(), is_live};
   }
 
-  // Gives the factor of the row's output, which is 0 if it saw nothing. The lanes that share the
-  // row all call it, and the one that `writes` stores the logsumexp.
-  DEVICE float finish(const Call& call, RowSums row, bool writes) const {
+  DEVICE RowTotal total(const Call& call, RowSums row, float max_logit) const {
     float top = row.max, sum = is_live ? row.sum : 0;
     float share = sum == 0 ? 0 : 1;
     if (sink != -infinity()) {
@@ -37,14 +82,20 @@ struct alignas(16) RowTarget {
       sum = fmaf(sum, share, ptx::exp2((sink - highest) * kLog2E));
       top = highest;
     }
-    bool is_empty = sum == 0;
-    float logarithm = ptx::log2(sum) * kLn2;
-    float total = is_empty ? -infinity() : top + logarithm;
-    if (writes && out) {
-      *lse = total;
-      if (call.residual_error.data) *lse_error = is_empty ? 0 : (top - total) + logarithm;
-    }
-    return is_empty ? 0 : share * ptx::reciprocal(sum) * (kDropout ? call.dropout_gain : 1);
+    if (sum == 0) return {0, -infinity(), 0, -infinity()};
+    float logarithm = ptx::log2(sum) * kLn2, lse = top + logarithm;
+    float factor = share * ptx::reciprocal(sum) * (kDropout ? call.dropout_gain : 1);
+    return {factor, lse, (top - lse) + logarithm, max_logit};
+  }
+
+  // Stores the logsumexp of the thread's row r, and gives the factor of its output. The whole warp
+  // calls it.
+  template <class Item>
+  DEVICE float finish(const Call& call, const Item& item, int row, const Softmax& softmax, int r,
+                      float unit) const {
+    RowTotal found = total(call, softmax.sums(r, unit), softmax.max_logit(r, unit));
+    if (out && lane_index() % 4 == 0) LseTarget::of(call, item, row).store(call, found, out);
+    return found.factor * softmax.correction(r);
   }
 };
 

@@ -21,10 +21,19 @@ DEVICE void unpack_chunk(float (&values)[16 / sizeof(T)], uint4 chunk) {
   }
 }
 
-// This lane's part of the dot product of two rows that a quad reads together.
+// The same elements as a matmul gets them.
 template <class T>
-DEVICE float partial_dot(const T* a, const T* b, bool live) {
-  constexpr int kChunk = 16 / sizeof(T), kRounds = ceil_div(kValueDim, 4 * kChunk);
+DEVICE void round_chunk(float (&values)[16 / sizeof(T)]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSame<T, float>; ++i) values[i] = as_operand<T>(values[i], 0).x;
+}
+
+// This lane's part of the dot product of two rows that a quad reads together. With precise
+// gradients `b` is rounded as it is for dP, so that delta cancels against that.
+template <class A, class B>
+DEVICE float partial_dot(const A* a, const B* b, bool live) {
+  static_assert(sizeof(A) == sizeof(B));
+  constexpr int kChunk = 16 / sizeof(A), kRounds = ceil_div(kValueDim, 4 * kChunk);
   uint4 left[kRounds] = {}, right[kRounds] = {};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -38,10 +47,22 @@ DEVICE float partial_dot(const T* a, const T* b, bool live) {
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     float x[kChunk], y[kChunk];
-    unpack_chunk<T>(x, left[round]);
-    unpack_chunk<T>(y, right[round]);
+    unpack_chunk<A>(x, left[round]);
+    unpack_chunk<B>(y, right[round]);
+    if constexpr (kOutError) round_chunk<B>(y);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) dot = fmaf(x[i], y[i], dot);
+  }
+  return dot;
+}
+
+// This lane's part of a row's delta: the dot product of the output and its cotangent.
+template <class T>
+DEVICE float partial_delta(const Call& call, const Batch& batch, u32 head, u32 query,
+                           const T* d_out, bool live) {
+  float dot = partial_dot(batch.at<T>(call.out, head, query), d_out, live);
+  if constexpr (kOutError && !kSame<T, float>) {
+    dot += partial_dot(batch.at<bf16>(call.out_error, head, query), d_out, live);
   }
   return dot;
 }
@@ -92,8 +113,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
     u32 query = origin + 16 * item.strip + strip_row(r);
     const OutElement* d_out = batch.at<OutElement>(gradients.d_out, item.head, query);
     bool is_live = query < u32(live);
-    float dot =
-        quad_sum(partial_dot(batch.at<OutElement>(call.out, item.head, query), d_out, is_live));
+    float dot = quad_sum(partial_delta(call, batch, item.head, query, d_out, is_live));
     float own = kHasGain ? quad_sum(partial_dot(d_out, d_out, is_live)) : 0;
     if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }

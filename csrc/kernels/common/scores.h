@@ -77,17 +77,22 @@ template <bool kTransposed>
 class BiasReader {
  public:
   DEVICE BiasReader(const ScoreSite<kTransposed>& site, const Visibility& visibility)
+      : BiasReader(site, visibility, site.call.bias) {}
+
+  // `bias` is the call's, or its tangent.
+  DEVICE BiasReader(const ScoreSite<kTransposed>& site, const Visibility& visibility,
+                    const Tensor& bias)
       : fragment_(site.fragment) {
     if constexpr (kBias) {
       const auto& [call, batch, fragment] = site;
       int last_row = (kTransposed ? visibility.keys : visibility.queries) - 1;
       last_column_ = (kTransposed ? visibility.queries : visibility.keys) - 1;
-      pitch_ = (kTransposed ? call.bias.row_stride : call.bias.column_stride) * sizeof(BiasElement);
+      pitch_ = (kTransposed ? bias.row_stride : bias.column_stride) * sizeof(BiasElement);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         int row = clamp(fragment.row[r], 0, last_row);
         rows_[r] = batch.template at<const BiasElement>(
-            call.bias, fragment.head[r], kTransposed ? 0 : row, kTransposed ? row : 0);
+            bias, fragment.head[r], kTransposed ? 0 : row, kTransposed ? row : 0);
       }
     }
   }

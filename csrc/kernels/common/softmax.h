@@ -30,10 +30,14 @@ struct Softmax {
   float row_max[2];
   float sum[2];     // this thread's part
   float offset[2];  // see prepare
+  // Also this thread's parts: the sum of the weights as the matmul gets them, with
+  // kPreciseGradients, and the exact row max, with kMaxLogit.
+  float rounded_sum[2], largest[2];
 
   DEVICE void reset() {
     row_max[0] = row_max[1] = -infinity();
-    sum[0] = sum[1] = 0;
+    sum[0] = sum[1] = rounded_sum[0] = rounded_sum[1] = 0;
+    largest[0] = largest[1] = -infinity();
   }
 
   // Call it before `try_update<false>`. It needs no values, so it can run while their matmul does.
@@ -45,10 +49,11 @@ struct Softmax {
     float rate = unit * kLog2E;
     float margin = kHeadroom * ptx::reciprocal(rate);
     if constexpr (kFirst) reset();
+    note_largest(values);
     bool moved = kFirst || warp_any(may_pass_max(values, rate, margin));
     if (moved) move_max(values, unit, {margin, margin}, factor);
     set_offsets(rate, 0);
-    add_weights(values, rate, sum, [&](int i, float first, float second) {
+    add_weights(values, rate, sum, rounded_sum, [&](int i, float first, float second) {
       values[i] = first, values[i + 1] = second;
     });
     return moved;
@@ -60,8 +65,9 @@ struct Softmax {
   DEVICE bool try_update(float (&values)[kCount], float unit, float (&factor)[2], Take take) {
     float rate = unit * kLog2E;
     if constexpr (kFirst) guess_max(values), set_offsets(rate, kOverflow);
-    float added[2] = {sum[0], sum[1]};
-    add_weights(values, rate, added, take);
+    note_largest(values);
+    float added[2] = {sum[0], sum[1]}, rounded[2] = {rounded_sum[0], rounded_sum[1]};
+    add_weights(values, rate, added, rounded, take);
     bool too_large[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -71,20 +77,41 @@ struct Softmax {
     }
     if (!warp_any(too_large[0] || too_large[1])) {
       sum[0] = added[0], sum[1] = added[1];
+      rounded_sum[0] = rounded[0], rounded_sum[1] = rounded[1];
       return false;
     }
     auto margin = [&](int r) { return quad_max(too_large[r]) ? 0 : infinity(); };
     move_max(values, unit, {margin(0), margin(1)}, factor);
     set_offsets(rate, 0);
-    add_weights(values, rate, sum, take);
+    add_weights(values, rate, sum, rounded_sum, take);
     return true;
   }
 
-  // The whole warp calls it.
-  DEVICE RowSums sums(int r, float unit) const { return {max_logit(r, unit), quad_sum(sum[r])}; }
+  // The whole warp calls these three.
+  DEVICE RowSums sums(int r, float unit) const { return {origin(r, unit), quad_sum(sum[r])}; }
+
+  DEVICE float max_logit(int r, float unit) const {
+    return kMaxLogit ? __fmul_rn(quad_max(largest[r]), unit) : 0;
+  }
+
+  // A further factor of the row's output, which makes it an exact mean of the values by the rounded
+  // weights. Without it, rounding a peak's weight moves the output by more than all other keys do.
+  DEVICE float correction(int r) const {
+    if constexpr (!kPreciseGradients) return 1;
+    float rounded = quad_sum(rounded_sum[r]), exact = quad_sum(sum[r]);
+    return rounded > 0 ? exact / rounded : 1;  // a padded query may be NaN
+  }
 
  private:
-  DEVICE float max_logit(int r, float unit) const { return __fmul_rn(row_max[r], unit); }
+  DEVICE float origin(int r, float unit) const { return __fmul_rn(row_max[r], unit); }
+
+  template <int kCount>
+  DEVICE void note_largest(const float (&values)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount * kMaxLogit; ++i) {
+      largest[row_of(i)] = fmaxf(largest[row_of(i)], values[i]);
+    }
+  }
 
   // With this offset, a row with no usable row max overflows as soon as it sees anything.
   static constexpr float kOverflow = 3e38f;
@@ -145,12 +172,16 @@ struct Softmax {
 
   template <int kCount, class Take>
   DEVICE void add_weights(const float (&values)[kCount], float rate, float (&total)[2],
-                          Take take) const {
+                          float (&rounded_total)[2], Take take) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       float first = ptx::exp2(fmaf(values[i], rate, offset[row_of(i)]));
       float second = ptx::exp2(fmaf(values[i + 1], rate, offset[row_of(i)]));
       total[row_of(i)] = total[row_of(i)] + first + second;
+      if constexpr (kPreciseGradients) {
+        float2 pair = as_operand<KVElement>(first, second);
+        rounded_total[row_of(i)] += pair.x + pair.y;
+      }
       take(i, first, second);
     }
   }
@@ -163,18 +194,19 @@ struct Softmax {
     bool shifts[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float top = block_max(values, r), before = max_logit(r, unit);
+      float top = block_max(values, r), before = origin(r, unit);
       bool passes = top > row_max[r] + (is_far(row_max[r], rate) ? 0 : margin[r]);
       if (passes) row_max[r] = top;
-      factor[r] = passes ? ptx::exp2((before - max_logit(r, unit)) * kLog2E) : 1;
+      factor[r] = passes ? ptx::exp2((before - origin(r, unit)) * kLog2E) : 1;
       sum[r] *= factor[r];
+      rounded_sum[r] *= factor[r];
       shifts[r] = is_far(row_max[r], rate) && row_max[r] != -infinity();
     }
     if (!warp_any(shifts[0] || shifts[1])) return;
     float over_unit = ptx::reciprocal(unit);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float below = __fmul_rn(values[i], unit) - max_logit(row_of(i), unit);
+      float below = __fmul_rn(values[i], unit) - origin(row_of(i), unit);
       if (shifts[row_of(i)]) values[i] = kHugeLogits ? below : below * over_unit;
     }
   }

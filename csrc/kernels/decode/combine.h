@@ -17,20 +17,27 @@ namespace sdpa {
 struct alignas(16) PartialRow {
   float values[kValueDim];
   RowSums sums;
-  float unused[6];  // spreads the rows of a fragment over the banks
+  float max_logit;
+  float unused[5];  // spreads the rows of a fragment over the banks
 };
+
+// All that finishing a row needs, worked out while its keys load.
+struct alignas(16) Target : RowTarget, LseTarget {};
 
 // Puts a warp's strip of 16 rows in a partial result, as far as the tile has rows.
 template <int kCount>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
                         const Softmax& softmax, float unit) {
   RowSums sums[2] = {softmax.sums(0, unit), softmax.sums(1, unit)};
+  float max_logits[2] = {softmax.max_logit(0, unit), softmax.max_logit(1, unit)};
+  float corrections[2] = {softmax.correction(0), softmax.correction(1)};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (strip_row(r) >= rows) continue;
     PartialRow& row = strip[strip_row(r)];
-    store_row(row.values, values, r, 1, kValueDim);
+    store_row(row.values, values, r, corrections[r], kValueDim);
     if (lane_index() % 4 == 0) row.sums = sums[r];
+    if (kMaxLogit && lane_index() % 4 == 0) row.max_logit = max_logits[r];
   }
 }
 
@@ -49,6 +56,7 @@ class MergedRow {
     for (int i = 0; i < kMost; ++i) {
       stats[i] = i < count ? rows[i * stride].sums : RowSums{-infinity(), 0};
       highest = fmaxf(highest, stats[i].max);
+      if (kMaxLogit && i < count) max_logit_ = fmaxf(max_logit_, rows[i * stride].max_logit);
     }
     float origin = highest == -infinity() ? 0 : highest;
     float kept = ptx::exp2((max_ - origin) * kLog2E);
@@ -72,13 +80,21 @@ class MergedRow {
     for_each_four(
         [&](float4& x, int column) { *reinterpret_cast<float4*>(row.values + column) = x; });
     if (lane() == 0) row.sums = {max_, sum_};
+    if (kMaxLogit && lane() == 0) row.max_logit = max_logit_;
   }
 
-  DEVICE void finish(const Call& call, const RowTarget& target) {
-    float factor = target.finish(call, {max_, sum_}, lane() == 0);
+  DEVICE void finish(const Call& call, const Target& target) {
+    RowTotal total = target.total(call, {max_, sum_}, max_logit_);
+    if (lane() == 0) target.store(call, total, target.out);
+    float factor = total.factor;
     for_each_four([&](float4& x, int column) {
       // A row that saw nothing is zero, whatever the values that it passed over held.
-      store(target.out + column, factor == 0 ? float4{} : times(x, factor));
+      float4 y = factor == 0 ? float4{} : times(x, factor);
+      store(target.out + column, y);
+      if constexpr (kOutError) {
+        store(beside<bf16>(call, call.out_error, target.out) + column,
+              {out_error_of(y.x), out_error_of(y.y), out_error_of(y.z), out_error_of(y.w)});
+      }
     });
   }
 
@@ -108,7 +124,7 @@ class MergedRow {
     }
   }
 
-  float max_ = -infinity(), sum_ = 0;
+  float max_ = -infinity(), sum_ = 0, max_logit_ = -infinity();
   float4 values_[kFours] = {};
 };
 
@@ -176,7 +192,7 @@ class Exchange {
 // shared memory with room for `fan_in` - 1 more. kWorkers threads call it, in whole warps that meet
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
-DEVICE void combine(const Call& call, const SplitItem& item, const RowTarget* targets,
+DEVICE void combine(const Call& call, const SplitItem& item, const Target* targets,
                     PartialRow* parts, const Exchange& exchange, const Tree& tree, int worker) {
   constexpr int kAtOnce = MergedRow<kLanes>::kFours <= 2 ? 8 : 2;
   int rows = rows_in(item);

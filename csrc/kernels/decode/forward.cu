@@ -11,7 +11,7 @@
 
 namespace sdpa {
 
-static_assert(sizeof(RowTarget) == kTargetBytes);
+static_assert(sizeof(Target) == kTargetBytes);
 
 constexpr int kSplitThreads = 2 * kBlockQ;
 constexpr int kWarpSplits = kThreads / kSplitThreads;
@@ -23,7 +23,7 @@ struct Stage {
 };
 
 struct Shared {
-  RowTarget targets[kBlockQ];
+  Target targets[kBlockQ];
   union {
     struct {
       Tile<QElement, kBlockQ, kHeadDim> queries;
@@ -186,7 +186,7 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
     ptx::commit_copies();
   }
   if (int row = threadIdx.x; row < rows) {
-    shared.targets[row] = RowTarget::of(call, item, row);
+    shared.targets[row] = {RowTarget::of(call, item, row), LseTarget::of(call, item, row)};
   }
 
   Attention attention(call, item, role.strip);

@@ -99,11 +99,11 @@ class Rows {
     for (int strip = 0; strip < kStrips; ++strip) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        RowTarget target = RowTarget::of(call_, tile_, row_ + 16 * strip + strip_row(r));
-        RowSums row = softmax_[strip].sums(r, tile_.scores.unit);
-        float factor = target.finish(call_, row, lane_index() % 4 == 0);
+        int row = row_ + 16 * strip + strip_row(r);
+        RowTarget target = RowTarget::of(call_, tile_, row);
+        float factor = target.finish(call_, tile_, row, softmax_[strip], r, tile_.scores.unit);
         if (factor == 0) clear_row(out_[strip], r);
-        store_row(target.out, out_[strip], r, factor, kValueDim);
+        store_out(call_, target.out, out_[strip], r, factor);
       }
     }
   }
@@ -154,7 +154,7 @@ class Rows {
             .fill_unset(values[strip], -infinity());
       }
       float factor[2];
-      if (softmax_[strip].update(values[strip], tile_.scores.unit, factor)) {
+      if (softmax_[strip].update(values[strip], Scores::unit_of(call_), factor)) {
         scale_rows(out_[strip], factor);
       }
       if constexpr (kDropout) {

@@ -12,9 +12,12 @@ DEVICE void store_empty(const Params& params, const Tile& tile) {
   const Call& call = params.call;
 #pragma unroll 1
   for (int row = lane_index(); row < rows_in(call, tile); row += 32) {
-    RowTarget::of(call, tile, row).finish(call, {-infinity(), 0}, true);
+    RowTarget target = RowTarget::of(call, tile, row);
+    RowTotal total = target.total(call, {-infinity(), 0}, -infinity());
+    LseTarget::of(call, tile, row).store(call, total, target.out);
   }
   store_zeros<OutElement, kValueDim>(call, call.out, tile);
+  if constexpr (kOutError) store_zeros<bf16, kValueDim>(call, call.out_error, tile);
 }
 
 class Consumer {
@@ -154,7 +157,7 @@ class Consumer {
     for (int r = 0; r < 2; ++r) {
       int row = consumer_strip() + strip_row(r);
       RowTarget target = RowTarget::of(call_, ended, row, kUsedRows == kBlockQ || row < kUsedRows);
-      ending.factor[r] = target.finish(call_, softmax_.sums(r, unit()), lane_index() % 4 == 0);
+      ending.factor[r] = target.finish(call_, ended, row, softmax_, r, unit());
       ending.padding[r] = !target.is_live;
       ending.rows[r] = target.out;
     }
@@ -170,7 +173,7 @@ class Consumer {
       }
     }
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_row(ending.rows[r], output_, r, ending.factor[r], kValueDim);
+    for (int r = 0; r < 2; ++r) store_out(call_, ending.rows[r], output_, r, ending.factor[r]);
   }
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }

@@ -27,6 +27,10 @@ DEVICE void describe(const Params& params, Tile& tile, Place place) {
     OutTile::prefetch(params.d_out_map, tile.first_head, tile.queries.begin,
                       batch.map_index(params.gradients.d_out));
   }
+  if constexpr (kTangent) {
+    QueryTile::prefetch(params.query_tangent_map, tile.first_head, tile.queries.begin,
+                        batch.map_index(params.tangents.query));
+  }
 }
 
 // The rows of a tile that exist.
@@ -60,7 +64,7 @@ class Producer {
     shared_.key_pipeline.fill(
         blocks_, 0, [&](int stage) { shared_.steps[stage] = {0, Cover::kEmpty, true}; },
         [](int, ptx::Barrier&) {});
-    if (!kBackward && blocks_ > 0) load_values(blocks_ - 1);
+    if (kForward && blocks_ > 0) load_values(blocks_ - 1);
   }
 
  private:
@@ -84,9 +88,10 @@ class Producer {
       int first_key = tile.keys.begin + block.index * kBlockKV;
       load_keys(tile, batch, {first_key, block.cover, !following.exists()});
       // The forward pass needs a block's values one step after its keys.
-      if (!kBackward && blocks_ > 0) load_values(blocks_ - 1);
+      if (kForward && blocks_ > 0) load_values(blocks_ - 1);
       values_ = {batch.map_index(call_.value), tile.key_head, first_key};
-      if constexpr (kBackward) load_values(blocks_);
+      if constexpr (kTangent) value_tangent_batch_ = batch.map_index(params_.tangents.value);
+      if constexpr (!kForward) load_values(blocks_);
       if (kQueryStages == 1 && is_first) load_queries(tile, batch);
       ++blocks_;
       block = following;
@@ -94,7 +99,7 @@ class Producer {
   }
 
   DEVICE void load_queries(const Tile& tile, const Batch& batch) {
-    constexpr int kSlabs = QueryTile::kSlabs + kBackward * OutTile::kSlabs;
+    constexpr int kSlabs = (1 + kTangent) * QueryTile::kSlabs + kBackward * OutTile::kSlabs;
     shared_.query_pipeline.fill(
         tiles_, kSlabs * kUsedRows * kRowBytes, [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, tile.first_head, tile.queries.begin,
@@ -104,17 +109,27 @@ class Producer {
                                             tile.queries.begin,
                                             batch.map_index(params_.gradients.d_out), full);
           }
+          if constexpr (kTangent) {
+            shared_.tangents.get().queries[stage].load(
+                params_.query_tangent_map, 0, tile.first_head, tile.queries.begin,
+                batch.map_index(params_.tangents.query), full);
+          }
         });
     ++tiles_;
   }
 
   DEVICE void load_keys(const Tile& tile, const Batch& batch, Step step) {
     shared_.key_pipeline.fill(
-        blocks_, KeyTile::kBytes + kStagedBias * BiasTile::kBytes,
+        blocks_, (1 + kTangent) * KeyTile::kBytes + kStagedBias * BiasTile::kBytes,
         [&](int stage) { shared_.steps[stage] = step; },
         [&](int stage, ptx::Barrier& full) {
           shared_.keys[stage].load(params_.key_map, 0, tile.key_head, step.first_key,
                                    batch.map_index(call_.key), full);
+          if constexpr (kTangent) {
+            shared_.tangents.get().keys[stage].load(params_.key_tangent_map, 0, tile.key_head,
+                                                    step.first_key,
+                                                    batch.map_index(params_.tangents.key), full);
+          }
           if constexpr (kStagedBias) {
             shared_.biases.get()[stage].load(params_.bias_map, step.first_key,
                                              min(tile.first_head, call_.bias.heads - 1),
@@ -124,10 +139,15 @@ class Producer {
   }
 
   DEVICE void load_values(u32 block) {
-    shared_.value_pipeline.fill(block, ValueTile::kBytes, [&](int stage, ptx::Barrier& full) {
-      shared_.values[stage].load(params_.value_map, 0, values_.head, values_.key, values_.batch,
-                                 full);
-    });
+    shared_.value_pipeline.fill(
+        block, (1 + kTangent) * ValueTile::kBytes, [&](int stage, ptx::Barrier& full) {
+          shared_.values[stage].load(params_.value_map, 0, values_.head, values_.key, values_.batch,
+                                     full);
+          if constexpr (kTangent) {
+            shared_.tangents.get().values[stage].load(params_.value_tangent_map, 0, values_.head,
+                                                      values_.key, value_tangent_batch_, full);
+          }
+        });
   }
 
   const Params& params_;
@@ -138,6 +158,7 @@ class Producer {
   struct {
     int batch, head, key;
   } values_ = {0, 0, 0};  // those to load next
+  int value_tangent_batch_;
 };
 
 // The whole of such a kernel. Each consumer warpgroup runs `consume(shared, group)`.
@@ -153,6 +174,9 @@ DEVICE void run_cta(const Params& params, Consume consume) {
   // No load reaches these rows, and garbage in them would keep the softmax on its slow path.
   if constexpr (kUsedRows < kBlockQ) {
     for (QueryTile& tile : shared.queries) tile.clear_from(kUsedRows);
+    if constexpr (kTangent) {
+      for (QueryTile& tile : shared.tangents.get().queries) tile.clear_from(kUsedRows);
+    }
   }
   ptx::fence_async_shared();
   __syncthreads();

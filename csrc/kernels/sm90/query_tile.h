@@ -1,5 +1,5 @@
-// What the warps share in a kernel whose CTAs own tiles of queries: forward.cu and, with kBackward,
-// backward_dq.cu. cuda/kernels/sm90/query_tiles.py gives their constants.
+// What the warps share in a kernel whose CTAs own tiles of queries: forward.cu, backward_dq.cu and
+// tangent.cu. cuda/kernels/sm90/query_tiles.py gives their constants.
 #pragma once
 
 #include "sm90/tile_feed.h"
@@ -7,6 +7,7 @@
 
 namespace sdpa {
 
+constexpr bool kForward = !kBackward && !kTangent;
 constexpr int kConsumers = kBlockQ / 64;
 constexpr int kTokens = kBlockQ / kPack;
 
@@ -29,12 +30,20 @@ using BlockPipeline = Pipeline<kStages>;
 constexpr int kTileRecords = 8;
 static_assert(kTileRecords >= kStages + 4);
 
+// Each travels with the array that it is the tangent of.
+struct TangentTiles {
+  QueryTile queries[kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+};
+
 struct Shared {
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
   [[no_unique_address]] Optional<OutTile[kQueryStages], kBackward>
       d_out;  // travels with the queries
+  [[no_unique_address]] Optional<TangentTiles, kTangent> tangents;
   [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
   Step steps[kStages];                                                    // and so do these
   Tile tiles[kTileRecords];

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_sdpa.core import residuals
 from jax_sdpa.core.operands import SPECS, Shaped, present
+from jax_sdpa.core.problem import result_dtype
 from jax_sdpa.cuda.kernels import call, params
 from jax_sdpa.cuda.kernels.call import Constants
 from jax_sdpa.cuda.kernels.params import Struct, Tensor, Value
@@ -74,7 +75,7 @@ class Builder:
             self.buffers[name] = dataclasses.replace(self.buffers[name], is_output=True)
             return
         shape = tuple(map(job.sizes.length, job.problem.axes(like, job.operands)))
-        dtype = job.dtype if SPECS[like].dtype == "input" else np.dtype(np.float32)
+        dtype = result_dtype(like, job.dtype)
         self.buffers[name] = Buffer(shape, dtype, letters_of(job, like), is_output=True)
 
     def output(

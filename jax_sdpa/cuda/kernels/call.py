@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from jax_sdpa.core import dropout
-from jax_sdpa.core.operands import SPECS, Operands, Results
+from jax_sdpa.core.operands import SPECS, Operands, Results, present
 from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor, Value, camel_case, divisor
 from jax_sdpa.cuda.kernels.tiling import Job
 
@@ -42,15 +42,13 @@ def batch_axes(job: Job) -> int:
 def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
     """Whether the call has each feature that kernels are compiled apart for."""
     problem = job.problem
+    arrays = {*(name for name, _ in present(job.operands)), *problem.results}
     features = {
-        **{
-            name: x is not None
-            for name, x in job.operands._asdict().items()
-            if SPECS[name].specializes
-        },
+        **{name: name in arrays for name, spec in SPECS.items() if spec.specializes},
         "soft_cap": problem.soft_cap is not None,
         # Only a known positive scale commutes with a row's maximum.
         "scale_first": problem.scale is None or not 1e-20 < problem.scale < 1e20,
+        "precise_gradients": problem.config.precise_gradients,
     }
     return {name: on and (heeded is None or name in heeded) for name, on in features.items()}
 

@@ -87,7 +87,7 @@ def add_prepare(builder: Builder, query_block: int) -> None:
         "query_block": query_block,
     }
     constants: Constants = {"BiasElement": "float", "kPlannedStats": STATS}
-    _launch(builder, "prepare", _strips(builder), ("bias",), members, constants)
+    _launch(builder, "prepare", _strips(builder), ("bias", "out_error"), members, constants)
 
 
 def add_finish(builder: Builder, query_block: int, key_block: int) -> None:

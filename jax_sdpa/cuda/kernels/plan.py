@@ -72,7 +72,7 @@ def candidates(problem: Problem, operands: Operands, target: Target) -> list[Pla
     """
     job = job_for(problem, operands, target)
     _check_supported(job)
-    name, reason = _family(job)
+    name, reason = family(job)
     tilings, reason = _forward_tilings(job, name, reason)
     forward = _allowed(tilings, job)
     if forward[0].kernel != tilings[0].kernel:
@@ -133,9 +133,9 @@ def _check_supported(job: Job) -> None:
     letters_of(job, "residual")
 
 
-def _family(job: Job) -> tuple[str, str]:
+def family(job: Job) -> tuple[str, str]:
     """The kernel family, and why."""
-    obstacles = {name: family.obstacle(job) for name, family in FAMILIES.items()}
+    obstacles = {name: module.obstacle(job) for name, module in FAMILIES.items()}
     if asked := job.problem.config.kernel:
         if obstacles[asked]:
             raise BadConfig(f'Config(kernel="{asked}") cannot be honoured: {obstacles[asked]}')
@@ -149,7 +149,7 @@ def _forward_tilings(job: Job, name: str, reason: str) -> tuple[list[Tiling], st
     sizes, splits = job.sizes, job.problem.config.num_splits
     if job.operands.page_table is not None and not FAMILIES[name].READS_PAGES:
         reason = f"the {name} kernels do not read pages"
-        name = next(name for name, family in FAMILIES.items() if family.READS_PAGES)
+        name = next(name for name, module in FAMILIES.items() if module.READS_PAGES)
     whole = list(FAMILIES[name].forward_tilings(job))
     if not whole:
         return decode.forward_tilings(job), f"no {name} tile fits the card's shared memory"

@@ -99,6 +99,7 @@ def class_of(job: Job) -> str:
 
 def _fields(job: Job) -> dict[str, str]:
     problem, sizes, target = job.problem, job.sizes, job.target
+    config = dataclasses.replace(problem.config, forward_mode=False)  # which changes no kernel
     bounds = (problem.window_left, problem.window_right)
     features = [name for name, _ in present(job.operands)]
     features = [name for name in features[3:] if name != "residual_out"]
@@ -114,7 +115,7 @@ def _fields(job: Job) -> dict[str, str]:
         "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
         "features": "+".join(features),
         # Only what differs from the default, so that a new field renames no class.
-        **{name: x for name, x in vars(problem.config).items() if x != getattr(Config(), name)},
+        **{name: x for name, x in vars(config).items() if x != getattr(Config(), name)},
     }
     return {name: str(x) for name, x in fields.items() if x not in (None, "")}
 

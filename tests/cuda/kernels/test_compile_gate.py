@@ -29,6 +29,7 @@ TARGETS = {
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 LENGTHS = {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)}
 MASK = array(2, 1, 4096, 4096, dtype=bool)
+PRECISE, FORWARD_MODE = Config(precise_gradients=True), Config(forward_mode=True)
 
 # Between them: every dtype, head dim class, feature and kernel.
 TRAINING = {
@@ -48,23 +49,36 @@ TRAINING = {
     "d128-f16": dense(128, is_causal=True, dtype=jnp.float16),
     "d192-128": dense(192, 128, is_causal=True),
     "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
+    "d64-precise": dense(64, is_causal=True, config=PRECISE),
+    "d128-precise": dense(128, N=32, K=8, is_causal=True, config=PRECISE),
+    "d128-max-logits": dense(128, is_causal=True, return_max_logits=True),
+}
+TANGENTS = {
+    "jvp-d64": dense(64, config=FORWARD_MODE),
+    "jvp-d128-gqa": dense(128, K=4, is_causal=True, sinks=array(16), config=FORWARD_MODE),
+    "jvp-d128-f16-mask": dense(128, mask=MASK, dtype=jnp.float16, config=FORWARD_MODE),
+    "jvp-d64-bias-cap": dense(
+        64, bias=array(1, 16, 4096, 4096), logits_soft_cap=30.0, scale=array(), config=FORWARD_MODE
+    ),
+    "jvp-d256-dropout": dense(256, dropout_rate=0.1, dropout_key=KEY, config=FORWARD_MODE),
 }
 INFERENCE = {
     "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
     "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
     "decode-many-waves": dense(128, B=64, T=1, N=32, K=8, config=Config(num_splits=4)),
+    "decode-precise-max-logits": dense(128, T=1, K=4, return_max_logits=True, config=PRECISE),
     "paged-decode": paged(64, T=4),
     "paged-decode-d256": paged(256, N=8, K=1),
     "paged-prefill": paged(128, T=1024),
 }
-CALLS = TRAINING | INFERENCE
+CALLS = TRAINING | TANGENTS | INFERENCE
 
 # The later cards share the sm80 kernels, and differ in shared memory and instruction selection.
 COVER = {
     "sm_90a": list(CALLS),
     "sm_80": [
         *("d64-bias", "d64-dropout-lengths", "d80-window-sinks", "d128-causal-gqa"),
-        *("d128-mask-deterministic", "d256-cap", "decode", "paged-prefill"),
+        *("d128-mask-deterministic", "d256-cap", "d128-precise", "decode", "paged-prefill"),
     ],
     "sm_86": ["d128-segments", "d64-f32"],
     "sm_89": ["d192-128", "paged-decode"],
@@ -73,10 +87,12 @@ COVER = {
 }
 
 
-def launches(arguments, target, train):
-    call = Call(arguments)
-    passes = programs(call.train if train else call.forward, call.arrays, target)
-    assert len(passes) == 1 + train
+def launches_of(name, target):
+    call = Call(CALLS[name])
+    function = call.train if name in TRAINING else call.jvp if name in TANGENTS else call.forward
+    passes = programs(function, call.arrays, target)
+    has_second_pass = name in TRAINING or (name in TANGENTS and target.capability == (9, 0))
+    assert len(passes) == 1 + has_second_pass
     return [launch for program in passes for launch in program.launches]
 
 
@@ -119,7 +135,7 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
     target = TARGETS[architecture]
     assert compiler.architecture(target) == architecture
     found = {}
-    for launch in launches(CALLS[name], target, train=name in TRAINING):
+    for launch in launches_of(name, target):
         compiled = compiler.compile_kernel(launch.kernel, target)
         problems = faults(compiled.log, launch.shared_bytes, target)
         if problems := problems + illegal_instructions(compiled.cubin, tmp_path):
@@ -134,7 +150,7 @@ def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_
     """These kernels have no mbarrier, whose waits trap too."""
     monkeypatch.setenv("JAX_SDPA_DEBUG", debug)
     target = TARGETS["sm_80"]
-    every = launches(CALLS[name], target, train=name in TRAINING)
+    every = launches_of(name, target)
     (kernel,) = (x.kernel for x in every if re.search("decode|backward", x.kernel.name))
     code = disassemble(compiler.compile_kernel(kernel, target).cubin, tmp_path)
     assert ("BPT.TRAP" in code) == (debug == "1")
@@ -145,15 +161,15 @@ def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_
 def test_kernels_compile_without_lost_performance(architecture):
     """CI runs this with other versions of NVRTC, whose register use differs a little."""
     target = TARGETS[architecture]
-    for launch in launches(CALLS["d128-causal-gqa"], target, train=True):
+    for launch in launches_of("d128-causal-gqa", target):
         assert "C75" not in compiler.compile_kernel(launch.kernel, target).log
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90a"])
 def test_default_plans_fit_shared_memory(architecture):
     target = TARGETS[architecture]
-    for name, arguments in CALLS.items():
-        for launch in launches(arguments, target, train=name in TRAINING):
+    for name in CALLS:
+        for launch in launches_of(name, target):
             assert launch.shared_bytes <= target.shared_bytes, (name, launch.kernel.name)
 
 

@@ -20,7 +20,7 @@ from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor
 from jax_sdpa.cuda.runtime import compiler, device, nvrtc
 from tests import emulator, harness
 from tests.cuda.calls import Call, dense, programs
-from tests.cuda.kernels.test_compile_gate import CALLS, TARGETS, TRAINING, launches
+from tests.cuda.kernels.test_compile_gate import CALLS, TARGETS, launches_of
 from tests.sharding import support
 
 
@@ -88,8 +88,8 @@ def test_the_kernels_read_every_parameter_that_python_gives(architecture):
     sources = "".join(x.read_text() for x in compiler.SOURCE_ROOT.rglob("*.*"))
     words = set(re.findall(r"\w+", re.sub(r"//.*", "", sources)))
     given = set()
-    for name, arguments in CALLS.items():
-        for launch in launches(arguments, TARGETS[architecture], train=name in TRAINING):
+    for name in CALLS:
+        for launch in launches_of(name, TARGETS[architecture]):
             given |= set(re.findall(r"(\w+)[,;]", launch.kernel.generated))
             given |= set(dict(launch.kernel.constants))
     assert {"dropout_threshold", "kBlockQ", "band"} <= given

@@ -27,7 +27,7 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None
         return None
     if registers > (128 if block_q == 192 else 192 - 32 * busy):
         return None
-    return query_tiles.deepest(job, block_q, block_kv, pack, backward=True)
+    return query_tiles.deepest(job, block_q, block_kv, pack, "backward_dq")
 
 
 def _expected_time(job: Job, tiling: QueryTiling) -> float:
@@ -54,6 +54,5 @@ def add(builder: Builder, stats_block: int) -> None:
             "d_out_map": Map(TensorMap("d_out", tiling.block_q // tiling.pack, tiling.pack)),
             "gradients": helpers.gradients(builder, *names),
         },
-        backward=True,
         mask_bits="query_mask_bits",
     )

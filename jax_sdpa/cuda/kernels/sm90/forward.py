@@ -61,10 +61,10 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     is_crowded = query_tiles.register_cost(job, pack).scores > STEP
     if block_kv > 64 and is_crowded and not job.problem.config.block_kv:
         return None
-    return query_tiles.deepest(job, block_q, block_kv, pack, backward=False)
+    return query_tiles.deepest(job, block_q, block_kv, pack, "forward")
 
 
 def add_forward(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
     helpers.add_summaries(builder)
-    query_tiles.launch(builder, "forward", tiling, {}, {}, backward=False)
+    query_tiles.launch(builder, "forward", tiling, {}, {})

@@ -1,7 +1,8 @@
-"""What the two kernels that own tiles of queries (sm90/query_tile.h) share in their plans."""
+"""What the kernels that own tiles of queries (sm90/query_tile.h) share in their plans."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from jax_sdpa.cuda.kernels import registers, scheduler
 from jax_sdpa.cuda.kernels.builder import Builder
@@ -13,6 +14,8 @@ from jax_sdpa.cuda.runtime.program import TensorMap
 
 WIDTHS = range(256, 0, -16)
 _MAX_PACK = 64
+
+KernelName = Literal["forward", "backward_dq", "tangent"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,24 +87,28 @@ def _stages_bias(job: Job, pack: int) -> bool:
 
 
 def deepest(
-    job: Job, block_q: int, block_kv: int, pack: int, *, backward: bool
+    job: Job, block_q: int, block_kv: int, pack: int, name: KernelName
 ) -> QueryTiling | None:
     """The tiling with as many stages as help and fit, or None if the tile is too large."""
     for stages, query_stages in ((4, 3), (4, 2), (3, 2), (2, 2), (2, 1)):
         tiling = QueryTiling(
             block_q=block_q, block_kv=block_kv, stages=stages, pack=pack, query_stages=query_stages
         )
-        if _shared_bytes(job, tiling, backward) <= job.target.shared_bytes:
+        if _shared_bytes(job, tiling, name) <= job.target.shared_bytes:
             return tiling
     return None
 
 
-def _shared_bytes(job: Job, tiling: QueryTiling, backward: bool) -> int:
+def _shared_bytes(job: Job, tiling: QueryTiling, name: KernelName) -> int:
     dims = (job.sizes.head_dim, job.sizes.value_dim)
     stage = sum(memory.tile_bytes(tiling.block_kv, dim, job.operands.key.dtype) for dim in dims)
+    if name == "tangent":
+        held = memory.tile_bytes(tiling.block_q, dims[0], job.dtype)
+        return 2 * (tiling.query_stages * held + tiling.stages * stage) + memory.RECORD_BYTES
     if _stages_bias(job, tiling.pack):
         stage += memory.tile_bytes(tiling.block_q, tiling.block_kv, job.operands.bias.dtype)
-    held = sum(memory.tile_bytes(tiling.block_q, dim, job.dtype) for dim in dims[: 1 + backward])
+    held_dims = dims if name == "backward_dq" else dims[:1]
+    held = sum(memory.tile_bytes(tiling.block_q, dim, job.dtype) for dim in held_dims)
     return tiling.query_stages * held + tiling.stages * stage + memory.RECORD_BYTES
 
 
@@ -116,12 +123,11 @@ def _section_width(job: Job, count: int) -> int:
 
 def launch(
     builder: Builder,
-    name: str,
+    name: KernelName,
     tiling: QueryTiling,
     constants: Constants,
     members: Mapping[str, Value],
     *,
-    backward: bool,
     mask_bits: str = "mask_bits",
 ) -> None:
     """Adds a launch of sm90/`name`.cu."""
@@ -129,7 +135,7 @@ def launch(
     tokens = tiling.block_q // tiling.pack
     count = _ranks(job, tiling.block_q, tiling.pack)
     tiles = ceil_div(job.sizes.queries, tokens)
-    stages_bias = _stages_bias(job, tiling.pack)
+    stages_bias = name != "tangent" and _stages_bias(job, tiling.pack)
     builder.launch(
         f"sm90_{name}",
         f"sm90/{name}.cu",
@@ -139,7 +145,8 @@ def launch(
             "kStages": tiling.stages,
             "kQueryStages": tiling.query_stages,
             "kPack": tiling.pack,
-            "kBackward": backward,
+            "kBackward": name == "backward_dq",
+            "kTangent": name == "tangent",
             "kStagedBias": stages_bias,
             # With one block a tile, stores spread the warpgroups out by themselves.
             "kPingPong": _keys_in_tile(job, tokens) > tiling.block_kv or tiling.block_kv <= 128,
@@ -156,7 +163,7 @@ def launch(
             **members,
         },
         threads=128 + 2 * tiling.block_q,
-        shared_bytes=_shared_bytes(job, tiling, backward),
+        shared_bytes=_shared_bytes(job, tiling, name),
         max_ctas=job.persistent_ctas(job.streams * count),
         mask_bits=mask_bits,
     )

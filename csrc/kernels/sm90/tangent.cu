@@ -1,0 +1,259 @@
+// Forward mode on Hopper: the tangents of the output and the logsumexp, given those two.
+//
+// With S' the tangent of the logits and W = P S', they are
+//
+//   lse' = rowsum(W)        O' = W V + P V' - lse' O
+//
+// That is five matmuls a block. A consumer starts them all in one turn: two for the previous
+// block's output, and three for this block's S and S'.
+#include "common/epilogue.h"
+#include "sm90/query_producer.h"
+
+namespace sdpa {
+
+// What the forward pass found for a row. One that saw nothing has a shift of infinity.
+struct RowStats {
+  float shift, error;
+
+  static DEVICE RowStats of(const Call& call, const Tile& tile, int row) {
+    LseTarget source = LseTarget::of(call, tile, row);
+    float lse = row < rows_in(call, tile) ? __ldg(source.lse) : -infinity();
+    return lse == -infinity() ? RowStats{infinity(), 0} : RowStats{lse, __ldg(source.error)};
+  }
+
+  // The logit is rounded first, as the forward pass does in a far row.
+  DEVICE float probability(float logit) const {
+    return ptx::exp2(fmaf(fminf(logit - shift, 0), kLog2E, -error * kLog2E));
+  }
+};
+
+// The sink's part of lse'.
+DEVICE float sink_term(const Params& params, const Tile& tile, int row, const RowTarget& target,
+                       RowStats stats) {
+  if (target.sink == -infinity()) return 0;
+  float tangent = tile.batch.value_or(params.tangents.sinks, 0.f, tile.head(row));
+  return stats.probability(target.sink) * tangent;
+}
+
+DEVICE void store_lse_tangent(const Params& params, const Tile& tile, int row, float tangent) {
+  *tile.batch.at<float>(params.tangents.residual, tile.head(row), tile.query(row)) = tangent;
+}
+
+DEVICE void store_empty(const Params& params, const Tile& tile) {
+#pragma unroll 1
+  for (int row = lane_index(); row < rows_in(params.call, tile); row += 32) {
+    RowTarget target = RowTarget::of(params.call, tile, row);
+    RowStats stats = RowStats::of(params.call, tile, row);
+    store_lse_tangent(params, tile, row, sink_term(params, tile, row, target, stats));
+  }
+  store_zeros<OutElement, kValueDim>(params.call, params.tangents.out, tile);
+}
+
+class Consumer {
+ public:
+  DEVICE Consumer(const Params& params, Shared& shared, int group)
+      : params_(params), call_(params.call), shared_(shared), group_(group), ping_pong_(group) {}
+
+  DEVICE void run() {
+    for (await_step(); warp_any(step_.cover != Cover::kEmpty); await_step()) {
+      run_tile();
+      ++tile_;
+    }
+    ping_pong_.close();
+  }
+
+ private:
+  DEVICE void await_step() {
+    shared_.key_pipeline.wait(block_);
+    step_ = shared_.steps[BlockPipeline::stage(block_)];
+  }
+
+  DEVICE void run_tile() {
+    shared_.query_pipeline.wait(tile_);
+    ping_pong_.take();
+    start_scores();
+    ping_pong_.pass();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      stats_[r] = RowStats::of(call_, tile(), row_index(r));
+      sum_[r] = rounded_sum_[r] = 0;
+      gain_[r] = kHasGain ? kFirstGain : 1;
+    }
+    weigh();
+    bool accumulate = false;
+    for (; !ends_tile_; accumulate = true) {
+      await_step();
+      ping_pong_.take();
+      start_output(accumulate);
+      start_scores();
+      ping_pong_.pass();
+      finish_matmuls<3>(output_, p_, w_);
+      shared_.value_pipeline.release(block_ - 1);
+      weigh();
+    }
+    start_output(accumulate);
+    finish_matmuls<0>(output_, p_, w_);
+    shared_.value_pipeline.release(block_ - 1);
+    store();
+  }
+
+  DEVICE void start_scores() {
+    int held = QueryPipeline::stage(tile_), stage = BlockPipeline::stage(block_);
+    TangentTiles& tangents = shared_.tangents.get();
+    auto queries = shared_.queries[held].rows_from(64 * group_);
+    auto keys = shared_.keys[stage].rows_from(0);
+    start_matmul<kHeadDim>(scores_, queries, keys);
+    start_matmul<kHeadDim>(moves_, tangents.queries[held].rows_from(64 * group_), keys);
+    start_matmul<kHeadDim>(moves_, queries, tangents.keys[stage].rows_from(0), true);
+  }
+
+  DEVICE void start_output(bool accumulate) {
+    int stage = BlockPipeline::stage(block_ - 1);
+    shared_.value_pipeline.wait(block_ - 1);
+    start_matmul(output_, w_, shared_.values[stage].columns_from(0), accumulate);
+    start_matmul(output_, p_, shared_.tangents.get().values[stage].columns_from(0), true);
+  }
+
+  // From the dot products and their tangents to the packed P and W.
+  DEVICE void weigh() {
+    bool partial = warp_any(step_.cover != Cover::kFull);
+    ends_tile_ = warp_any(step_.is_last);
+    Bits<kScores> visible, kept;
+    if (partial) {
+      visible =
+          tile().visibility.visible<kScores>(call_, tile().batch, site().fragment, step_.cover);
+    }
+    if constexpr (kDropout) kept = kept_by_dropout<kScores>(site());
+    finish_matmuls<0>(scores_, moves_);
+    if (ends_tile_) shared_.query_pipeline.release(tile_);
+    shared_.key_pipeline.release(block_++);
+
+    to_weights();
+    if (partial) visible.fill_unset(scores_, 0), visible.fill_unset(moves_, 0);
+    if constexpr (kHasGain) apply_gain();
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
+      float2 rounded = as_operand<KVElement>(moves_[i], moves_[i + 1]);
+      sum_[row_of(i)] += moves_[i] + moves_[i + 1];
+      rounded_sum_[row_of(i)] += rounded.x + rounded.y;
+    }
+    if constexpr (kDropout) kept.fill_unset(scores_, 0), kept.fill_unset(moves_, 0);
+    pack_values<KVElement>(p_, scores_);
+    pack_values<KVElement>(w_, moves_);
+  }
+
+  // Turns scores_ into P and moves_ into W.
+  DEVICE void to_weights() {
+    Scores rules = Scores::of(call_, tile().batch);
+    float scale_move = kScaleTangent ? tile().batch.value_or(params_.tangents.scale, 0.f) : 0;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      moves_[i] *= rules.scale;
+      if constexpr (kScaleTangent) moves_[i] = fmaf(scores_[i], scale_move, moves_[i]);
+    }
+    float slope[kScores];
+    rules.apply(scores_, site(), BiasReader(site(), tile().visibility), slope);
+    BiasReader bias_move(site(), tile().visibility, params_.tangents.bias);
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      if constexpr (kHasSlope) moves_[i] *= slope[i];
+      if constexpr (kBiasTangent) moves_[i] += bias_move(i);
+      scores_[i] = stats_[row_of(i)].probability(__fmul_rn(scores_[i], rules.unit));
+      moves_[i] *= scores_[i];
+    }
+  }
+
+  // P and W can leave float16's range while O' is inside it. So a row's are multiplied by a power
+  // of two, which starts as large as P allows, and falls when a W would overflow.
+  DEVICE void apply_gain() {
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i)
+      largest[row_of(i)] = fmaxf(largest[row_of(i)], fabsf(moves_[i]));
+    if (warp_any(fmaxf(largest[0] * gain_[0], largest[1] * gain_[1]) > 2 * kFirstGain)) {
+      float factor[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        int exponent = __float_as_int(quad_max(largest[r] * gain_[r])) >> 23;
+        factor[r] = __int_as_float(clamp(127 + 14 + 127 - exponent, 1, 127) << 23);
+        gain_[r] *= factor[r], sum_[r] *= factor[r], rounded_sum_[r] *= factor[r];
+      }
+      scale_rows(output_, factor);
+    }
+    scale_rows(scores_, gain_);
+    scale_rows(moves_, gain_);
+  }
+
+  DEVICE void store() {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      RowTarget row = target(r);
+      float over_gain = kHasGain ? 1 / gain_[r] : 1;
+      float sink = sink_term(params_, tile(), row_index(r), row, stats_[r]);
+      float lse = fmaf(quad_sum(sum_[r]), over_gain, sink);
+      // W V took the rounded weights. With their sum, a peak's rounding cancels.
+      float weight = fmaf(quad_sum(rounded_sum_[r]), over_gain, sink);
+      if (row.is_live) {
+        subtract_output(row.out, r, over_gain * (kDropout ? call_.dropout_gain : 1), weight);
+      } else {
+        clear_row(output_, r);  // a padded query may be NaN
+      }
+      store_row(beside<OutElement>(call_, params_.tangents.out, row.out), output_, r, 1, kValueDim);
+      if (row.out && lane_index() % 4 == 0) {
+        store_lse_tangent(params_, tile(), row_index(r), row.is_live ? lse : 0);
+      }
+    }
+  }
+
+  // Row r becomes `factor` times itself, minus `weight` times the output.
+  DEVICE void subtract_output(OutElement* out, int r, float factor, float weight) {
+    auto pair_at = [](const auto* row, int i) {
+      return __ldg(reinterpret_cast<const u32*>(row + strip_column(slot_of(i))));
+    };
+#pragma unroll
+    for (int i = 2 * r; i < kValueDim / 2; i += 4) {
+      float2 o = unpack<OutElement>(pair_at(out, i));
+      if constexpr (kOutError) {
+        float2 error = unpack<bf16>(pair_at(beside<bf16>(call_, call_.out_error, out), i));
+        o = make_float2(o.x + error.x, o.y + error.y);
+      }
+      output_[i] = fmaf(-weight, o.x, output_[i] * factor);
+      output_[i + 1] = fmaf(-weight, o.y, output_[i + 1] * factor);
+    }
+  }
+
+  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
+  DEVICE int row_index(int r) const { return consumer_strip() + strip_row(r); }
+  DEVICE RowTarget target(int r) const {
+    return RowTarget::of(call_, tile(), row_index(r), row_index(r) < kUsedRows);
+  }
+  DEVICE ScoreSite<false> site() const {
+    return {call_, tile().batch, tile().fragment(consumer_strip(), step_.first_key)};
+  }
+
+  static constexpr int kScores = kBlockKV / 2;
+  static constexpr bool kHasGain = kSame<KVElement, f16>;
+  static constexpr float kFirstGain = 1 << 14;
+
+  const Params& params_;
+  const Call& call_;
+  Shared& shared_;
+  int group_;
+  PingPong<kPingPong ? kConsumers : 1> ping_pong_;
+  u32 tile_ = 0, block_ = 0;
+  Step step_;
+  bool ends_tile_;
+  RowStats stats_[2];
+  float sum_[2], rounded_sum_[2], gain_[2];  // of W, as far as this thread has it
+  float scores_[kScores], moves_[kScores];   // S and S', and then P and W
+  u32 p_[kScores / 2], w_[kScores / 2];
+  float output_[round_up(kValueDim, 16) / 2] = {};
+};
+
+}  // namespace sdpa
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
+  using namespace sdpa;
+  run_cta(params, [&](Shared& shared, int group) { Consumer(params, shared, group).run(); });
+}

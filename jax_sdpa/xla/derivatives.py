@@ -1,0 +1,62 @@
+"""The passes that JAX's forward mode derives from the first two, loop for loop."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_sdpa.core.operands import Operands, Results, map_present, present
+from jax_sdpa.core.problem import Problem, accumulator_dtype
+from jax_sdpa.xla.passes import backward, forward
+
+
+def tangent(problem: Problem, operands: Operands, results: Results, tangents: Operands) -> Results:
+    """It finds the results again, unrounded."""
+    return _rounded(_derivative(_outputs(problem), tangents)(operands), operands)
+
+
+def curvature(
+    problem: Problem, operands: Operands, tangents: Operands, others: Operands
+) -> Results:
+    first = _derivative(_outputs(problem), tangents)
+    return _rounded(_derivative(first, others)(operands), operands)
+
+
+def hessian(
+    problem: Problem, operands: Operands, cotangents: Results, tangents: Operands
+) -> Operands:
+    def gradients(point: Operands) -> Operands:
+        return backward(problem, point, forward(problem, point), cotangents)
+
+    products = _derivative(gradients, tangents)(operands)
+    return map_present(lambda name, x: x.astype(getattr(operands, name).dtype), products)
+
+
+def _outputs(problem: Problem) -> Callable[[Operands], Results]:
+    return lambda point: forward(dataclasses.replace(problem, residual_error_layout=None), point)
+
+
+def _rounded(results: Results, operands: Operands) -> Results:
+    return results._replace(out=results.out.astype(operands.query.dtype))
+
+
+def _derivative(
+    function: Callable[[Operands], Any], tangents: Operands
+) -> Callable[[Operands], Any]:
+    """Along `tangents`. The function gets wide queries, so that it rounds nothing to 16 bits."""
+
+    def derivative(operands: Operands) -> Any:
+        point, direction = {}, {}
+        for name, x in present(tangents):
+            point[name], direction[name] = jnp.broadcast_arrays(getattr(operands, name), x)
+
+        def at(point: dict[str, jax.Array]) -> Any:
+            moved = operands._replace(**point)
+            wide = moved.query.astype(accumulator_dtype(moved.query.dtype))
+            return function(moved._replace(query=wide))
+
+        return jax.jvp(at, (point,), (direction,))[1]
+
+    return derivative
