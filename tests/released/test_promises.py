@@ -3,8 +3,10 @@
 Each release has a folder here that its own code wrote, on the oldest JAX. Never write one again.
 """
 
+import dataclasses
 import json
 import lzma
+import re
 import shutil
 
 import jax
@@ -13,8 +15,12 @@ import numpy as np
 import pytest
 
 import jax_sdpa
+from jax_sdpa.api.arguments import to_operands
+from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import primitives
 from jax_sdpa.cuda.runtime import device
 from jax_sdpa.cuda.tuning import autotune_cache
+from jax_sdpa.sharding import placeholder
 from tests import emulator, harness
 from tests.cuda.jobs import job_of, plans_of, shapes
 from tests.released import cases
@@ -86,6 +92,34 @@ def test_stored_call_on_auto_axes_runs(release, name):
         call = harness.jit(load(release, f"partition-{name}-cpu").call)
         results = call(jax.device_put(arrays, shardings))
     harness.assert_accurate(jax.device_get(results), **arrays, **options)
+
+
+@pytest.mark.backends("sm90", "emulated-sm90")
+@pytest.mark.parametrize("name", cases.PARTITIONS)
+def test_stored_call_for_several_gpus_runs_on_one(release, name, backend):
+    """Each stored pass, on whole arrays, as the partitioner would have a device run its shards."""
+    arrays, options = support.split_call(cases.PARTITIONS[name])
+    cotangents = arrays.pop("d_out"), arrays.pop("d_residual")
+    module = load(release, f"partition-{name}-cuda").mlir_module()
+    texts = re.findall(rf'@{placeholder.TARGET_NAME}\(.*backend_config = "(.*?)"', module)
+    forward, backward = sorted((x.replace("\\22", '"') for x in texts), key=len)
+
+    def run(text, *tables):
+        call = placeholder.Placeholder.from_json(text, iter(jax.tree.leaves(tables)))
+        return primitives.run(
+            dataclasses.replace(call.problem, implementation="cuda"), call.arguments
+        )
+
+    @harness.jit
+    def both_passes(arrays):
+        operands = to_operands(*check_call(**arrays, **options))
+        results = run(forward, operands)
+        gradients = run(backward, operands, results, cotangents)._asdict()
+        found = {f"d_{x}": gradients[x] for x in ("query", "key", "value")}
+        return found | {"out": results.out, "residual": results.residual}
+
+    given = dict(zip(("d_out", "d_residual"), cotangents, strict=True))
+    harness.assert_accurate(jax.device_get(both_passes(arrays)), **arrays, **options, **given)
 
 
 @pytest.mark.parametrize("name", cases.TUNED)

@@ -87,15 +87,32 @@ struct RowTarget {
     float factor = share * ptx::reciprocal(sum) * (kDropout ? call.dropout_gain : 1);
     return {factor, lse, (top - lse) + logarithm, max_logit};
   }
+};
 
-  // Stores the logsumexp of the thread's row r, and gives the factor of its output. The whole warp
-  // calls it.
-  template <class Item>
-  DEVICE float finish(const Call& call, const Item& item, int row, const Softmax& softmax, int r,
-                      float unit) const {
-    RowTotal found = total(call, softmax.sums(r, unit), softmax.max_logit(r, unit));
-    if (out && lane_index() % 4 == 0) LseTarget::of(call, item, row).store(call, found, out);
-    return found.factor * softmax.correction(r);
+// Where a thread's two finished rows go, and what normalises them.
+struct Ending {
+  OutElement* out[2];
+  float factor[2];
+
+  // Stores the logsumexps of the warp's strip, which starts at row `strip` of the item.
+  // Even lanes finish the upper row and odd lanes the lower, which halves the instructions.
+  template <int kUsedRows, class Item>
+  static DEVICE Ending of(const Call& call, const Item& item, int strip, const Softmax& softmax,
+                          float unit) {
+    int row = strip + strip_row(lane_index() % 2);
+    RowTarget target = RowTarget::of(call, item, row, kUsedRows == kBlockQ || row < kUsedRows);
+    RowTotal total = target.total(call, softmax.own_sums(unit), softmax.own_max_logit(unit));
+    if (target.out && lane_index() % 4 < 2) {
+      LseTarget::of(call, item, row).store(call, total, target.out);
+    }
+    float factor = total.factor * softmax.own_correction();
+    Ending ending;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      ending.factor[r] = __shfl_sync(kAllLanes, factor, r, 4);
+      ending.out[r] = reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
+    }
+    return ending;
   }
 };
 

@@ -87,22 +87,33 @@ struct Softmax {
     return true;
   }
 
-  // The whole warp calls these three.
-  DEVICE RowSums sums(int r, float unit) const { return {origin(r, unit), quad_sum(sum[r])}; }
+  // The whole warp calls these three. Even lanes get the upper row's, and odd lanes the lower's.
+  DEVICE RowSums own_sums(float unit) const {
+    return {__fmul_rn(lane_index() % 2 ? row_max[1] : row_max[0], unit), own_sum(sum)};
+  }
 
-  DEVICE float max_logit(int r, float unit) const {
-    return kMaxLogit ? __fmul_rn(quad_max(largest[r]), unit) : 0;
+  DEVICE float own_max_logit(float unit) const {
+    if constexpr (!kMaxLogit) return 0;
+    float upper = quad_max(largest[0]), lower = quad_max(largest[1]);
+    return __fmul_rn(lane_index() % 2 ? lower : upper, unit);
   }
 
   // A further factor of the row's output, which makes it an exact mean of the values by the rounded
   // weights. Without it, rounding a peak's weight moves the output by more than all other keys do.
-  DEVICE float correction(int r) const {
+  DEVICE float own_correction() const {
     if constexpr (!kPreciseGradients) return 1;
-    float rounded = quad_sum(rounded_sum[r]), exact = quad_sum(sum[r]);
+    float rounded = own_sum(rounded_sum), exact = own_sum(sum);
     return rounded > 0 ? exact / rounded : 1;  // a padded query may be NaN
   }
 
  private:
+  static DEVICE float own_sum(const float (&parts)[2]) {
+    bool is_odd = lane_index() % 2;
+    float own = (is_odd ? parts[1] : parts[0]) +
+                __shfl_xor_sync(kAllLanes, is_odd ? parts[0] : parts[1], 1);
+    return own + __shfl_xor_sync(kAllLanes, own, 2);
+  }
+
   DEVICE float origin(int r, float unit) const { return __fmul_rn(row_max[r], unit); }
 
   template <int kCount>

@@ -28,16 +28,16 @@ struct alignas(16) Target : RowTarget, LseTarget {};
 template <int kCount>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
                         const Softmax& softmax, float unit) {
-  RowSums sums[2] = {softmax.sums(0, unit), softmax.sums(1, unit)};
-  float max_logits[2] = {softmax.max_logit(0, unit), softmax.max_logit(1, unit)};
-  float corrections[2] = {softmax.correction(0), softmax.correction(1)};
+  RowSums sums = softmax.own_sums(unit);
+  float max_logit = softmax.own_max_logit(unit), correction = softmax.own_correction();
+  if (int row = strip_row(lane_index() % 2); row < rows && lane_index() % 4 < 2) {
+    strip[row].sums = sums;
+    if constexpr (kMaxLogit) strip[row].max_logit = max_logit;
+  }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    if (strip_row(r) >= rows) continue;
-    PartialRow& row = strip[strip_row(r)];
-    store_row(row.values, values, r, corrections[r], kValueDim);
-    if (lane_index() % 4 == 0) row.sums = sums[r];
-    if (kMaxLogit && lane_index() % 4 == 0) row.max_logit = max_logits[r];
+    float factor = kPreciseGradients ? __shfl_sync(kAllLanes, correction, r, 4) : 1;
+    if (strip_row(r) < rows) store_row(strip[strip_row(r)].values, values, r, factor, kValueDim);
   }
 }
 

@@ -97,13 +97,12 @@ class Rows {
   DEVICE void store() {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
+      Ending ending =
+          Ending::of<kBlockQ>(call_, tile_, row_ + 16 * strip, softmax_[strip], tile_.scores.unit);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        int row = row_ + 16 * strip + strip_row(r);
-        RowTarget target = RowTarget::of(call_, tile_, row);
-        float factor = target.finish(call_, tile_, row, softmax_[strip], r, tile_.scores.unit);
-        if (factor == 0) clear_row(out_[strip], r);
-        store_out(call_, target.out, out_[strip], r, factor);
+        if (ending.factor[r] == 0) clear_row(out_[strip], r);
+        store_out(call_, ending.out[r], out_[strip], r, ending.factor[r]);
       }
     }
   }

@@ -42,13 +42,6 @@ class Consumer {
   }
 
  private:
-  // Where a finished tile's rows go, and what normalises them.
-  struct Ending {
-    OutElement* rows[2];
-    float factor[2];
-    bool padding[2];
-  };
-
   // Starts with P of the tile's first block. Tells whether another tile follows.
   DEVICE bool run_tile() {
     bool accumulate = false;
@@ -151,17 +144,8 @@ class Consumer {
 
   // Writes the previous tile's LSE while its last matmul runs.
   DEVICE Ending end_tile() {
-    Ending ending;
     const Tile& ended = shared_.tiles[(tile_ - 1) % kTileRecords];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      int row = consumer_strip() + strip_row(r);
-      RowTarget target = RowTarget::of(call_, ended, row, kUsedRows == kBlockQ || row < kUsedRows);
-      ending.factor[r] = target.finish(call_, ended, row, softmax_, r, unit());
-      ending.padding[r] = !target.is_live;
-      ending.rows[r] = target.out;
-    }
-    return ending;
+    return Ending::of<kUsedRows>(call_, ended, consumer_strip(), softmax_, unit());
   }
 
   DEVICE void store(const Ending& ending) {
@@ -169,11 +153,11 @@ class Consumer {
     if (call_.query_lengths.data) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (ending.padding[r]) clear_row(output_, r);
+        if (ending.factor[r] == 0) clear_row(output_, r);
       }
     }
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_out(call_, ending.rows[r], output_, r, ending.factor[r]);
+    for (int r = 0; r < 2; ++r) store_out(call_, ending.out[r], output_, r, ending.factor[r]);
   }
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kTileRecords]; }
