@@ -45,7 +45,10 @@ void* memcpy(void*, const void*, size_t);
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float);
 float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float);
 float sqrtf(float), tanhf(float), floorf(float), ceilf(float), rintf(float), truncf(float);
-float copysignf(float, float);
+float copysignf(float, float), fmodf(float, float), powf(float, float), atan2f(float, float);
+float roundf(float), cbrtf(float), erff(float), erfcf(float);
+float sinf(float), cosf(float), tanf(float), asinf(float), acosf(float), atanf(float);
+float sinhf(float), coshf(float), asinhf(float), acoshf(float), atanhf(float);
 #pragma GCC visibility pop
 }
 
@@ -56,12 +59,17 @@ BUILTIN float rsqrtf(float x) { return 1 / sqrtf(x); }
 BUILTIN float __expf(float x) { return expf(x); }
 BUILTIN float __logf(float x) { return logf(x); }
 BUILTIN float __log2f(float x) { return log2f(x); }
+BUILTIN float __sinf(float x) { return sinf(x); }
+BUILTIN float __cosf(float x) { return cosf(x); }
 BUILTIN float __fdividef(float x, float y) { return x / y; }
 BUILTIN float __frcp_rn(float x) { return 1 / x; }
 BUILTIN float __fadd_rn(float x, float y) { return x + y; }
 BUILTIN float __fsub_rn(float x, float y) { return x - y; }
 BUILTIN float __fmul_rn(float x, float y) { return x * y; }
 BUILTIN float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
+BUILTIN int __float2int_rz(float x) {
+  return isnan(x) ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(x, -0x1p31f));
+}
 BUILTIN float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 BUILTIN float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 BUILTIN unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
