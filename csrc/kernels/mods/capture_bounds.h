@@ -1,0 +1,41 @@
+// What a load from a capture can give, for an interval of indices.
+#pragma once
+
+#include "mods/interval.h"
+
+namespace sdpa::mods {
+
+// Each index is in range, but an interval's ends may overshoot.
+DEVICE Interval<int> inside(Interval<int> index, int size) {
+  return {max(min(index.low, size - 1), 0), max(min(index.high, size - 1), 0)};
+}
+
+template <class T, class Stored, class Captures>
+DEVICE Interval<T> gather(const Captures& captures, int capture, Interval<int> index, int size) {
+  auto [first, last] = inside(index, size);
+  if (first == last) return exactly(T(__ldg(captures.template data<Stored>(capture) + first)));
+  Interval<Stored> found = captures.template bounds<Stored>(capture, first, last);
+  return between(T(found.low), T(found.high));
+}
+
+// Narrows `all`, a load's bounds, to the values that pass a test. If none does, the result meets
+// no bounded interval. It reads every element, so it leaves a long range as it is.
+template <class Captures, class Test>
+DEVICE Interval<int> passing(const Captures& captures, int capture, Interval<int> index, int size,
+                             Interval<int> all, Test passes) {
+  constexpr int kLongest = 256;
+  constexpr Interval<int> kNone = {kIntMax, kIntMin};
+  if (is_single(all)) return passes(all.low) ? all : kNone;
+  auto [first, last] = inside(index, size);
+  if (last - first >= kLongest || (passes(all.low) && passes(all.high))) return all;
+  const int* data = captures.template data<int>(capture);
+  Interval<int> found = kNone;
+#pragma unroll 16
+  for (int i = first; i <= last; ++i) {
+    int x = __ldg(data + i);
+    if (passes(x)) found = hull(found, exactly(x));
+  }
+  return found;
+}
+
+}  // namespace sdpa::mods
