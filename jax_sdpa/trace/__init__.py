@@ -1,0 +1,17 @@
+"""Turns a `score_mod` or `mask_mod` into a small program, and that into CUDA source or JAX.
+
+tracing -> steps -> translate (scalars, arrays, builder) -> program.Mod
+Mod -> interpreter                                   for the XLA path
+Mod -> derivatives -> cuda (cuda_values, cuda_bounds)  for the kernels
+"""
+
+from jax_sdpa.trace.costs import cost as cost
+from jax_sdpa.trace.cuda import cuda_source as cuda_source
+from jax_sdpa.trace.cuda_bounds import bounded_captures as bounded_captures
+from jax_sdpa.trace.interpreter import evaluate as evaluate
+from jax_sdpa.trace.program import Capture as Capture
+from jax_sdpa.trace.program import Mod as Mod
+from jax_sdpa.trace.tracing import MAX_CAPTURES as MAX_CAPTURES
+from jax_sdpa.trace.tracing import MAX_OPERATIONS as MAX_OPERATIONS
+from jax_sdpa.trace.tracing import mask_mod as mask_mod
+from jax_sdpa.trace.tracing import score_mod as score_mod

@@ -1,0 +1,81 @@
+"""The C++ functions that kernels call. Only numbers and our own names go into them.
+
+They read captures through `captures.data<T>(n)`, and stay in bounds for any `q`, and for `b`, `h`
+and `kv` from 0 to 2**30 - 1.
+"""
+
+from jax_sdpa.trace import cuda_bounds
+from jax_sdpa.trace.costs import cost
+from jax_sdpa.trace.cuda_values import Writer
+from jax_sdpa.trace.derivatives import differentiate, without_gradients
+from jax_sdpa.trace.program import Mod
+
+_INDICES = "int b, int h, int q, int kv"
+
+
+def cuda_source(score: Mod | None, mask: Mod | None) -> str:
+    """The part of a kernel's prelude that defines the given functions."""
+    if not score and not mask:
+        return ""
+    headers = ("capture_bounds", "float_bounds", "integer_bounds") if mask else ()
+    lines = [f'#include "mods/{name}.h"' for name in ("floats", "integers", *headers)]
+    lines.append("namespace sdpa {")
+    if score:
+        lines += _score_functions(score)
+    if mask:
+        lines += _mask_functions(mask)
+    return "\n".join([*lines, "}  // namespace sdpa", ""])
+
+
+def _function(head: str, parameters: str, body: list[str], types: str = "") -> list[str]:
+    return [
+        f"template <class Captures{types}>",
+        f"DEVICE {head}(const Captures& captures, {parameters}) {{",
+        *(f"  {line}" for line in body),
+        "}",
+    ]
+
+
+def _score_functions(mod: Mod) -> list[str]:
+    found, counts = differentiate(mod), cost(mod)
+    nodes, writer = found.build.nodes, Writer(found.build, found.value)
+    parameters = f"float score, {_INDICES}"
+    give_value = f"return {writer.name(found.value)};"
+    value = [*writer.statements([found.value]), give_value]
+    slope = writer.statements([found.value, found.slope])
+    slope += [f"slope = {writer.name(found.slope)};", give_value]
+
+    sites = [(nodes[x].value, nodes[x].operands[0], change) for x, change in found.loads.items()]
+    gradients = writer.statements(x for site in sites for x in site[1:])
+    gradients += [
+        f"add({site}, {capture}, {writer.name(index)}, {writer.name(change)});"
+        for site, (capture, index, change) in enumerate(sites)
+    ]
+    return [
+        f"constexpr bool kScoreModHasSlope = {str(counts.has_slope).lower()};",
+        f"constexpr int kScoreModOperations = {counts.operations};",
+        f"constexpr int kScoreModLoads = {counts.loads};",
+        f"constexpr int kScoreModSites = {len(sites)};",
+        *_function("float score_mod", parameters, value),
+        *_function("float score_mod", f"{parameters}, float& slope", slope),
+        *_function(
+            "void score_mod_capture_gradients",
+            f"{parameters}, float cotangent, Add&& add",
+            gradients,
+            ", class Add",
+        ),
+    ]
+
+
+def _mask_functions(mod: Mod) -> list[str]:
+    build, plain = without_gradients(mod)
+    writer = Writer(build, plain[-1])
+    value = [*writer.statements([plain[-1]]), f"return {writer.name(plain[-1])};"]
+    return [
+        *_function("bool mask_mod", _INDICES, value),
+        *_function(
+            "Interval<bool> mask_mod_bounds",
+            "int b, int h, Interval<int> q, Interval<int> kv",
+            cuda_bounds.statements(mod),
+        ),
+    ]

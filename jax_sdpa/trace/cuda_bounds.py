@@ -1,0 +1,107 @@
+"""Writes a mask as interval arithmetic, on csrc/kernels/mods/interval.h and its neighbours."""
+
+from collections.abc import Iterator, Sequence
+
+from jax_sdpa.trace import cuda_values
+from jax_sdpa.trace.derivatives import without_gradients
+from jax_sdpa.trace.graph import postorder
+from jax_sdpa.trace.program import (
+    COMPARISONS,
+    INT,
+    NARROWINGS,
+    ROUNDINGS,
+    Mod,
+    Node,
+    dependencies,
+    needed,
+)
+
+# Functions that never fall, exactly or but for the library's rounding.
+_RISING = (*ROUNDINGS, *NARROWINGS, "sqrt")
+_NEARLY_RISING = (
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "logistic", "erf"),
+    *("asin", "atan", "sinh", "tanh", "asinh", "acosh", "atanh"),
+)
+# Those with a helper on intervals. Any other result may be anything.
+_BOUNDED = (
+    *("add", "subtract", "multiply", "divide", "remainder", "floor_divide", "modulo"),
+    *("divide_unsigned", "remainder_unsigned", "wrap_index", "min", "max", "negate", "abs"),
+    *("and", "or", "xor", "not", "shift_left", "shift_right", "shift_right_unsigned"),
+    *(*COMPARISONS, "select", "to_float", "to_int"),
+)
+_SYMBOLS = dict(zip(COMPARISONS, ("<", "<=", "==", "!="), strict=True))
+
+
+def bounded_captures(mask: Mod) -> frozenset[int]:
+    """The captures that `mask_mod_bounds` may call `captures.bounds` on."""
+    build, plain = without_gradients(mask)
+    uses = dependencies(build.nodes)
+    loads = [x for x in needed(build.nodes, [plain[-1]]) if build.nodes[x].op == "load"]
+    return frozenset(build.nodes[x].value for x in loads if uses[x] & {"q", "kv"})
+
+
+def statements(mask: Mod) -> list[str]:
+    """The body of `mask_mod_bounds`."""
+    build, plain = without_gradients(mask)
+    nodes, uses = build.nodes, dependencies(build.nodes)
+    # What depends on neither position is one value, and is computed as the mask computes it.
+    order = postorder([plain[-1]], lambda x: nodes[x].operands if uses[x] & {"q", "kv"} else ())
+    singles = [x for x in order if not uses[x] & {"q", "kv"}]
+    writer = cuda_values.Writer(build, plain[-1])
+    lines = writer.statements(singles)
+
+    def name(x: int) -> str:
+        return f"mods::exactly({writer.name(x)})" if x in singles else writer.name(x)
+
+    for x in order:
+        node = nodes[x]
+        if x in singles or not node.operands:
+            continue
+        expression = _expression(mask, node, [name(operand) for operand in node.operands])
+        lines.append(f"Interval<{node.type}> v{x} = {expression};")
+        for sides, test in _guarded_matches(nodes, x):
+            kept = [
+                f"mods::passing(captures, {nodes[side].value}, {name(nodes[side].operands[0])}, "
+                f"{mask.captures[nodes[side].value].size}, {name(side)}, "
+                f"[](int x) {{ return {test}; }})"
+                for side in sides
+            ]
+            lines.append(f"if (v{x}.high && !v{x}.low) v{x}.high = mods::meet({', '.join(kept)});")
+    return [*lines, f"return {name(plain[-1])};"]
+
+
+def _expression(mask: Mod, node: Node, names: Sequence[str]) -> str:
+    if node.op == "load":
+        stored, size = cuda_values.STORED_TYPES[node.type], mask.captures[node.value].size
+        return f"mods::gather<{node.type}, {stored}>(captures, {node.value}, {names[0]}, {size})"
+    if node.op == "multiply" and node.operands[0] == node.operands[1]:
+        return f"mods::square({names[0]})"
+    if node.op in _BOUNDED:
+        return f"{cuda_values.helper(node.op)}({', '.join(names)})"
+    if node.op in _RISING + _NEARLY_RISING:
+        function = f"[](float x) {{ return {cuda_values.library_function(node.op)}(x); }}"
+        bounds = f"mods::rising({names[0]}, {function})"
+        return bounds if node.op in _RISING else f"mods::widened({bounds})"
+    return f"mods::anything<{node.type}>()"
+
+
+def _guarded_matches(nodes: Sequence[Node], x: int) -> Iterator[tuple[tuple[int, ...], str]]:
+    """Finds `(ids[i] > 0) & (ids[i] == ids[j])` and the like, as the two loads and the test.
+
+    Such ids set a value aside for "none". It lies between the others all along the sequence, so
+    plain bounds could not tell one span from another.
+    """
+    if nodes[x].op != "and":
+        return
+    terms = postorder([x], lambda y: nodes[y].operands if nodes[y].op == "and" else ())
+    comparisons = [nodes[y] for y in terms if nodes[y].op in COMPARISONS]
+    for match in comparisons:
+        if match.op != "equal" or any(nodes[y][:2] != ("load", INT) for y in match.operands):
+            continue
+        for guard in comparisons:
+            constants = [y for y in guard.operands if nodes[y].op == "constant"]
+            if constants and set(guard.operands) & set(match.operands):
+                sides = [
+                    cuda_values.literal(nodes[y]) if y in constants else "x" for y in guard.operands
+                ]
+                yield match.operands, f" {_SYMBOLS[guard.op]} ".join(sides)
