@@ -1,0 +1,135 @@
+"""Runs the C++ of several traced functions in one kernel, on the emulator or on a GPU."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jax_sdpa import trace
+from jax_sdpa.cuda.runtime import device, ffi
+from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program
+from tests import emulator
+from tests.emulator import build
+
+HARNESS = (Path(__file__).parent / "harness.h").read_text().replace("#pragma once", "")
+COTANGENT = 0.5
+
+SCORE = f"""
+  float slope;
+  p.give(score_mod(captures, p.score, p.b, p.h, p.q, p.kv));
+  p.give(score_mod(captures, p.score, p.b, p.h, p.q, p.kv, slope));
+  p.give(slope);
+  score_mod_capture_gradients(captures, p.score, p.b, p.h, p.q, p.kv, {COTANGENT}f,
+      [&](int site, int capture, int index, float value) {{
+        p.give(site), p.give(capture), p.give(index), p.give(value);
+      }});
+"""
+MASK = """
+  p.give(int(mask_mod(captures, p.b, p.h, p.q, p.kv)));
+  Interval<bool> bounds = mask_mod_bounds(captures, p.b, p.h, {p.q, p.last_q}, {p.kv, p.last_kv});
+  p.give(int(bounds.low)), p.give(int(bounds.high));
+"""
+
+
+@dataclasses.dataclass
+class ScoreResults:
+    value: np.ndarray
+    value_beside_slope: np.ndarray
+    slope: np.ndarray
+    gradients: list[np.ndarray]  # [point, element] for each capture
+
+
+@dataclasses.dataclass
+class MaskResults:
+    value: np.ndarray  # at the first corner
+    surely_all: np.ndarray
+    maybe_some: np.ndarray
+
+
+def is_mask(mod):
+    return mod.nodes[-1].type == "bool"
+
+
+def kernel_of(mods, starts):
+    headers, cases = {}, []
+    for n, (mod, own) in enumerate(zip(mods, starts, strict=True)):
+        source = trace.cuda_source(*((None, mod) if is_mask(mod) else (mod, None)))
+        includes, _, functions = source.partition("namespace sdpa {")
+        headers[includes] = None
+        cases.append(
+            f"namespace sdpa::case{n} {{{functions}"
+            f"namespace sdpa::case{n} {{\n__device__ void run(const int* words, Point& p) {{\n"
+            f"  const int starts[] = {{{', '.join(map(str, [*own, 0]))}}};\n"
+            f"  TestCaptures captures = {{words, starts}};{MASK if is_mask(mod) else SCORE}}}\n}}\n"
+        )
+    calls = "".join(f"    sdpa::case{n}::run(words, p);\n" for n in range(len(mods)))
+    text = (
+        "".join([*headers, HARNESS, *cases])
+        + 'extern "C" __global__ void KERNEL_NAME(const __grid_constant__ sdpa::Params params) {\n'
+        "  const int* words = static_cast<const int*>(params.data.data);\n"
+        "  for (int n = threadIdx.x; n < params.points.columns; n += 32) {\n"
+        f"    sdpa::Point p = sdpa::Point::of(params, n);\n{calls}  }}\n}}\n"
+    )
+    # The path is a part of the compilers' cache keys, so it follows from the text.
+    path = build.cache_directory() / f"mods-{hashlib.sha256(text.encode()).hexdigest()[:24]}.cu"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(path)
+    return Kernel("mods", str(path), ())
+
+
+def on_gpu(program, inputs):
+    target = device.current_target()
+    return jax.device_get(jax.jit(lambda arrays: ffi.run(program, arrays, target))(inputs))
+
+
+def run(traced, score, b, h, q, kv, last_q=None, last_kv=None, machine=emulator.run):
+    """The results of each (mod, captures) at each point. Bounds run from q and kv to the lasts."""
+    indices = (b, h, q, kv, q if last_q is None else last_q, kv if last_kv is None else last_kv)
+    columns = np.broadcast_arrays(np.asarray(score, np.float32).view(np.int32), *indices)
+    points = np.stack(columns).reshape(7, -1).astype(np.int32)
+    data, starts = bytes(4), []
+    for _, captures in traced:
+        starts.append([])
+        for capture in captures:
+            starts[-1].append(len(data) // 4)
+            data += np.asarray(capture).tobytes()
+            data += bytes(-len(data) % 4)
+    mods = [mod for mod, _ in traced]
+    heights = [3 + 4 * len(trace.cost(mod).sites) for mod in mods]
+    inputs = {"points": points, "data": np.frombuffer(data, np.int32)}
+    buffers = {
+        "points": Buffer(points.shape, points.dtype, "rc", is_input=True),
+        "data": Buffer(inputs["data"].shape, points.dtype, "c", is_input=True),
+        "out": Buffer((sum(heights), points.shape[1]), points.dtype, "rc", is_output=True),
+    }
+    launch = Launch(kernel_of(mods, starts), 32, 0, 1, (), tuple(buffers), b"", 1)
+    out = machine(Program(buffers, (launch,)), inputs)["out"]
+    return list(map(_results, mods, np.split(out, np.cumsum(heights)[:-1])))
+
+
+def _results(mod, rows):
+    if is_mask(mod):
+        return MaskResults(*rows.astype(bool))
+    count = rows.shape[1]
+    gradients = [np.zeros((count, capture.size)) for capture in mod.captures]
+    for number, site in enumerate(trace.cost(mod).sites):
+        numbers, captures, index, value = rows[3 + 4 * number :][:4]
+        assert (numbers == number).all() and (captures == site.capture).all()
+        assert index.min() >= 0
+        with np.errstate(invalid="ignore"):
+            gradients[site.capture][np.arange(count), index] += value.view(np.float32) / COTANGENT
+    return ScoreResults(*rows[:3].view(np.float32), gradients)
+
+
+def evaluated(traced, score, b, h, q, kv):
+    """`trace.evaluate` at each point."""
+    mod, captures = traced
+    indices = [np.asarray(x, np.int32).reshape(1, 1, -1) for x in np.broadcast_arrays(b, h, q, kv)]
+    score = None if score is None else np.asarray(score, np.float32).reshape(1, 1, -1)
+    result = jax.jit(trace.evaluate, static_argnums=0)(mod, captures, score, *indices)
+    return np.broadcast_to(result, indices[0].shape).ravel()

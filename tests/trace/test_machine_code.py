@@ -1,0 +1,81 @@
+"""What NVRTC makes of generated code in a loop like a kernel's."""
+
+import importlib.metadata
+import re
+import subprocess
+
+import pytest
+
+from jax_sdpa import trace
+from jax_sdpa.cuda.runtime import compiler, device, nvrtc
+from jax_sdpa.cuda.runtime.program import Target
+from tests.trace import generated, patterns, test_derivatives
+
+H100 = Target("H100", (9, 0), 132, 232448)
+
+# A thread's 64 scores of a block: two rows, and pairs of keys eight apart.
+LOOP = """
+struct Pointer {
+  const void* address;
+  template <class T>
+  DEVICE const T* data(int) const { return static_cast<const T*>(address); }
+};
+extern "C" __global__ void loop(Pointer captures, float* scores, const int* at) {
+  using namespace sdpa;
+  scores += threadIdx.x, at += 8 * threadIdx.x;
+  const int b = at[0], heads[] = {at[1], at[2]}, rows[] = {at[3], at[4]}, first = at[5];
+#pragma unroll
+  for (int n = 0; n < 64; ++n) {
+    const int h = heads[n / 2 % 2], q = rows[n / 2 % 2], kv = first + n / 4 * 8 + n % 2;
+    const float s = scores[128 * n];
+    scores[128 * n] = BODY;
+  }
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def needs_nvrtc():
+    try:
+        nvrtc.version()
+    except device.Unavailable as error:
+        pytest.skip(str(error))
+
+
+def instructions(source, body, folder):
+    options = ["--gpu-architecture=sm_90a", "--std=c++20", f"-I{compiler.SOURCE_ROOT}"]
+    text = '#include "ptx/types.h"\n' + source + LOOP.replace("BODY", body)
+    (folder / "loop.cubin").write_bytes(nvrtc.compile_source(text, "loop.cu", options)[0])
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvdisasm")
+    (program,) = (file.locate() for file in files if file.name == "nvdisasm")
+    code = subprocess.check_output([program, "--print-code", folder / "loop.cubin"], text=True)
+    found = re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z]\w+)", code)
+    return found[: found.index("EXIT")]
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("alibi", 4.5), ("relative", 6.5), ("neighborhood", 9.5), ("block diffusion", 8)],
+)
+def test_instructions_for_each_score(name, most, tmp_path):
+    if name in patterns.scores():
+        source = trace.cuda_source(trace.score_mod(patterns.scores()[name])[0], None)
+        body = "score_mod(captures, s, b, h, q, kv)"
+    else:
+        source = trace.cuda_source(None, trace.mask_mod(patterns.masks()[name])[0])
+        body = "mask_mod(captures, b, h, q, kv) ? s : -1e30f"
+    found = instructions(source, body, tmp_path)
+    assert "BRA" not in found
+    assert len(found) / 64 - 2 <= most  # the loop itself loads and stores each score
+
+
+def test_every_helper_compiles():
+    cases = test_derivatives.FUNCTIONS | test_derivatives.CASES
+    mods = [test_derivatives.traced(case)[0] for case in cases.values()]
+    mods += [trace.mask_mod(mask)[0] for mask in patterns.masks().values()]
+    mods += [trace.mask_mod(lambda b, h, i, j: ((i / j) ** 2 % 3).astype(int) ^ i // j < h)[0]]
+    kernel = generated.kernel_of(mods, [range(len(mod.captures)) for mod in mods])
+    assert "warning" not in compiler.compile_kernel(kernel, H100).log
