@@ -1,6 +1,7 @@
 """Fast, exact attention for JAX. `attention` replaces `jax.nn.dot_product_attention`."""
 
 from jax_sdpa import flax as flax
+from jax_sdpa import mods as mods
 from jax_sdpa.api.attention import attention as attention
 from jax_sdpa.api.autotune import autotune as autotune
 from jax_sdpa.api.context_parallel import context_parallel_attention as context_parallel_attention

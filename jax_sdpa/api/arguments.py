@@ -1,12 +1,14 @@
 """The checked arrays of a call, and their conversion to the operands that back ends take."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_sdpa.api import band, checks
-from jax_sdpa.core import dropout
+from jax_sdpa.core import captures, dropout
 from jax_sdpa.core.operands import SPECS, Operands, Shaped, axes_after_batch, map_present
 from jax_sdpa.core.problem import Problem, accumulator_dtype
 
@@ -18,6 +20,7 @@ class Arguments(NamedTuple):
     # These become operands of another form.
     window: tuple[Shaped, Shaped] | None = None  # the traced bounds, if either is
     dropout_key: Shaped = None
+    captures: tuple[Shaped, ...] = ()  # the score_mod's and then the mask_mod's, each flat
 
     def replace(self, **arrays: Shaped) -> "Arguments":
         return self._replace(arrays=self.arrays._replace(**arrays))
@@ -55,7 +58,8 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
         return x.reshape(padded_shape(x, rank)[-rank:])  # a scale may have any axes of size 1
 
     query_ids, key_ids = _narrow_segments(a.query_segments, a.key_segments)
-    operands = map_present(convert, a._replace(query_segments=query_ids, key_segments=key_ids))
+    a = a._replace(query_segments=query_ids, key_segments=key_ids)
+    operands = map_present(convert, a._replace(**captures.pack(problem, arguments.captures)))
     if arguments.dropout_key is not None:
         *batch, _, heads, _ = operands.query.shape
         seeds = dropout.make_seeds(arguments.dropout_key, tuple(batch), heads)
@@ -67,7 +71,26 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
         if offset is None:
             offset = jnp.zeros((1,) * batch_rank, jnp.int32)
         operands = operands._replace(band=band.of_window(*window, problem.query_offset, offset))
+    return _with_mod_indices(problem, operands)
+
+
+def _with_mod_indices(problem: Problem, operands: Operands) -> Operands:
+    """Adds the indices that a score_mod or a mask_mod uses."""
+    *batch, _, heads, _ = operands.query.shape
+    ones, used, offset = (1,) * len(batch), problem.mod_arguments, operands.query_offset
+    if "b" in used:
+        operands = operands._replace(batch_ids=_counting(batch))
+    if "h" in used:
+        operands = operands._replace(head_ids=_counting((*ones, heads)))
+    if "q" in used and offset is not None:
+        operands = operands._replace(query_origin=offset)
+    elif "q" in used and problem.query_offset:
+        operands = operands._replace(query_origin=jnp.full(ones, problem.query_offset, jnp.int32))
     return operands
+
+
+def _counting(shape: Sequence[Any]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
 
 
 def abstract_operands(problem: Problem, arguments: Arguments) -> Operands:

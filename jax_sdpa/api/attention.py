@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -16,6 +16,8 @@ from jax_sdpa.core.config import Config
 from jax_sdpa.core.problem import Problem
 
 Implementation = Literal["cuda", "cudnn", "xla"] | None
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
+MaskMod = Callable[[Any, Any, Any, Any], Any]
 Window = int | tuple[int, int] | None
 
 
@@ -44,6 +46,8 @@ def attention(
     residual_start: Sequence[int] | None = None,
     config: Config | None = None,
     return_max_logits: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """Exact attention, `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
@@ -71,7 +75,7 @@ def attention(
         "cuda" (or "cudnn") raises where they do not apply. "xla" forces the XLA path.
       return_residual: Whether to return each row's logsumexp too.
       query_offset: An int, or ints [] or [B]. Query row i is at position `i + query_offset` for
-        `is_causal` and the window. `S - T` aligns the last query with the last key.
+        `is_causal`, the window and `q_idx`. `S - T` aligns the last query with the last key.
       segment_ids: Ints [B, T], or a pair ([B, T], [B, S]). A query sees keys with an equal id.
       logits_soft_cap: c, to turn the scaled scores into `c * tanh(score / c)`.
       sinks: Floats [N]: for each head, one more logit that has no value.
@@ -84,6 +88,10 @@ def attention(
       config: Overrides for the kernels' plan, and which derivatives there are.
       return_max_logits: Whether to return each row's largest visible logit too, sinks aside. It is
         -inf in a row that sees no key, and has no gradient.
+      score_mod: `(score, b, h, q_idx, kv_idx) -> score`, a JAX function of scalars that changes
+        each score after the bias. The float arrays that it closes over get gradients.
+      mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where a query sees a key. Blocks that it hides
+        are skipped.
 
     Returns:
       The output [B, T, N, V] in query's dtype. With `return_residual` or `return_max_logits`, a

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_sdpa.api.arguments import Arguments, to_operands
-from jax_sdpa.api.attention import Implementation, Window
+from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Window
 from jax_sdpa.api.checks import describe
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.context_parallel import gathering, ring, sequence
@@ -44,6 +44,8 @@ def context_parallel_attention(
     return_residual: bool = False,
     implementation: Implementation = None,
     config: Config | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """`attention` over a sequence that is split along the devices of one axis.
 
@@ -81,6 +83,8 @@ def context_parallel_attention(
         return_residual=return_residual,
         implementation=implementation,
         config=config,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     _check_choice("strategy", strategy, tuple(STRATEGIES))
     _check_choice("token_order", token_order, _TOKEN_ORDERS)
@@ -135,7 +139,7 @@ def _check_sizes(
                 f"{whose}, got {length}: pad it to {-(-length // chunks) * chunks}, and give the "
                 "padding a segment id of its own"
             )
-    if sequence.uses_positions(problem) and query.shape[-3] != key.shape[-3]:
+    if sequence.has_band(problem) and query.shape[-3] != key.shape[-3]:
         raise ValueError(
             "with is_causal or local_window_size, query and key must be equally long, got "
             f"query {describe(query)} and key {describe(key)}"

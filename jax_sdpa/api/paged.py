@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_sdpa.api import checks, validation
 from jax_sdpa.api.arguments import Arguments, to_operands
-from jax_sdpa.api.attention import Implementation, Window
+from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Window
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core import autodiff, primitives
 from jax_sdpa.core.config import Config
@@ -31,6 +31,8 @@ def paged_attention(
     return_residual: bool = False,
     implementation: Implementation = None,
     config: Config | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """Causal attention of each sequence's last T positions, reading its pages in place.
 

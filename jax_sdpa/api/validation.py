@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sdpa import trace
 from jax_sdpa.api import checks
 from jax_sdpa.api.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.api.checks import describe
@@ -51,6 +52,8 @@ def check_call(
     residual_start: Any = None,
     config: Any = None,
     return_max_logits: Any = False,
+    score_mod: Any = None,
+    mask_mod: Any = None,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
     query, key, value = check_dtypes(query=query, key=key, value=value)
@@ -61,7 +64,12 @@ def check_call(
     left, right, traced_window = _check_window(local_window_size)
     if checks.flag("is_causal", is_causal):
         right = min(right, 0)
-    if left == right == math.inf and traced_window is None:
+    score_program, of_score = (None, ()) if score_mod is None else trace.score_mod(score_mod)
+    mask_program, of_mask = (None, ()) if mask_mod is None else trace.mask_mod(mask_mod)
+    if any(x and "q" in x.uses for x in (score_program, mask_program)):
+        if abs(static_offset) > checks.INT32.max:
+            raise ValueError(f"query_offset must fit q_idx, an int32, got {static_offset}")
+    elif left == right == math.inf and traced_window is None:
         static_offset, query_offset = 0, None
     # How far from key 0 a query or a key can be.
     horizon = FAR + (abs(static_offset) if query_offset is None else 2**31)
@@ -88,6 +96,8 @@ def check_call(
         implementation=_check_implementation(implementation),
         config=_check_config(config),
         max_logits=checks.flag("return_max_logits", return_max_logits),
+        score_mod=score_program,
+        mask_mod=mask_program,
     )
     arrays = Operands(
         query,
@@ -104,7 +114,9 @@ def check_call(
         sinks=_check_sinks(sinks, sizes),
         residual_out=residual_out,
     )
-    return problem, Arguments(arrays, traced_window, dropout_key)
+    if sum(x.size for x in (*of_score, *of_mask)) > checks.INT32.max:
+        raise ValueError("score_mod and mask_mod may read at most 2**31 - 1 elements between them")
+    return problem, Arguments(arrays, traced_window, dropout_key, (*of_score, *of_mask))
 
 
 def check_dtypes(**named: Any) -> list[Shaped]:

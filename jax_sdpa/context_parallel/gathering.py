@@ -26,7 +26,9 @@ def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> autodiff.R
     starts = jnp.asarray(ranks.starts(operands.query.shape[_SEQUENCE]))[ranks.index()]
     if ranks.is_zigzag:
         operands = sequence.halves_as_batch(operands, ROW_AXES)
-    operands = operands._replace(query_offset=sequence.per_example(starts, operands))
+    starts = sequence.per_example(starts, operands)
+    origin = starts if "q" in problem.mod_arguments else None
+    operands = operands._replace(query_offset=starts, query_origin=origin)
     results = autodiff.attend(problem, operands)
     return sequence.join_halves(*results) if ranks.is_zigzag else results
 

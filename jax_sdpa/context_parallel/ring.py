@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sdpa.context_parallel import packing, sequence
 from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
@@ -36,9 +37,11 @@ _NO_SECOND_DERIVATIVE = _LACKS.format("second derivative", _OTHERS)
 
 def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
     problem = dataclasses.replace(problem, spare_multiprocessors=SPARE_MULTIPROCESSORS)
-    schedule = Schedule(ranks, problem, operands.query.shape[-3])
+    schedule = Schedule(ranks, problem, operands.query.shape[-3], operands.key.shape[-3])
     if schedule.chunks_are_batch:
         operands = sequence.halves_as_batch(operands, ROW_AXES | KEY_AXES)
+    own = Visit(problem, schedule.origins(ranks.index(), ranks.index()))
+    operands = _operands_of(own, operands)
     inputs = autodiff.vary_alike((guards.reverse_only(operands, _NO_FORWARD_MODE), ranks.index()))
     results = _attend(schedule, *inputs)
     return sequence.join_halves(*results) if schedule.chunks_are_batch else results
@@ -85,17 +88,25 @@ def _before_backward(schedule: Schedule) -> Schedule:
     return dataclasses.replace(schedule, problem=derivatives.before_backward(schedule.problem))
 
 
-def _forward_rule(schedule: Schedule, operands: Operands, rank: jax.Array) -> tuple[Pair, Any]:
-    results = _forward(_before_backward(schedule), operands, rank)
+def _forward_rule(schedule: Schedule, primals: Operands, rank: Any) -> tuple[Pair, Any]:
+    operands = custom_vjp_primal_tree_values(primals)
+    results = _forward(_before_backward(schedule), operands, rank.value)
     results = derivatives.named_for_checkpoints(results)
-    return results[:2], (operands, rank, results)
+    return results[:2], (autodiff.Saved(operands, results, autodiff.perturbed(primals)), rank.value)
 
 
-def _backward_rule(schedule: Schedule, saved: Any, cotangents: Pair) -> tuple[Operands, None]:
+def _backward_rule(schedule: Schedule, kept: Any, cotangents: Any) -> tuple[Operands, None]:
+    pairs = zip(cotangents, kept[0].results, strict=False)
+    given = Results(
+        *(jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x for x, like in pairs)
+    )
     # The rules of a backward pass hold only for the results of its own keys.
-    saved, cotangents = guards.constant((saved, cotangents), _NO_SECOND_DERIVATIVE)
+    (saved, rank), given = guards.constant((kept, given), _NO_SECOND_DERIVATIVE)
+    schedule = dataclasses.replace(schedule, problem=schedule.problem.wanting(saved.perturbed))
     backward = functools.partial(_backward, _before_backward(schedule))
-    return schedule.ranks.with_name_bound(backward, *saved, Results(*cotangents)), None
+    return schedule.ranks.with_name_bound(
+        backward, saved.operands, rank, saved.results, given
+    ), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -103,7 +114,7 @@ def _attend(schedule: Schedule, operands: Operands, rank: jax.Array) -> Pair:
     return _forward(schedule, operands, rank)[:2]
 
 
-_attend.defvjp(_forward_rule, _backward_rule)
+_attend.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 class _Ring:

@@ -39,19 +39,21 @@ class Schedule:
     an earlier rank's keys, and only the second query chunk sees a later rank's keys. With the query
     chunks swapped, either case is a pair of sequence lengths.
 
-    Zigzag shards with a window have their chunks on a batch axis. One call pairs like chunks, and
-    another the crossed ones.
+    Zigzag shards with a window, or with a mod of positions, have their chunks on a batch axis. One
+    call pairs like chunks, and another the crossed ones.
     """
 
     ranks: Ranks
     problem: Problem
-    length: int
+    length: int  # of the queries
+    key_length: int
 
     @property
     def swaps_rows(self) -> bool:
         """Whether other ranks' keys are visited with the query chunks swapped."""
         bounds = (self.problem.window_left, self.problem.window_right)
-        return self.ranks.is_zigzag and bounds == (None, 0)
+        is_plain = not sequence.mods_use_positions(self.problem)
+        return self.ranks.is_zigzag and bounds == (None, 0) and is_plain
 
     @property
     def chunks_are_batch(self) -> bool:
@@ -85,6 +87,17 @@ class Schedule:
         pairings = (False, True) if self.chunks_are_batch else (False,)
         return [visit for x in pairings for visit in self._chunk_visits(rank, source, others, x)]
 
+    def origins(
+        self, rank: jax.Array, source: jax.Array, order: slice = slice(None)
+    ) -> dict[str, jax.Array]:
+        """The operands that give mods the positions of a meeting's chunks."""
+        if not sequence.mods_use_positions(self.problem):
+            return {}
+        return {
+            "query_origin": jnp.asarray(self.ranks.starts(self.length))[rank],
+            "key_origin": jnp.asarray(self.ranks.starts(self.key_length))[source][order],
+        }
+
     def _chunk_visits(
         self, rank: jax.Array, source: jax.Array, meetings: np.ndarray, crossed: bool
     ) -> list[Visit]:
@@ -95,6 +108,7 @@ class Schedule:
             return []
         starts = jnp.asarray(self.ranks.starts(self.length))
         extra = {"query_offset": starts[rank] - starts[source][order]}
+        extra |= self.origins(rank, source, order)
         needed = None if sees[meetings].all() else jnp.asarray(sees)[rank, source]
         return [Visit(self.problem, extra, crossed, needed)]
 

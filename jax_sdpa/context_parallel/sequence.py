@@ -95,8 +95,16 @@ def bound_size(axis_name: Hashable) -> int | None:
         return None
 
 
-def uses_positions(problem: Problem) -> bool:
+def has_band(problem: Problem) -> bool:
     return problem.window_left is not None or problem.window_right is not None
+
+
+def mods_use_positions(problem: Problem) -> bool:
+    return bool(problem.mod_arguments & {"q", "kv"})
+
+
+def uses_positions(problem: Problem) -> bool:
+    return has_band(problem) or mods_use_positions(problem)
 
 
 def map_along(function: Callable[..., Any], operands: Operands, axes: dict[str, int]) -> Operands:

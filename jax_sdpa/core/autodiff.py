@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sdpa.core import derivatives, guards, primitives, residuals, result_types
-from jax_sdpa.core.operands import Operands, Results
+from jax_sdpa.core.operands import Operands, Results, present
 from jax_sdpa.core.passes import Forward
 from jax_sdpa.core.problem import Problem
 
@@ -24,12 +24,12 @@ _NO_FORWARD_MODE = (
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Saved:
+class Saved:
     """What the backward pass needs from the forward pass."""
 
     operands: Operands
     results: Results
-    bias_gradient: bool = dataclasses.field(metadata={"static": True})
+    perturbed: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
 
 def attend(problem: Problem, operands: Operands) -> Returned:
@@ -61,21 +61,25 @@ def _returned(results: Results) -> Returned:
     return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit)))
 
 
-def _forward_rule(problem: Problem, primals: Operands) -> tuple[Returned, _Saved]:
+def perturbed(primals: Operands) -> tuple[str, ...]:
+    """The operands that a custom VJP is asked to differentiate."""
+    return tuple(name for name, x in present(primals) if x.perturbed)
+
+
+def _forward_rule(problem: Problem, primals: Operands) -> tuple[Returned, Saved]:
     operands = custom_vjp_primal_tree_values(primals)
     results = primitives.run(derivatives.before_backward(problem), Forward(operands))
     results = derivatives.named_for_checkpoints(results)
-    bias_gradient = primals.bias is not None and primals.bias.perturbed
     # Keeping residual_out alive would stop the forward pass from updating it in place.
     kept = operands._replace(residual_out=None), results._replace(max_logit=None)
-    return _returned(results), _Saved(*kept, bias_gradient)
+    return _returned(results), Saved(*kept, perturbed(primals))
 
 
-def _backward_rule(problem: Problem, saved: _Saved, cotangents: Any) -> tuple[Operands]:
+def _backward_rule(problem: Problem, saved: Saved, cotangents: Any) -> tuple[Operands]:
     operands, results = saved.operands, saved.results
     given = Results(*(None if isinstance(x, SymbolicZero) else x for x in cotangents[:2]))
     problem = derivatives.before_backward(problem)
-    gradients = derivatives.pull_back(problem, operands, results, given, saved.bias_gradient)
+    gradients = derivatives.pull_back(problem, operands, results, given, saved.perturbed)
     named = derivatives.to_cotangents(gradients, operands)
     if problem.residual_start is not None and given.residual is not None:
         rows = residuals.load(problem, given.residual, results.out.shape[:-1])

@@ -13,7 +13,7 @@ In a table of tangents or cotangents, None is zero.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -45,10 +45,14 @@ def named_for_checkpoints(results: Results) -> Results:
 
 
 def pull_back(
-    problem: Problem, operands: Operands, results: Results, cotangents: Results, of_bias: bool
+    problem: Problem,
+    operands: Operands,
+    results: Results,
+    cotangents: Results,
+    wanted: Collection[str],
 ) -> Operands:
-    """The backward pass. `of_bias` is whether the bias needs its gradient."""
-    problem = dataclasses.replace(problem, bias_gradient=of_bias, max_logits=False)
+    """The backward pass. It finds the costly gradients only if they are `wanted`."""
+    problem = dataclasses.replace(problem.wanting(wanted), max_logits=False)
     cotangents = _with_out(cotangents, results.out)
     return run(problem, Backward(operands, results._replace(max_logit=None), cotangents))
 
@@ -100,8 +104,8 @@ def _unbuffered(problem: Problem, results: Results) -> Results:
     return results._replace(max_logit=None)
 
 
-def _second_order(problem: Problem, **changes: Any) -> Problem:
-    return dataclasses.replace(_plain(problem), implementation="xla", **changes)
+def _second_order(problem: Problem) -> Problem:
+    return dataclasses.replace(_plain(problem), implementation="xla")
 
 
 def _differentiable(tangents: Operands) -> Operands:
@@ -143,7 +147,8 @@ def _backward_jvp(problem: Problem, arrays: Backward, moved: Backward) -> tuple[
     operands, results, cotangents = arrays
     terms = []
     if not _is_zero(moved.cotangents):
-        terms.append(pull_back(problem, operands, results, moved.cotangents, problem.bias_gradient))
+        wanted = problem.gradients(operands)
+        terms.append(pull_back(problem, operands, results, moved.cotangents, wanted))
     if not _is_zero(tangents := _differentiable(moved.operands)):
         hessian = Hessian(operands, _unbuffered(problem, cotangents), tangents)
         terms.append(run(_second_order(problem), hessian))
@@ -157,8 +162,8 @@ def _third_derivative(*_: Any) -> NoReturn:
 def _tangent_transpose(
     problem: Problem, known: Tangent, linear: Tangent, given: Results
 ) -> Tangent:
-    of_bias = linear.tangents.bias is not None
-    gradients = pull_back(problem, known.operands, known.results, given, of_bias)
+    wanted = dict(present(linear.tangents))
+    gradients = pull_back(problem, known.operands, known.results, given, wanted)
     return linear._replace(tangents=to_cotangents(gradients, linear.tangents))
 
 
@@ -169,7 +174,7 @@ def _backward_transpose(
 
 
 def _hessian_product(problem: Problem, arrays: Hessian, like: Operands) -> Operands:
-    gradients = run(_second_order(problem, bias_gradient=like.bias is not None), arrays)
+    gradients = run(_second_order(problem).wanting(dict(present(like))), arrays)
     return to_cotangents(gradients, like)
 
 

@@ -6,7 +6,7 @@ Every array has the same number of leading batch axes (there may be none). An op
 """
 
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 # An array, or only its shape and dtype where a call is planned and not run.
@@ -61,8 +61,19 @@ class Operands(NamedTuple):
     residual_out: Annotated[Shaped, Spec("TN", "wide", layout="residual_layout")] = None
     # A traced window: row i also needs band[0] <= j - i <= band[1] to see key j.
     band: Annotated[Shaped, Spec("-", "index", specializes=True)] = None
-    # The open tail: a tuple of flat arrays, each of which every device needs whole.
-    captures: Annotated[Shaped, Spec("-", "own")] = ()
+    # What a score_mod and a mask_mod read (captures.py). Only a score_mod's floats have gradients.
+    float_captures: Annotated[Shaped, Spec("-", "own", differentiable=True, specializes=True)] = (
+        None
+    )
+    word_captures: Annotated[Shaped, Spec("-", "own", specializes=True)] = None
+    bool_captures: Annotated[Shaped, Spec("-", "own", specializes=True)] = None
+    capture_bounds: Annotated[Shaped, Spec("-", "own", specializes=True)] = None
+    # The indices that they get. As arrays, these stay global wherever a call is split.
+    batch_ids: Annotated[Shaped, Spec("", "int32", specializes=True)] = None
+    head_ids: Annotated[Shaped, Spec("N", "int32", specializes=True)] = None
+    # The positions of row 0 and of key 0, where they are not 0.
+    query_origin: Annotated[Shaped, Spec("", "int32", specializes=True)] = None
+    key_origin: Annotated[Shaped, Spec("", "int32", specializes=True)] = None
 
 
 class Results(NamedTuple):
@@ -87,29 +98,21 @@ SPECS: dict[str, Spec] = {
     for name, hint in typing.get_type_hints(table, include_extras=True).items()
 }
 DIFFERENTIABLE = tuple(name for name in Operands._fields if SPECS[name].differentiable)
+# Their gradients take a kernel of their own, so a Problem says whether each is wanted. They are
+# summed over the batch axes that the operand lacks.
+COSTLY_GRADIENTS = {"bias": "bias_gradient", "float_captures": "capture_gradient"}
 
 Table = TypeVar("Table", bound=Operands | Results)
 
 
 def present(arrays: Operands | Results) -> Iterator[tuple[str, Shaped]]:
     """The arrays that are there, in order, with the names of their rows."""
-    for name, x in arrays._asdict().items():
-        for array in x if name == "captures" else [] if x is None else [x]:
-            yield name, array
-
-
-def from_present(table: type[Table], items: Iterable[tuple[str, Shaped]]) -> Table:
-    """The inverse of `present`."""
-    fields: dict[str, Any] = {}
-    for row, x in items:
-        fields[row] = (*fields.get(row, ()), x) if row == "captures" else x
-    return table(**fields)
+    return ((name, x) for name, x in arrays._asdict().items() if x is not None)
 
 
 def map_present(function: Callable[[str, Shaped], Any], arrays: Table) -> Table:
     """Replaces each array by `function(name, array)`."""
-    mapped = [(name, function(name, x)) for name, x in present(arrays)]
-    return from_present(type(arrays), mapped)
+    return type(arrays)(**{name: function(name, x) for name, x in present(arrays)})
 
 
 def axes_after_batch(name: str, operands: Operands) -> str:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.operands import SPECS, Operands, axes_after_batch, present
+from jax_sdpa.core.operands import COSTLY_GRADIENTS, SPECS, Operands, axes_after_batch, present
+from jax_sdpa.trace import Mod
 
 # Beyond any axis's end, yet twice this fits an int32.
 FAR = 2**30 - 1
@@ -49,6 +51,26 @@ class Problem:
     residual_error_layout: str | None = None  # None where no derivative will read the results
     spare_multiprocessors: int = 0  # left free for a collective that runs beside the call
     max_logits: bool = False
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
+    capture_gradient: bool = False
+
+    @property
+    def mod_arguments(self) -> frozenset[str]:
+        """Those of "score", "b", "h", "q" and "kv" that either function depends on."""
+        return frozenset().union(*(x.uses for x in (self.score_mod, self.mask_mod) if x))
+
+    @property
+    def unsupported_mod(self) -> str | None:
+        """Why only the XLA path can run one of the functions."""
+        named = {"score_mod": self.score_mod, "mask_mod": self.mask_mod}
+        found = (f"{name} uses {x.unsupported}" for name, x in named.items() if x and x.unsupported)
+        return next(found, None)
+
+    def wanting(self, names: Collection[str]) -> "Problem":
+        """The problem of a pass that gives those costly gradients that are named."""
+        flags: dict[str, Any] = {flag: name in names for name, flag in COSTLY_GRADIENTS.items()}
+        return dataclasses.replace(self, **flags)
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -64,7 +86,8 @@ class Problem:
     def gradients(self, operands: Operands) -> tuple[str, ...]:
         """The names of the backward pass's gradients."""
         names = (name for name, _ in present(operands) if SPECS[name].differentiable)
-        return tuple(name for name in names if name != "bias" or self.bias_gradient)
+        flags = COSTLY_GRADIENTS
+        return tuple(name for name in names if name not in flags or getattr(self, flags[name]))
 
     def row_axes(self, name: str, batch_rank: int) -> tuple[int, ...]:
         """For each axis of an array that has a layout, which axis of [*batch, T, N] it is."""

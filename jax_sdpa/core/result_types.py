@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_sdpa.core.operands import SPECS, Operands, Results, present
+from jax_sdpa.core.operands import COSTLY_GRADIENTS, SPECS, Operands, Results, present
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 
 Aval = Any
@@ -49,7 +49,7 @@ def gradient_shape(problem: Problem, operands: Operands, name: str) -> tuple[int
 
 def _full_axes(problem: Problem, operands: Operands, name: str) -> int:
     """On how many axes a gradient has the batch's size. A bias's would be too large on all."""
-    return problem.mapped_axes if name == "bias" else len(operands.query.shape) - 3
+    return problem.mapped_axes if name in COSTLY_GRADIENTS else len(operands.query.shape) - 3
 
 
 def varying_axes(avals: Any) -> frozenset[Any]:

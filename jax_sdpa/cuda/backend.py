@@ -16,7 +16,7 @@ from jax_sdpa.core.operands import (
     present,
 )
 from jax_sdpa.core.problem import Problem
-from jax_sdpa.cuda.kernels import bias_gradient, helpers, plan
+from jax_sdpa.cuda.kernels import bias_gradient, capture_gradient, helpers, plan
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.sm90 import tangent as sm90_tangent
 from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling, Unsupported
@@ -101,15 +101,21 @@ def backward(
             return x.sum(-1 if "N" in SPECS[name].axes else (-2, -1))
         if name == "bias":
             return bias_gradient.collect(x, operand, problem.mapped_axes)
+        if name == "float_captures":
+            return capture_gradient.collect(x, operand, problem.mapped_axes)
         return x[..., : operand.shape[-1]]
 
     return Operands(**{name: gradient(name) for name in problem.gradients(operands)})
 
 
 def tangent(problem: Problem, operands: Operands, results: Results, tangents: Operands) -> Results:
-    """The tangent pass: the Hopper kernel where that family runs, and otherwise the XLA path's."""
+    """The tangent pass: the Hopper kernel where that family runs, and otherwise the XLA path's.
+
+    The kernel takes only the dot products' tangents through a score_mod.
+    """
     job = _conform(problem, operands)
-    if plan.family(job)[0] != "sm90":
+    passes_mod = problem.score_mod and jax.tree.leaves((tangents.bias, tangents.float_captures))
+    if plan.family(job)[0] != "sm90" or passes_mod:
         return xla.tangent(problem, operands, results, tangents)
     zeros = {
         x: jnp.zeros_like(getattr(operands, x)) for x in _VECTORS if getattr(tangents, x) is None
@@ -151,9 +157,14 @@ def build_backward(job: Job, tiling: Tiling, results: Results, cotangents: Resul
         builder.input(f"d_{name}", x, like=name)
     for name in _VECTORS:
         builder.result(f"d_{name}", like=name)
+    if job.problem.capture_gradient:
+        capture_gradient.add_sums(builder)
     plan.FAMILIES[tiling.kernel].add_backward(builder, tiling)
     if job.problem.bias_gradient:
         bias_gradient.add(builder, tiling.block_q)
+    if job.problem.capture_gradient:
+        is_summed = tiling.kernel == "sm90" and capture_gradient.needs_only_ds(job)
+        capture_gradient.add(builder, tiling.block_q, is_summed)
     return builder
 
 

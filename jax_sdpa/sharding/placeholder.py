@@ -24,18 +24,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sdpa.core import passes
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.operands import Operands, Shaped, from_present, present
+from jax_sdpa.core.operands import Shaped, present
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE
+from jax_sdpa.trace import Mod
 
 # Exported programs hold the JSON and the order of the operands. A field may be added, with a
 # default; any other change needs a new name here.
 TARGET_NAME = "jax_sdpa_partition_v1"
 
 _RULER = "r"
+_MODS = ("score_mod", "mask_mod")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +62,11 @@ class Placeholder:
         return [*jax.tree.leaves(own), HEADS, *ruler]
 
     def to_json(self) -> str:
+        mods = {name: x.to_json() for name in _MODS if (x := getattr(self.problem, name))}
+        plain = dataclasses.replace(self.problem, score_mod=None, mask_mod=None)
         return json.dumps(
             {
-                "problem": dataclasses.asdict(self.problem),
+                "problem": dataclasses.asdict(plain) | mods,
                 "platform": self.platform,
                 "pass": passes.name_of(self.arguments),
                 **{
@@ -97,14 +101,13 @@ class Placeholder:
         problem = fields["problem"]
         start = problem["residual_start"]
         problem.update(config=Config(**problem["config"]), residual_start=start and tuple(start))
+        problem.update({name: Mod.from_json(x) for name in _MODS if (x := problem.get(name))})
         kind = passes.BY_NAME[fields["pass"]]
         tables = (
-            from_present(table, ((name, next(arrays)) for name in fields[field]))
+            table(**{name: next(arrays) for name in fields[field]})
             for field, table in typing.get_type_hints(kind).items()
         )
         outputs = typing.get_type_hints(kind.output_types)["return"](**fields["outputs"])
-        if isinstance(outputs, Operands):
-            outputs = outputs._replace(captures=tuple(outputs.captures))
         return cls(
             Problem(**problem), fields["platform"], kind(*tables), outputs, fields["device_groups"]
         )

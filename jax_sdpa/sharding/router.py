@@ -37,9 +37,9 @@ class Router:
         """Traces a pass from within its lowering rule."""
         sizes = Sizes.of(arguments.operands)
         mesh = explicit.mesh_of(arguments)
-        partitioned = _auto_devices(module, mesh) > 1 and self._can_partition(
-            platform, sizes, module, uses_kernels
-        )
+        # A function that only JAX can run has no stored form, so XLA splits that call itself.
+        is_split = _auto_devices(module, mesh) > 1 and not problem.unsupported_mod
+        partitioned = is_split and self._can_partition(platform, sizes, module, uses_kernels)
 
         def on_auto_axes(problem: Problem, shards: Pass) -> Outputs:
             if partitioned and platform is not None:

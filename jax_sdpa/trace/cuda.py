@@ -4,20 +4,21 @@ They read captures through `captures.data<T>(n)`, and stay in bounds for any `q`
 and `kv` from 0 to 2**30 - 1.
 """
 
-from jax_sdpa.trace import cuda_bounds
-from jax_sdpa.trace.costs import cost
+from jax_sdpa.trace import cuda_bounds, cuda_flat
 from jax_sdpa.trace.cuda_values import Writer
 from jax_sdpa.trace.derivatives import differentiate, without_gradients
 from jax_sdpa.trace.program import Mod
 
 _INDICES = "int b, int h, int q, int kv"
+_PARTS = "int b, int h, mods::Position q_parts, mods::Position kv_parts"
+_INTERVALS = "int b, int h, Interval<int> q, Interval<int> kv"
 
 
 def cuda_source(score: Mod | None, mask: Mod | None) -> str:
     """The part of a kernel's prelude that defines the given functions."""
     if not score and not mask:
         return ""
-    headers = ("capture_bounds", "float_bounds", "integer_bounds") if mask else ()
+    headers = ("capture_bounds", "float_bounds", "integer_bounds")
     lines = [f'#include "mods/{name}.h"' for name in ("floats", "integers", *headers)]
     lines.append("namespace sdpa {")
     if score:
@@ -37,7 +38,7 @@ def _function(head: str, parameters: str, body: list[str], types: str = "") -> l
 
 
 def _score_functions(mod: Mod) -> list[str]:
-    found, counts = differentiate(mod), cost(mod)
+    found = differentiate(mod)
     nodes, writer = found.build.nodes, Writer(found.build, found.value)
     parameters = f"float score, {_INDICES}"
     give_value = f"return {writer.name(found.value)};"
@@ -51,11 +52,11 @@ def _score_functions(mod: Mod) -> list[str]:
         f"add({site}, {capture}, {writer.name(index)}, {writer.name(change)});"
         for site, (capture, index, change) in enumerate(sites)
     ]
+    flat = []
+    if cuda_flat.deciders(mod):
+        flat = _function("bool score_mod_is_flat", _INTERVALS, cuda_flat.statements(mod))
     return [
-        f"constexpr bool kScoreModHasSlope = {str(counts.has_slope).lower()};",
-        f"constexpr int kScoreModOperations = {counts.operations};",
-        f"constexpr int kScoreModLoads = {counts.loads};",
-        f"constexpr int kScoreModSites = {len(sites)};",
+        *flat,
         *_function("float score_mod", parameters, value),
         *_function("float score_mod", f"{parameters}, float& slope", slope),
         *_function(
@@ -69,13 +70,14 @@ def _score_functions(mod: Mod) -> list[str]:
 
 def _mask_functions(mod: Mod) -> list[str]:
     build, plain = without_gradients(mod)
-    writer = Writer(build, plain[-1])
-    value = [*writer.statements([plain[-1]]), f"return {writer.name(plain[-1])};"]
+    writer = Writer(build, plain[-1], has_parts=True)
+    value = [f"const int {x} = {x}_parts.base + {x}_parts.rest;" for x in ("q", "kv")]
+    value += [*writer.statements([plain[-1]]), f"return {writer.name(plain[-1])};"]
     return [
-        *_function("bool mask_mod", _INDICES, value),
+        *_function("bool mask_mod", _PARTS, value),
         *_function(
             "Interval<bool> mask_mod_bounds",
-            "int b, int h, Interval<int> q, Interval<int> kv",
+            _INTERVALS,
             cuda_bounds.statements(mod),
         ),
     ]

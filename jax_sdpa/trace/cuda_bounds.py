@@ -42,10 +42,16 @@ def bounded_captures(mask: Mod) -> frozenset[int]:
 
 def statements(mask: Mod) -> list[str]:
     """The body of `mask_mod_bounds`."""
+    lines, (result,) = intervals(mask, without_gradients(mask)[1][-1:])
+    return [*lines, f"return {result};"]
+
+
+def intervals(mask: Mod, results: Sequence[int]) -> tuple[list[str], list[str]]:
+    """The statements that bound some nodes of `without_gradients(mask)`, and the bounds' names."""
     build, plain = without_gradients(mask)
     nodes, uses = build.nodes, dependencies(build.nodes)
     # What depends on neither position is one value, and is computed as the mask computes it.
-    order = postorder([plain[-1]], lambda x: nodes[x].operands if uses[x] & {"q", "kv"} else ())
+    order = postorder(results, lambda x: nodes[x].operands if uses[x] & {"q", "kv"} else ())
     singles = [x for x in order if not uses[x] & {"q", "kv"}]
     writer = cuda_values.Writer(build, plain[-1])
     lines = writer.statements(singles)
@@ -67,7 +73,7 @@ def statements(mask: Mod) -> list[str]:
                 for side in sides
             ]
             lines.append(f"if (v{x}.high && !v{x}.low) v{x}.high = mods::meet({', '.join(kept)});")
-    return [*lines, f"return {name(plain[-1])};"]
+    return lines, [name(x) for x in results]
 
 
 def _expression(mask: Mod, node: Node, names: Sequence[str]) -> str:

@@ -73,9 +73,13 @@ def literal(node: Node) -> str:
 
 
 class Writer:
-    """Names and defines the nodes of a builder. `result` is the function's value."""
+    """Names and defines the nodes of a builder. `result` is the function's value.
 
-    def __init__(self, build: Builder, result: int) -> None:
+    With `has_parts`, the positions are also there as `q_parts` and `kv_parts`.
+    """
+
+    def __init__(self, build: Builder, result: int, has_parts: bool = False) -> None:
+        self._has_parts = has_parts
         self._build = build
         self._nodes = nodes = build.nodes
         self._uses = dependencies(nodes)
@@ -163,6 +167,12 @@ class Writer:
 
     def _integer_form(self, node: Node, names: list[str]) -> str | None:
         first, last = (self._build.ranges[node.operands[n]] for n in (0, -1))
+        parted = next((x for x in names if x in ("q", "kv")), None) if self._has_parts else None
+        if parted and node.op == "and" and (first[0] == first[1] or last[0] == last[1]):
+            mask = names[names[0] == parted]
+            return f"({parted}_parts.base & {mask}) + ({parted}_parts.rest & {mask})"
+        if parted == names[0] and node.op == "shift_right" and 0 <= last[0] == last[1] < 32:
+            return f"({parted}_parts.base >> {last[0]}) + ({parted}_parts.rest >> {last[0]})"
         if node.op in _ARITHMETIC and self._build.may_wrap(node.op, *node.operands):
             return f"int(u32({names[0]}) {_ARITHMETIC[node.op]} u32({names[1]}))"
         if node.op in ("floor_divide", "modulo") and last[0] > 0:

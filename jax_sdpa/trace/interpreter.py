@@ -13,12 +13,20 @@ from jax_sdpa.trace.program import ARGUMENTS, FUNCTIONS, Mod
 
 
 def evaluate(
-    mod: Mod, captures: Sequence[jax.Array], score: Any, b: Any, h: Any, q: Any, kv: Any
+    mod: Mod,
+    captures: Sequence[jax.Array],
+    score: Any,
+    b: Any,
+    h: Any,
+    q: Any,
+    kv: Any,
+    live: Any = None,
 ) -> jax.Array:
     """The function's results, in an array of full rank that broadcasts to the block.
 
     The arguments have the rank of `[*batch, N, rows, keys]` and broadcast to it; `score` is None
-    for a mask. Each capture is `[*batch, size]`, where a batch axis may have size 1.
+    for a mask. Each capture is `[*batch, size]`, where a batch axis may have size 1. Captures get
+    gradients only from where `live` is true: elsewhere the function need not have a derivative.
     """
     arguments = dict(zip(ARGUMENTS, (score, b, h, q, kv), strict=True))
     rank = jnp.ndim(kv)
@@ -32,7 +40,8 @@ def evaluate(
         elif node.op == "constant":
             values.append(node.constant)
         elif node.op == "load":
-            values.append(_load(captures[node.value], operands[0], rank))
+            x = _load(captures[node.value], operands[0], rank)
+            values.append(x if live is None else jnp.where(live, x, lax.stop_gradient(x)))
         else:
             values.append(_OPERATIONS[node.op](*operands))
     return _with_rank(values[-1], rank)

@@ -134,11 +134,12 @@ def backward(
 
         def key_step(keys: Block, sums: Operands) -> Operands:
             key, value = scorer.keys_and_values(keys)
-            scores, cap_slope = scorer.scores(scaled_query, key, rows, keys)
+            scores, pull_back = scorer.scores(scaled_query, key, rows, keys)
             weights = probabilities(scores)
             d_weights = scorer.drop(scorer.times_transposed(d_rows, value), rows, keys)
-            d_scores = weights * (d_weights - delta)
-            d_products = d_scores if cap_slope is None else d_scores * cap_slope
+            d_products, d_scores, d_captures = pull_back(weights * (d_weights - delta))
+            if sums.float_captures is not None:
+                sums = sums._replace(float_captures=sums.float_captures + d_captures)
             d_value = scorer.transposed_times(scorer.drop(weights, rows, keys), d_rows)
             return sums._replace(
                 query=sums.query + scorer.times(d_products, key),

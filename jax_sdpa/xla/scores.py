@@ -4,17 +4,28 @@ Blocks are head-major and wide: [*b, N, rows, H] for queries, [*b, K, keys, H] f
 [*b, N, rows, keys] for scores, in float32 unless the inputs are wider.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core import dropout
+from jax_sdpa.core import dropout, result_types
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
+from jax_sdpa.xla import mods
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.visibility import Visibility
+
+
+class ScoreGradients(NamedTuple):
+    products: jax.Array  # the scaled dot products'
+    bias: jax.Array  # not yet summed to the bias's shape
+    float_captures: jax.Array | None
+
+
+PullBack = Callable[[jax.Array], ScoreGradients]
 
 
 class Scorer:
@@ -32,6 +43,10 @@ class Scorer:
         self.scale: Any = problem.scale
         if operands.scale is not None:
             self.scale = operands.scale[..., None, None, None].astype(self.dtype)
+        self._float_captures = operands.float_captures
+        if problem.capture_gradient:
+            shape = result_types.gradient_shape(problem, operands, "float_captures")
+            self._float_captures = jnp.broadcast_to(operands.float_captures, shape)
 
     def queries(self, rows: Block) -> jax.Array:
         real = self.visibility.real_queries(rows)
@@ -62,18 +77,38 @@ class Scorer:
 
     def scores(
         self, scaled_query: jax.Array, key: jax.Array, rows: Block, keys: Block
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The final scores, -inf where hidden, and the soft cap's derivative if there is a cap."""
+    ) -> tuple[jax.Array, PullBack]:
+        """The final scores, -inf where hidden, and the way back for their cotangent."""
+        problem, operands = self._problem, self._operands
         scores = self.times_transposed(scaled_query, key)
         cap_slope = None
-        if (cap := self._problem.soft_cap) is not None:
+        if (cap := problem.soft_cap) is not None:
             squashed = jnp.tanh(scores / cap)
             scores, cap_slope = cap * squashed, 1 - squashed * squashed
-        if (bias := self._operands.bias) is not None:
+        if (bias := operands.bias) is not None:
             scores += keys.take(rows.take(bias, -2), -1).astype(self.dtype)
+
+        def modify(scores: jax.Array, floats: jax.Array | None, live: Any = None) -> jax.Array:
+            moved = operands._replace(float_captures=floats)
+            return mods.modified(problem, moved, scores, rows, keys, live)
+
+        inputs = scores, self._float_captures
+        if problem.score_mod:
+            scores = modify(*inputs)
         if (visible := self.visibility.visible(rows, keys)) is not None:
             scores = jnp.where(visible, scores, -jnp.inf)
-        return scores, cap_slope
+
+        def pull_back(d_scores: jax.Array) -> ScoreGradients:
+            d_captures = None
+            if problem.score_mod:
+                # The function may have no derivative where a key is hidden.
+                live = scores != -jnp.inf
+                d_scores, d_captures = jax.vjp(lambda *x: modify(*x, live), *inputs)[1](d_scores)
+                d_scores = jnp.where(live, d_scores, 0)
+            d_products = d_scores if cap_slope is None else d_scores * cap_slope
+            return ScoreGradients(d_products, d_scores, d_captures)
+
+        return scores, pull_back
 
     def drop(self, x: jax.Array, rows: Block, keys: Block) -> jax.Array:
         rate = self._problem.dropout_rate

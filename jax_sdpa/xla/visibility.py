@@ -11,16 +11,17 @@ from jax import lax
 
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import FAR, Problem, Sizes
+from jax_sdpa.xla import mods
 from jax_sdpa.xla.blocks import Block
 
 INT32 = jnp.iinfo(jnp.int32)
 
 
 class Visibility:
-    """The window, lengths, segments and mask of a call, one block at a time."""
+    """The window, lengths, segments and masks of a call, one block at a time."""
 
     def __init__(self, problem: Problem, operands: Operands) -> None:
-        self._operands = operands
+        self._problem, self._operands = problem, operands
         self._sizes = sizes = Sizes.of(operands)
         self._rank = len(sizes.batch) + 3
         # Row i sees key j when lowest <= j - i <= highest. Each is [*b], or None for no bound.
@@ -101,6 +102,8 @@ class Visibility:
             terms.append(query_ids == keys.take(operands.key_segments, -1)[..., None, None, :])
         if operands.mask is not None:
             terms.append(keys.take(rows.take(operands.mask, -2), -1))
+        if self._problem.mask_mod:
+            terms.append(mods.unmasked(self._problem, operands, rows, keys))
         return functools.reduce(operator.and_, terms) if terms else None
 
 

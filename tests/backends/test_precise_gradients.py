@@ -32,7 +32,6 @@ def with_shared_offsets():
 CALLS = {
     "ahead-by-10": with_sink(10),
     "ahead-by-12": with_sink(12),
-    "ahead-by-15": with_sink(15),
     "float16": with_sink(12, jnp.float16),
     "few-queries": with_sink(14, T=8, S=2048),
     "shared-offsets": with_shared_offsets(),
@@ -82,6 +81,18 @@ def test_within_twice_the_error_of_plain_attention(backend, name):
     plain = gradient_errors(plain_attention, CALLS[name])
     ours = gradient_errors(backend.attention, CALLS[name], config=PRECISE)
     assert all(ours[x] <= 2 * plain[x] for x in plain), (ours, plain)
+
+
+@pytest.mark.parametrize("lead", [15, 25])
+def test_a_gradient_that_nearly_vanishes_stays_small(backend, lead):
+    """From here on float32's own rounding of dP shows, in plain attention too."""
+    call, flat = with_sink(lead), with_sink(0)
+    errors = gradient_errors(backend.attention, call, config=PRECISE)
+    d_out = normal(call["query"].shape, seed=9)
+    peaked, usual = (oracle.attention(**x, d_out=d_out) for x in (call, flat))
+    for name in ("query", "key"):
+        size, usual_size = (np.linalg.norm(x[f"d_{name}"]) for x in (peaked, usual))
+        assert errors[name] * size < 1e-4 * usual_size
 
 
 def test_the_default_is_not(backend):

@@ -54,11 +54,14 @@ class Call:
 
     def forward(self, arrays):
         function = jax_sdpa.paged_attention if "page_table" in arrays else jax_sdpa.attention
-        return function(**self.arguments | arrays, implementation="cuda")
+        arguments = self.arguments | arrays
+        if "capture" in arguments:  # then "score_mod" makes the function from it
+            arguments["score_mod"] = arguments["score_mod"](arguments.pop("capture"))
+        return function(**arguments, implementation="cuda")
 
     def train(self, arrays):
         """The results, and the gradients when each result is its own cotangent."""
-        primals = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
+        primals = {name: arrays[name] for name in (*DIFFERENTIABLE, "capture") if name in arrays}
         results, pull_back = jax.vjp(lambda primals: self.forward(arrays | primals), primals)
         return results, pull_back(results)
 

@@ -8,7 +8,8 @@ namespace sdpa {
 
 // What dS is the gradient of, and whether the kernel needs P too.
 enum class Wanted {
-  kLogits,        // the final logits, as the bias needs
+  kModResults,    // the score_mod's results, as its captures need
+  kBias,          // the scores that the bias was added to
   kProducts,      // the scaled dot products, as dQ and dK need
   kProductsAndP,  // and P, for dV
 };
@@ -28,7 +29,7 @@ class ScoreGradient {
   template <bool kTransposed, class Bias, class Stats>
   DEVICE void to_probabilities(float (&values)[kCount], const Scores& scores,
                                const ScoreSite<kTransposed>& site, Bias&& bias, Stats stat) {
-    scores.apply(values, site, bias, slope_);
+    scores.apply<kBeside>(values, site, bias, beside_);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float value = values[i];
@@ -39,7 +40,7 @@ class ScoreGradient {
         if (stat(kShift, i) != 0) value = below * ptx::reciprocal(scores.unit);
       }
       values[i] = ptx::exp2(fmaf(value, scores.unit * kLog2E, stat(kOffset, i)));
-      if constexpr (kHasSlope && kWanted == Wanted::kProducts) values[i] *= slope_[i];
+      if constexpr (kSlopeComesFirst) values[i] = with_slope(values[i], beside_[i]);
     }
   }
 
@@ -50,7 +51,8 @@ class ScoreGradient {
     drop(dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float weight = kHasSlope && kWanted == Wanted::kProductsAndP ? p[i] * slope_[i] : p[i];
+      float weight =
+          kHasSlope && kWanted == Wanted::kProductsAndP ? with_slope(p[i], beside_[i]) : p[i];
       float centred = (kDropout ? dp[i] * call.dropout_gain : dp[i]) - stat(kDelta, i);
       dp[i] = with_gain(weight * centred, gain);
     }
@@ -61,9 +63,18 @@ class ScoreGradient {
     if constexpr (kDropout) kept_.fill_unset(values, 0);
   }
 
+  // With kModResults, the score that the score_mod got.
+  DEVICE float mod_input(int i) const { return beside_[i]; }
+
  private:
+  static constexpr Beside kBeside = kWanted == Wanted::kModResults ? Beside::kModInput
+                                    : kWanted == Wanted::kBias     ? Beside::kBiasSlope
+                                                                   : Beside::kSlope;
+  static constexpr bool kSlopeComesFirst =
+      kWanted == Wanted::kProducts ? kHasSlope : kWanted == Wanted::kBias && kScoreModHasSlope;
+
   Bits<kCount> kept_;
-  float slope_[kCount];
+  float beside_[kCount];
 };
 
 }  // namespace sdpa

@@ -6,10 +6,18 @@
 
 namespace sdpa {
 
-// Whether a rule adds to the scores. Any logit may then be huge, as a bias of -1e30 makes it.
-constexpr bool kHugeLogits = kBias;
+// kHugeLogits is whether a bias or a score_mod makes the logits. Any of them may then be huge, as a
+// bias of -1e30 makes it.
+
 // Whether a logit's derivative by the scaled dot product can differ from 1.
-constexpr bool kHasSlope = kSoftCap;
+constexpr bool kHasSlope = kSoftCap || kScoreModHasSlope;
+
+// What Scores::apply leaves beside each logit.
+enum class Beside {
+  kSlope,      // its derivative by the scaled dot product, with kHasSlope
+  kBiasSlope,  // its derivative by the bias, with kScoreModHasSlope
+  kModInput,   // the score that the score_mod got
+};
 
 // Whose scores a thread has: value i is of `fragment.query(i)`, `.key(i)` and `.head[row_of(i)]`.
 template <bool kTransposed>
@@ -36,22 +44,27 @@ struct Scores {
             kSoftCap ? scale * ptx::reciprocal(call.soft_cap) : 0};
   }
 
-  // The scale, the soft cap and the bias, in that order. `bias(i)` gives the bias of value i.
-  template <int kCount, bool kTransposed, class Bias>
+  // The scale, the soft cap, the bias and the score_mod, in that order. `bias(i)` gives the bias of
+  // value i.
+  template <Beside kBeside = Beside::kSlope, int kCount, bool kTransposed, class Bias>
   DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed>& site, Bias&& bias,
-                    float (&slope)[kCount]) const {
+                    float (&beside)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      beside[i] = 1;
       if constexpr (kSoftCap) {
         values[i] = tanh(values[i] * over_cap);
-        slope[i] = fmaf(-values[i], values[i], 1);
+        if constexpr (kBeside == Beside::kSlope) beside[i] = fmaf(-values[i], values[i], 1);
       }
       if constexpr (kBias) {
         values[i] = fmaf(values[i], kSoftCap ? cap : scale, bias(i));
+      } else if constexpr (kScoreMod) {
+        values[i] *= kSoftCap ? cap : scale;
       } else if constexpr (kScaleFirst && !kSoftCap) {
         values[i] *= scale;
       }
     }
+    if constexpr (kScoreMod) modify<kBeside>(values, site, beside);
   }
 
   template <int kCount, bool kTransposed, class Bias>
@@ -62,6 +75,23 @@ struct Scores {
   }
 
  private:
+  template <Beside kBeside, int kCount, bool kTransposed, class Places = ScoreCaptures>
+  static DEVICE void modify(float (&values)[kCount], const ScoreSite<kTransposed>& scores,
+                            float (&beside)[kCount]) {
+    ModSite site(scores.call, scores.batch, scores.fragment);
+    Captures<Places> captures = {scores.call, scores.batch};
+    with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        int r = row_of(i), slot = slot_at(i);
+        float input = values[i], slope;
+        values[i] =
+            score_mod(captures, input, site.b, site.h[r], site.q(r, slot), site.kv(r, slot), slope);
+        beside[i] = kBeside == Beside::kModInput ? input : beside[i] * slope;
+      }
+    });
+  }
+
   // The hardware's tanh is good to 11 bits, which is enough only beside bf16's 8.
   static DEVICE float tanh(float x) {
     if constexpr (kSame<QElement, bf16>) return ptx::tanh(x);
@@ -71,6 +101,11 @@ struct Scores {
     return square < 0.04f ? x * series : quotient;
   }
 };
+
+// A probability times its slope. A score_mod may have no derivative where a key is hidden.
+DEVICE float with_slope(float p, float slope) {
+  return kScoreModHasSlope && p == 0 ? 0 : p * slope;
+}
 
 // Reads a thread's biases from global memory, never from past the live lengths.
 template <bool kTransposed>

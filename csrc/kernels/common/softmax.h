@@ -159,11 +159,12 @@ struct Softmax {
   }
 
   // Any visible value will do as a first row max, and the two ends of a block usually have one.
+  // Under a score_mod they may lie far below the rest.
   template <int kCount>
   DEVICE void guess_max(const float (&values)[kCount]) {
     reset();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) row_max[r] = block_max<kCount - 4>(values, r);
+    for (int r = 0; r < 2; ++r) row_max[r] = block_max<(kScoreMod ? 4 : kCount - 4)>(values, r);
     if (warp_any(fminf(row_max[0], row_max[1]) == -infinity())) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {

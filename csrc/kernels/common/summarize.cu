@@ -26,11 +26,19 @@ DEVICE i64 cells_in(const Tensor& summary) {
 DEVICE void summarize_ids(const Call& call, const Tensor& ids, const Tensor& summary, i64 item) {
   Batch batch = own_batch(call, summary, item / summary.rows);
   int cell = item % summary.rows;
-  int id = *batch.at<const int>(ids, 0, min(cell * kSegmentCell + lane_index(), ids.rows - 1));
-  u64 residue = u64(1) << (id & 63);
-  IdSet set = {__reduce_min_sync(kAllLanes, id), __reduce_max_sync(kAllLanes, id),
-               u64(__reduce_or_sync(kAllLanes, u32(residue >> 32))) << 32 |
-                   __reduce_or_sync(kAllLanes, u32(residue))};
+  int coarse = kLongSegments ? cell - ceil_div(ids.rows, kSegmentCell) : -1;
+  auto id_in = [&](int fine) {
+    int id = *batch.at<const int>(ids, 0, min(fine * kSegmentCell + lane_index(), ids.rows - 1));
+    return IdSet{id, id, u64(1) << (id & 63)};
+  };
+  IdSet own = id_in(coarse < 0 ? cell : coarse * kSegmentCell);
+  if (coarse >= 0) {
+#pragma unroll
+    for (int i = 1; i < kSegmentCell; ++i) own.add(id_in(coarse * kSegmentCell + i));
+  }
+  IdSet set = {__reduce_min_sync(kAllLanes, own.least), __reduce_max_sync(kAllLanes, own.greatest),
+               u64(__reduce_or_sync(kAllLanes, u32(own.residues >> 32))) << 32 |
+                   __reduce_or_sync(kAllLanes, u32(own.residues))};
   if (lane_index() == 0) *reinterpret_cast<IdSet*>(batch.at<int>(summary, 0, cell)) = set;
 }
 

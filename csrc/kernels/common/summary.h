@@ -5,7 +5,8 @@
 
 namespace sdpa {
 
-// A record covers kSegmentCell tokens, or kMaskCell queries by as many keys.
+// A record covers kSegmentCell tokens, or kMaskCell queries by as many keys. With kLongSegments,
+// those of tokens are followed by one for every kSegmentCell of them.
 static_assert(kSegmentCell == 32 && kMaskCell % 32 == 0, "a lane reads each token");
 
 // The bits of a mask cell's byte.

@@ -1,16 +1,18 @@
-// Which keys a query sees: the band (causal, window), lengths, segment ids and the mask.
+// Which keys a query sees: the band (causal, window), lengths, segment ids, the mask and the
+// mask_mod.
 #pragma once
 
-#include "common/call.h"
-#include "common/fragment.h"
+#include "common/mods.h"
 #include "common/summary.h"
 
 namespace sdpa {
 
-// How much of a block is visible. Masking needs loads only for kLookup.
+// How much of a block is visible. Masking needs more than the band only for kLookup.
 enum class Cover : int { kEmpty, kFull, kEdge, kLookup };
 
-constexpr bool kHasLookups = kSegments || kMask;
+constexpr bool kHasLookups = kSegments || kMask || kMaskMod;
+// Whether it pays to judge 32 blocks as one before judging each.
+constexpr bool kSkipsStretches = kMaskMod || kLongSegments;
 
 // The view of one batch entry. Positions stay below 2^29, so sums of them fit an int.
 struct alignas(16) Visibility {
@@ -47,21 +49,30 @@ struct alignas(16) Visibility {
 
   // Judges a block of queries and keys for some query heads. Keys outside the live length make it
   // partial. Queries outside it do not: kernels discard those rows or give them no weight.
+  // But a score_mod may give NaN there, which no weight clears.
+  template <class Places = MaskCaptures>
   DEVICE Cover cover(const Call& call, const Batch& batch, Span heads, Span rows,
                      Span columns) const {
     bool inside = columns.begin >= 0 && columns.end <= keys;
+    if constexpr (kScoreMod) inside &= rows.begin >= 0 && rows.end <= queries;
     rows = rows.within(queries);
     columns = columns.within(keys);
     int least = columns.begin - (rows.end - 1), greatest = columns.end - 1 - rows.begin;
     if (rows.empty() || columns.empty() || greatest < low || least > high) return Cover::kEmpty;
     bool mixed = false;
     if constexpr (kSegments) {
-      IdSet ours = ids_in(call.query_summary, batch, rows);
-      IdSet theirs = ids_in(call.key_summary, batch, columns);
+      IdSet ours = ids_in(call.query_summary, call.queries, batch, rows);
+      IdSet theirs = ids_in(call.key_summary, call.keys, batch, columns);
       if (!ours.may_meet(theirs)) return Cover::kEmpty;
       mixed = !ours.is_single() || !theirs.is_single();
     }
+    if constexpr (kMaskMod) {
+      Interval<bool> found = judge_by_mask_mod<Places>(call, batch, heads, rows, columns);
+      if (!found.high) return Cover::kEmpty;
+      mixed |= !found.low;
+    }
     if constexpr (kMask) {
+      if (kSkipsStretches && max(rows.size(), columns.size()) > kWidestBlock) return Cover::kLookup;
       u8 found = mask_in(call.mask_summary, batch, heads, rows, columns);
       if (!(found & kSomeVisible)) return Cover::kEmpty;
       mixed |= (found & kSomeHidden) != 0;
@@ -81,6 +92,7 @@ struct alignas(16) Visibility {
       int row = fragment.row[r];
       Span seen = kTransposed ? Span{row - high, row - low + 1}
                               : Span{row + low, row + high + 1}.within(keys);
+      if (kTransposed && kScoreMod) seen = seen.within(queries);
       bits.row[r] = Bits<kCount>::before(seen.end - fragment.first_column) &
                     ~Bits<kCount>::before(seen.begin - fragment.first_column);
       if (kTransposed && (row < 0 || row >= keys)) bits.row[r] = 0;
@@ -88,13 +100,20 @@ struct alignas(16) Visibility {
     if (kHasLookups && cover == Cover::kLookup) {
       if constexpr (kSegments) keep_same_segment(bits, call, batch, fragment);
       if constexpr (kMask) keep_unmasked(bits, call, batch, fragment);
+      if constexpr (kMaskMod) keep_by_mask_mod(bits, call, batch, fragment);
     }
     return bits;
   }
 
  private:
-  static DEVICE IdSet ids_in(const Tensor& summary, const Batch& batch, Span tokens) {
+  static constexpr int kWidestBlock = 256;
+
+  static DEVICE IdSet ids_in(const Tensor& summary, int length, const Batch& batch, Span tokens) {
     const IdSet* cells = reinterpret_cast<const IdSet*>(batch.at<int>(summary));
+    if (kLongSegments && tokens.size() > kWidestBlock) {
+      cells += ceil_div(length, kSegmentCell);
+      tokens = {tokens.begin / kSegmentCell, ceil_div(tokens.end, kSegmentCell)};
+    }
     int last = (tokens.end - 1) / kSegmentCell;
     IdSet ids = cells[last];
 #pragma unroll 1
@@ -183,32 +202,77 @@ struct Block {
   DEVICE bool exists() const { return cover != Cover::kEmpty; }
 };
 
-// Walks the blocks 0 to count - 1 that are not empty, where `judge(index)` gives a Cover. A whole
-// warp calls `next`: its lanes judge 32 blocks at a time.
-template <class Judge>
+// Some of the 32 blocks from `first` on, a bit for each.
+struct alignas(16) BlockBatch {
+  int first;
+  u32 left, full, edge;
+
+  DEVICE Block pop() {
+    int lane = __ffs(left) - 1;
+    left &= left - 1;
+    return {first + lane, full >> lane & 1   ? Cover::kFull
+                          : edge >> lane & 1 ? Cover::kEdge
+                                             : Cover::kLookup};
+  }
+};
+
+// Walks the blocks 0 to count - 1 that are not empty, where `judge(first, last)` gives the Cover of
+// those blocks as one. A whole warp calls `next`: its lanes judge 32 blocks at a time and, with
+// kSkips, 32 stretches of as many before that.
+template <bool kSkips, class Judge>
 class BlockWalk {
  public:
   DEVICE BlockWalk(int count, Judge judge) : count_(count), judge_(judge) {}
 
   DEVICE Block next() {
-    while (!waiting_) {
-      first_ += 32;
-      if (first_ >= count_) return {count_, Cover::kEmpty};
-      int index = first_ + lane_index();
-      cover_ = index < count_ ? judge_(index) : Cover::kEmpty;
-      waiting_ = __ballot_sync(kAllLanes, cover_ != Cover::kEmpty);
-    }
+    if (!advance()) return {count_, Cover::kEmpty};
     int lane = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
     return {first_ + lane, Cover(__shfl_sync(kAllLanes, int(cover_), lane))};
   }
 
+  // The next blocks, up to 32 at once. At the end it has none.
+  DEVICE BlockBatch next_batch() {
+    if (!advance()) return {};
+    BlockBatch batch = {first_, waiting_, __ballot_sync(kAllLanes, cover_ == Cover::kFull),
+                        __ballot_sync(kAllLanes, cover_ == Cover::kEdge)};
+    waiting_ = 0;
+    return batch;
+  }
+
  private:
+  // Tells whether any block is left.
+  DEVICE bool advance() {
+    while (!waiting_) {
+      bool is_coarse = false;
+      if (kSkips && count_ > 64) {
+        is_coarse = !stretches_;
+        first_ = (first_ & -1024) + (is_coarse ? 1024 : 32 * (__ffs(stretches_) - 1));
+        stretches_ &= stretches_ - 1;
+      } else {
+        first_ += 32;
+      }
+      if (first_ >= count_) return false;
+      int index = first_ + (is_coarse ? 32 : 1) * lane_index();
+      int last = is_coarse ? min(index + 31, count_ - 1) : index;
+      cover_ = index < count_ ? judge_(index, last) : Cover::kEmpty;
+      u32 found = __ballot_sync(kAllLanes, cover_ != Cover::kEmpty);
+      if (is_coarse) stretches_ = found;
+      if (!is_coarse) waiting_ = found;
+    }
+    return true;
+  }
+
   int count_;
   Judge judge_;
   int first_ = -32;
-  u32 waiting_ = 0;
+  u32 waiting_ = 0, stretches_ = 0;
   Cover cover_ = Cover::kEmpty;
 };
+
+template <bool kSkips = kSkipsStretches, class Judge>
+DEVICE BlockWalk<kSkips, Judge> walk_blocks(int count, Judge judge) {
+  return {count, judge};
+}
 
 }  // namespace sdpa

@@ -161,9 +161,9 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
   Stage* pipeline = shared.tiles.pipelines[role.split];
 
   int first_key = item.keys.begin + role.split * kWarpKeys;
-  BlockWalk walk(ceil_div(item.keys.size(), kWarpSplits * kWarpKeys), [&](int index) {
-    int key = first_key + index * (kWarpSplits * kWarpKeys);
-    return item.cover(call, {key, key + kWarpKeys});
+  constexpr int kRound = kWarpSplits * kWarpKeys;
+  auto walk = walk_blocks(ceil_div(item.keys.size(), kRound), [&](int first, int last) {
+    return item.cover(call, {first_key + first * kRound, first_key + last * kRound + kWarpKeys});
   });
   Loader loader(call, item, first_key, role.thread, walk);
   Block queue[kStages] = {};  // the slices in the pipeline, oldest first

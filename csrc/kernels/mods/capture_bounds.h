@@ -30,7 +30,7 @@ DEVICE Interval<int> passing(const Captures& captures, int capture, Interval<int
   if (last - first >= kLongest || (passes(all.low) && passes(all.high))) return all;
   const int* data = captures.template data<int>(capture);
   Interval<int> found = kNone;
-#pragma unroll 16
+#pragma unroll 8
   for (int i = first; i <= last; ++i) {
     int x = __ldg(data + i);
     if (passes(x)) found = hull(found, exactly(x));

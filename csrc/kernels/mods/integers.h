@@ -6,6 +6,14 @@
 
 namespace sdpa::mods {
 
+// A position as two parts that have no bit in common. Shifts and masks work on each, so that the
+// compiler finds which results are the same in all of an aligned block's columns.
+struct Position {
+  int base, rest;
+
+  DEVICE Position(int base, int rest = 0) : base(base), rest(rest) {}
+};
+
 constexpr int kIntMax = 0x7fffffff;
 constexpr int kIntMin = -kIntMax - 1;
 

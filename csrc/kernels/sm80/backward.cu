@@ -77,9 +77,15 @@ class Worker {
 
   template <bool kFarRows>
   DEVICE void accumulate() {
-    BlockWalk walk(tile_.steps, [&](int index) {
-      return tile_.cover(call_, tile_.step({index}), tile_.first_key);
-    });
+    // Ordered adds need every tile to judge a block as await_turn does.
+    auto walk =
+        walk_blocks < kSkipsStretches && !kDeterministic > (tile_.steps, [&](int first, int last) {
+          if (first == last) return tile_.cover(call_, tile_.step({first}), tile_.first_key);
+          Span rows = {tile_.step({last}).first_query, tile_.step({first}).first_query + kBlockQ};
+          return tile_.visibility.cover(call_, batch_,
+                                        {tile_.first_head, tile_.first_head + tile_.heads}, rows,
+                                        {tile_.first_key, tile_.first_key + kBlockKV});
+        });
     ScoreBlock step = tile_.step(walk.next());
     if (step.cover == Cover::kEmpty) return;
     shared_.keys.load(call_, batch_.at<KVElement>(call_.key, tile_.key_head),
@@ -190,7 +196,7 @@ class Worker {
     if (!kDeterministic || warp_ != 0) return;
     int key = tile_.first_key;
     Span seen = tile_.visibility.keys_seen_by({step.first_query, step.first_query + kBlockQ});
-    BlockWalk earlier(key / kBlockKV - seen.begin / kBlockKV, [&](int back) {
+    auto earlier = walk_blocks<false>(key / kBlockKV - seen.begin / kBlockKV, [&](int back, int) {
       return tile_.cover(call_, step, key - (back + 1) * kBlockKV);
     });
     Block previous = earlier.next();

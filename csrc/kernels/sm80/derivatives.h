@@ -1,4 +1,4 @@
-// What the backward kernel and the bias gradient share: the derivatives of a block of scores.
+// What the backward kernel and those of sm80/terms.h share: the derivatives of a block of scores.
 // Keys are rows and queries columns.
 #pragma once
 
@@ -96,6 +96,7 @@ template <Wanted kWanted, bool kFarRows, int kStrips, int kCount>
 struct Derivatives {
   float p[kStrips][kCount] = {};  // after dropout, without its gain
   float ds[kStrips][kCount] = {};
+  float mod_inputs[kStrips][kCount];  // with Wanted::kModResults
 
   template <class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
@@ -114,6 +115,10 @@ struct Derivatives {
       gradient.draw_dropout(site);
       gradient.to_gradients(ds[strip], p[strip], call, stat, gain);
       gradient.drop(p[strip]);
+#pragma unroll
+      for (int i = 0; i < kCount * (kWanted == Wanted::kModResults); ++i) {
+        mod_inputs[strip][i] = gradient.mod_input(i);
+      }
     }
     // Hiding comes last, so that the code above has no branch and overlaps with the matmuls.
     if (block.cover == Cover::kFull) return;
@@ -121,7 +126,7 @@ struct Derivatives {
     for (int strip = 0; strip < kStrips; ++strip) {
       Bits<kCount> visible = visibility.visible<kCount>(
           call, batch, block.fragment(row + 16 * strip, column), block.cover);
-      if constexpr (kWanted == Wanted::kLogits) {
+      if constexpr (kWanted != Wanted::kProductsAndP) {
         // The bias's tile serves many lengths, so it holds what lies past the live queries, even
         // NaN.
         auto live = Bits<kCount>::before(visibility.queries - block.first_query - column);

@@ -67,8 +67,8 @@ class Rows {
   }
 
   DEVICE void attend() {
-    BlockWalk walk(ceil_div(tile_.keys.size(), kBlockKV), [&](int index) {
-      return tile_.cover(call_, {tile_.first_key(index), tile_.first_key(index + 1)});
+    auto walk = walk_blocks(ceil_div(tile_.keys.size(), kBlockKV), [&](int first, int last) {
+      return tile_.cover(call_, {tile_.first_key(first), tile_.first_key(last + 1)});
     });
     Block block = walk.next();
     if (!block.exists()) return;

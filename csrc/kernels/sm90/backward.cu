@@ -3,6 +3,7 @@
 //
 // Scores are computed transposed, keys by queries, so that P and dS feed
 // dV and dK straight from registers.
+#include "common/capture_sums.h"
 #include "sm90/dq_tiles.h"
 #include "sm90/key_producer.h"
 
@@ -146,10 +147,18 @@ class Consumer {
   DEVICE void differentiate() {
     gradient_.to_gradients(dp_, scores_, call_, stats(), tile().gain);
     pack_values<QElement>(ds_, dp_);
+    // The planner asks for this only where dS is the cotangent of the score_mod's result, and the
+    // captures' gradients do not depend on the score.
+    if constexpr (kAddsToCaptures) {
+      capture_sums_.add(
+          call_, params_.capture_sums, batch(), site().fragment, dp_, [](int) { return 0.f; },
+          tile().gain);
+    }
   }
 
   DEVICE void store(const Tile& tile) {
     const Gradients& gradients = params_.gradients;
+    if constexpr (kAddsToCaptures) capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
     if constexpr (kWithDv) {
       store(tile, dv_, call_.dropout_gain, kValueDim, gradients.d_value, gradients.value_sum);
     }
@@ -223,6 +232,7 @@ class Consumer {
   int is_last_;
   float ahead_[kScores / 2];
   FusedDq dq_;
+  CaptureSums capture_sums_;
   ScoreGradient<kScores, kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows> gradient_;
   float scores_[kScores], dp_[kScores];
   u32 p_[kScores / 2], ds_[kScores / 2];
@@ -252,8 +262,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if (warp == 0) {
           Producer(params, shared).run();
         } else if (warp == 3) {
-          shared.feed.run(params.tile_queue, params.order,
-                          [&](Tile& tile, Place place) { describe(params, tile, place); });
+          shared.feed.run(
+              params.tile_queue, params.order,
+              [&](Tile& tile, Place place) { describe(params, tile, place); }, [](const Tile&) {});
         } else if (kFusedDq) {
           add_dq_tiles(params, shared, DqTile{warp - 1});
         }

@@ -65,11 +65,17 @@ class Producer {
   }
 
   DEVICE void run_tile(const Tile& tile) {
-    BlockWalk walk(uniform(tile.blocks) * params_.heads.value, [&](int index) {
-      auto [position, head] = visit_of(tile, index);
-      int query = tile.query_origin + position;
-      return tile.visibility.cover(call_, batch_of(tile), {head, head + 1},
-                                   {query, query + kBlockQ}, tile.keys());
+    auto walk = walk_blocks(uniform(tile.blocks) * params_.heads.value, [&](int first, int last) {
+      Visit one = visit_of(tile, first), other = visit_of(tile, last);
+      Span heads = {one.head, one.head + 1}, rows = {one.position, one.position + kBlockQ};
+      if (first != last) {
+        bool wraps = tile.goes_up ? other.position < one.position : other.position > one.position;
+        if (wraps) return Cover::kLookup;
+        heads = {tile.first_head, tile.first_head + int(params_.heads.value)};
+        rows = {min(one.position, other.position), max(one.position, other.position) + kBlockQ};
+      }
+      rows = {tile.query_origin + rows.begin, tile.query_origin + rows.end};
+      return tile.visibility.cover(call_, batch_of(tile), heads, rows, tile.keys());
     });
 
     Block block = walk.next();

@@ -14,8 +14,9 @@ DEVICE void describe(const Params& params, Tile& tile, Place place) {
   const Call& call = params.call;
   tile = query_tile_at<kPack, kUsedRows>(call, params.schedule, place);
   // The last block ends at the last visible key, so none reaches past the live length, where a
-  // NaN would spoil even a product with zero. TMA reads zeros below key 0.
-  int end = kStagedBias ? round_up(tile.keys.end, 8) : tile.keys.end;
+  // NaN would spoil even a product with zero. TMA reads zeros outside the keys. So a call with no
+  // lengths may instead align its blocks, as mods prefer.
+  int end = round_up(tile.keys.end, kColumnAlignment > 1 ? kBlockKV : kStagedBias ? 8 : 1);
   tile.keys = {end - round_up(end - tile.keys.begin, kBlockKV), end};
 
   // A single stage comes free only just before it is needed.
@@ -31,6 +32,29 @@ DEVICE void describe(const Params& params, Tile& tile, Place place) {
     QueryTile::prefetch(params.query_tangent_map, tile.first_head, tile.queries.begin,
                         batch.map_index(params.tangents.query));
   }
+}
+
+DEVICE int blocks_in(const Tile& tile) { return u32(tile.keys.size()) / kBlockKV; }
+
+// Where a tile's nth block starts. A score_mod tends to favour near keys, so then the blocks go
+// down from the queries' own and wrap round: the row max is found at once, and seldom moves.
+DEVICE int key_of(const Call& call, const Tile& tile, int nth) {
+  if constexpr (kScoreMod) {
+    ModIndices indices = {call, tile.batch};
+    int ahead = u32(indices.q(tile.queries.end - 1)) - indices.kv(tile.keys.begin);
+    nth = clamp(ahead / kBlockKV, 0, blocks_in(tile) - 1) - nth;
+    if (nth < 0) nth += blocks_in(tile);
+  }
+  return tile.keys.begin + nth * kBlockKV;
+}
+
+DEVICE auto walk_of(const Call& call, const Tile& tile) {
+  return walk_blocks(uniform(blocks_in(tile)), [&](int first, int last) {
+    int low = key_of(call, tile, kScoreMod ? last : first);
+    int high = key_of(call, tile, kScoreMod ? first : last);
+    if (kScoreMod && low > high) return Cover::kLookup;  // the stretch wraps round
+    return tile.cover(call, {low, high + kBlockKV});
+  });
 }
 
 // The rows of a tile that exist.
@@ -68,24 +92,33 @@ class Producer {
   }
 
  private:
+  DEVICE auto blocks_of(const Tile& tile) {
+    if constexpr (kRelaysBlocks) {
+      shared_.feed.ask_for_next(drawn_);
+      return BlockRelay::Walk{shared_.relay.get(), batches_};
+    } else {
+      return walk_of(call_, tile);
+    }
+  }
+
+  DEVICE void ask_for_next_tile() {
+    if constexpr (!kRelaysBlocks) shared_.feed.ask_for_next(drawn_);
+  }
+
   DEVICE void run_tile(const Tile& tile) {
     Batch batch = tile.batch;
-    BlockWalk walk(uniform(u32(tile.keys.end - tile.keys.begin) / kBlockKV), [&](int index) {
-      int key = tile.keys.begin + index * kBlockKV;
-      return tile.cover(call_, {key, key + kBlockKV});
-    });
-
+    auto walk = blocks_of(tile);
     Block block = walk.next();
     if (!block.exists()) {
-      shared_.feed.ask_for_next(drawn_);
+      ask_for_next_tile();
       store_empty(params_, tile);
       return;
     }
     if constexpr (kQueryStages > 1) load_queries(tile, batch);
     for (bool is_first = true; block.exists(); is_first = false) {
       Block following = walk.next();
-      if (!following.exists()) shared_.feed.ask_for_next(drawn_);
-      int first_key = tile.keys.begin + block.index * kBlockKV;
+      if (!following.exists()) ask_for_next_tile();
+      int first_key = key_of(call_, tile, block.index);
       load_keys(tile, batch, {first_key, block.cover, !following.exists()});
       // The forward pass needs a block's values one step after its keys.
       if (kForward && blocks_ > 0) load_values(blocks_ - 1);
@@ -154,7 +187,7 @@ class Producer {
   const Call& call_;
   Shared& shared_;
   u32 drawn_ = 0;  // empty tiles too
-  u32 tiles_ = 0, blocks_ = 0;
+  u32 tiles_ = 0, blocks_ = 0, batches_ = 0;
   struct {
     int batch, head, key;
   } values_ = {0, 0, 0};  // those to load next
@@ -167,6 +200,7 @@ DEVICE void run_cta(const Params& params, Consume consume) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.feed.pipeline.init(1);
+    if constexpr (kRelaysBlocks) shared.relay.get().pipeline.init(1);
     shared.query_pipeline.init(4 * kConsumers);
     shared.key_pipeline.init(4 * kConsumers);
     shared.value_pipeline.init(4 * kConsumers);
@@ -185,8 +219,14 @@ DEVICE void run_cta(const Params& params, Consume consume) {
         if (warp == 0) {
           Producer<Params>(params, shared).run();
         } else if (warp == 1) {
-          shared.feed.run(params.tile_queue, params.schedule.order,
-                          [&](Tile& tile, Place place) { describe(params, tile, place); });
+          u32 batches = 0;
+          shared.feed.run(
+              params.tile_queue, params.schedule.order,
+              [&](Tile& tile, Place place) { describe(params, tile, place); },
+              [&](const Tile& tile) {
+                if constexpr (kRelaysBlocks)
+                  shared.relay.get().send(walk_of(params.call, tile), batches);
+              });
         }
       },
       [&](int group) { consume(shared, group); });

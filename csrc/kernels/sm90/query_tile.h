@@ -2,6 +2,7 @@
 // tangent.cu. cuda/kernels/sm90/query_tiles.py gives their constants.
 #pragma once
 
+#include "sm90/block_relay.h"
 #include "sm90/tile_feed.h"
 #include "sm90/tiles.h"
 
@@ -48,6 +49,7 @@ struct Shared {
   Step steps[kStages];                                                    // and so do these
   Tile tiles[kTileRecords];
   TileFeed<Tile> feed;
+  [[no_unique_address]] Optional<BlockRelay, kRelaysBlocks> relay;
   QueryPipeline query_pipeline;
   BlockPipeline key_pipeline, value_pipeline;
 };

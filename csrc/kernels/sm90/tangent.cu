@@ -159,7 +159,7 @@ class Consumer {
       if constexpr (kHasSlope) moves_[i] *= slope[i];
       if constexpr (kBiasTangent) moves_[i] += bias_move(i);
       scores_[i] = stats_[row_of(i)].probability(__fmul_rn(scores_[i], rules.unit));
-      moves_[i] *= scores_[i];
+      moves_[i] = with_slope(scores_[i], moves_[i]);
     }
   }
 

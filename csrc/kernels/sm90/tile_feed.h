@@ -15,9 +15,9 @@ struct TileFeed {
   int exists;
   Pipeline<1> pipeline;
 
-  // `describe(tile, place)` runs in one lane.
-  template <class Describe>
-  DEVICE void run(const Tensor& scratch, const Order& order, Describe describe) {
+  // `describe(tile, place)` runs in one lane, and then `go_on(tile)` in all.
+  template <class Describe, class GoOn>
+  DEVICE void run(const Tensor& scratch, const Order& order, Describe describe, GoOn go_on) {
     TileQueue<> queue(scratch, order.tickets);
     int ticket = blockIdx.x;
     for (u32 count = 0;; ticket = queue.next()) {
@@ -27,6 +27,7 @@ struct TileFeed {
       }
       pipeline.hand_in(count);
       if (ticket >= order.tickets) return;
+      go_on(tile);
       if (count == 0) queue.open();  // while the first tile loads
       __syncwarp();
       pipeline.wait_until_free(++count);

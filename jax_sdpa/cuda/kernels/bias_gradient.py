@@ -1,20 +1,18 @@
 """The launch that follows any family's backward pass when the bias needs its gradient."""
 
-import itertools
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Shaped
-from jax_sdpa.cuda.kernels import helpers
+from jax_sdpa.cuda.kernels import terms
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
 from jax_sdpa.cuda.kernels.sm80 import ctas
 from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
 from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
-
-_TERM_LIST_BYTES = 32 * 128 + ctas.RECORD_BYTES
 
 
 def add(builder: Builder, stats_block: int) -> None:
@@ -24,12 +22,13 @@ def add(builder: Builder, stats_block: int) -> None:
     """
     job = builder.job
     sizes = job.sizes
-    tiling = _tiling(job)
+    most_queries = 64 if job.problem.score_mod else 128
+    tiling = terms.tiling_for(job, functools.partial(ctas.bias_bytes, job), most_queries)
     shape = _kernel_shape(job)
     *batch, heads, queries, keys = shape
     tiles = _blocks_in(shape, tiling)
-    terms = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
-    parts = _parts(tiles, terms, job.multiprocessors)
+    count = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
+    parts = terms.parts(tiles, count, job.multiprocessors)
     is_final = parts == 1 and batch_letters(job).count("0") <= 1
     dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
     builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)
@@ -39,10 +38,8 @@ def add(builder: Builder, stats_block: int) -> None:
         tiling,
         {"kStages": tiling.stages, "Result": ELEMENT_TYPES[dtype.name]},
         {
-            "gradients": helpers.gradients(builder, "d_out"),
+            **terms.members(builder, parts, stats_block),
             "d_bias": builder.tensor("d_bias"),  # [part and head, query, key]
-            "parts": parts,
-            "stats_block": stats_block,
         },
         tiles=tiles * parts,
         shared_bytes=_shared_bytes(job, tiling),
@@ -71,36 +68,6 @@ def _blocks_in(shape: tuple[int, ...], tiling: WarpTiling) -> int:
     return math.prod(outer) * ceil_div(queries, tiling.block_q) * ceil_div(keys, tiling.block_kv)
 
 
-def _tiling(job: Job) -> WarpTiling:
-    """The largest tile that fits, since all four operands come from L2 for every term."""
-    sizes = job.sizes
-    tilings = [
-        WarpTiling(block_q=block_q, block_kv=block_kv, stages=stages, threads=256)
-        for block_q, block_kv, stages in itertools.product(ctas.SIZES, ctas.SIZES, (2, 1))
-        if block_q < 2 * max(sizes.queries, 64) and block_kv < 2 * max(sizes.keys, 64)
-    ]
-    return max(
-        (x for x in tilings if _shared_bytes(job, x) <= job.target.shared_bytes),
-        key=lambda x: (
-            x.block_q * x.block_kv * x.stages,
-            x.stages,
-            -x.block_q - x.block_kv,
-            x.block_kv,
-        ),
-    )
-
-
 def _shared_bytes(job: Job, tiling: WarpTiling) -> int:
-    loop = tiling.stages * ctas.side_bytes(job, tiling) + ctas.bias_bytes(job, tiling)
-    sums = 4 * tiling.block_q * (tiling.block_kv + 4)
-    return max(loop + _TERM_LIST_BYTES, sums) + ctas.RECORD_BYTES
-
-
-def _parts(tiles: int, terms: int, multiprocessors: int) -> int:
-    """Among how many CTAs a tile's terms are shared: what gives the shortest run, in terms."""
-    most = min(terms, ceil_div(2 * multiprocessors, tiles))
-    overhead = 2  # reading the bias and writing the sums take about as long as this many terms
-    return min(
-        range(1, most + 1),
-        key=lambda x: ceil_div(tiles * x, multiprocessors) * (ceil_div(terms, x) + overhead),
-    )
+    sums = 4 * tiling.block_q * (tiling.block_kv + 4) + ctas.RECORD_BYTES
+    return max(terms.loop_bytes(job, tiling) + ctas.bias_bytes(job, tiling), sums)

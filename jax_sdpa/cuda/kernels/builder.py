@@ -10,7 +10,7 @@ import numpy as np
 from jax_sdpa.core import residuals
 from jax_sdpa.core.operands import SPECS, Shaped, present
 from jax_sdpa.core.problem import result_dtype
-from jax_sdpa.cuda.kernels import call, params
+from jax_sdpa.cuda.kernels import call, mods, params
 from jax_sdpa.cuda.kernels.call import Constants
 from jax_sdpa.cuda.kernels.params import Struct, Tensor, Value
 from jax_sdpa.cuda.kernels.tiling import Job, Unsupported
@@ -50,11 +50,9 @@ class Builder:
         self.buffers: dict[str, Buffer] = {}
         self.inputs: dict[str, Shaped] = {}
         self._launches: list[Launch] = []
-        for name, array in present(job.operands._replace(captures=())):
+        for name, array in present(job.operands):
             if not SPECS[name].layout:
                 self.input(name, array)
-        for index, array in enumerate(job.operands.captures):
-            self.input(call.capture_name(index), array, like="captures")
 
     def input(self, name: str, array: Shaped, like: str | None = None) -> None:
         """Adds an array with the axes of a row of the operand table, by default its namesake."""
@@ -91,9 +89,16 @@ class Builder:
         letters = batch_letters(self.job) + axes
         self.buffers[name] = Buffer(full, np.dtype(dtype), letters, is_output=True)
 
-    def zeros(self, name: str, shape: Sequence[int], dtype: Any, axes: str) -> None:
+    def zeros(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any,
+        axes: str,
+        batch: Sequence[int] | None = None,
+    ) -> None:
         """Like `output`, for an array that XLA clears first."""
-        self.output(name, shape, dtype, axes)
+        self.output(name, shape, dtype, axes, batch)
         self.buffers[name] = dataclasses.replace(self.buffers[name], is_input=True)
 
     def scratch(self, name: str, shape: Sequence[int], dtype: Any, axes: str) -> Tensor:
@@ -140,9 +145,10 @@ class Builder:
             title += f"_{merged['QElement']}_d{'_'.join(dims)}"
         shared = call.struct(self.job, features, self.tensor, mask_bits)
         layout = params.lay_out(Struct("Params", {"call": shared, **members}))
+        functions = mods.source(self.job.problem) if features is None else ""
         self._launches.append(
             Launch(
-                Kernel(title, source, tuple(merged.items()), layout.source),
+                Kernel(title, source, tuple(merged.items()), layout.source + functions),
                 threads,
                 shared_bytes,
                 ctas_per_multiprocessor,

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_sdpa.core import dropout
 from jax_sdpa.core.operands import SPECS, Operands, Results, present
+from jax_sdpa.cuda.kernels import mods
 from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor, Value, camel_case, divisor
 from jax_sdpa.cuda.kernels.tiling import Job
 
@@ -29,10 +30,6 @@ _NO_BOUND = 1 << 40  # past any position, whatever int32 offset is added
 Constants = Mapping[str, bool | int | str]
 
 
-def capture_name(index: int) -> str:
-    return f"capture_{index}"
-
-
 def batch_axes(job: Job) -> int:
     if len(job.sizes.batch) <= 1:
         return 1
@@ -49,6 +46,10 @@ def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
         # Only a known positive scale commutes with a row's maximum.
         "scale_first": problem.scale is None or not 1e-20 < problem.scale < 1e20,
         "precise_gradients": problem.config.precise_gradients,
+        "score_mod": problem.score_mod is not None,
+        "mask_mod": problem.mask_mod is not None,
+        "huge_logits": problem.score_mod is not None or job.operands.bias is not None,
+        "long_segments": job.has_long_segments,
     }
     return {name: on and (heeded is None or name in heeded) for name, on in features.items()}
 
@@ -66,6 +67,7 @@ def constants(job: Job, heeded: Collection[str] | None) -> Constants:
         "kSegmentCell": SEGMENT_CELL,
         "kMaskCell": MASK_CELL,
         **{f"k{camel_case(name)}": on for name, on in features.items()},
+        **mods.constants(job.problem, features["score_mod"], features["mask_mod"]),
     }
 
 
@@ -74,15 +76,13 @@ def struct(
 ) -> Struct:
     """`tensor` gives a buffer's record, and `mask_bits` names the buffer of that member."""
     problem, sizes, features = job.problem, job.sizes, _features(job, heeded)
-    names = [x for x in Operands._fields if x != "captures" and not SPECS[x].layout]
+    names = [x for x in Operands._fields if not SPECS[x].layout]
     members: dict[str, Value] = {
         name: tensor(mask_bits if name == "mask_bits" else name)
         if features.get(_SUMMARIES.get(name, name), True)
         else COMPILED_OUT
         for name in (*names, *Results._fields, *_SUMMARIES)
     }
-    if count := len(job.operands.captures):
-        members["captures"] = [tensor(capture_name(index)) for index in range(count)]
 
     def bound(reach: int | None, sign: int) -> np.int64:
         diagonal = sign * _NO_BOUND if reach is None else problem.query_offset + sign * reach

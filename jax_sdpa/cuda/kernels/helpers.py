@@ -14,7 +14,7 @@ from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 STATS = 3  # for each query; common/gradients.h asserts it
 SUMS = ("query_sum", "key_sum", "value_sum")
 # The operands with no token axis. The kernels give each row's part of their gradients.
-PER_ROW = tuple(name for name in DIFFERENTIABLE if not {"T", "S"} & set(SPECS[name].axes))
+PER_ROW = tuple(name for name in DIFFERENTIABLE if set(SPECS[name].axes) <= {"N"})
 PER_ROW_GRADIENTS = tuple(f"d_{name}" for name in PER_ROW)
 
 _THREADS = 256
@@ -33,6 +33,7 @@ def add_summaries(
     for side, ids in (("query", operands.query_segments), ("key", operands.key_segments)):
         if ids is not None:
             cells = ceil_div(ids.shape[-1], SEGMENT_CELL)
+            cells += builder.job.has_long_segments * ceil_div(cells, SEGMENT_CELL)
             builder.output(f"{side}_summary", (cells, 4), np.int32, "rc", ids.shape[:-1])
             warps += math.prod(ids.shape[:-1]) * cells
     if operands.mask is not None:
@@ -48,8 +49,8 @@ def add_summaries(
             **dict.fromkeys(("kHeadDim", "kValueDim"), 0),
             "kTransposed": transposed and operands.mask is not None,
         }
-        features = ("query_segments", "key_segments", "mask")
-        _launch(builder, "summarize", warps, features, {}, constants, mask_bits)
+        features = ("query_segments", "key_segments", "long_segments", "mask")
+        launch(builder, "summarize", warps, features, {}, constants, mask_bits)
 
 
 def gradients(builder: Builder, *names: str) -> Struct:
@@ -86,8 +87,8 @@ def add_prepare(builder: Builder, query_block: int) -> None:
         "gradients": gradients(builder, "d_out", "d_residual", *SUMS, *PER_ROW_GRADIENTS),
         "query_block": query_block,
     }
-    constants: Constants = {"BiasElement": "float", "kPlannedStats": STATS}
-    _launch(builder, "prepare", _strips(builder), ("bias", "out_error"), members, constants)
+    constants: Constants = {"kPlannedStats": STATS}
+    launch(builder, "prepare", _strips(builder), ("huge_logits", "out_error"), members, constants)
 
 
 def add_finish(builder: Builder, query_block: int, key_block: int) -> None:
@@ -97,7 +98,7 @@ def add_finish(builder: Builder, query_block: int, key_block: int) -> None:
         "query_block": query_block,
         "key_block": key_block,
     }
-    _launch(builder, "finish", _strips(builder), ("scale_first",), members)
+    launch(builder, "finish", _strips(builder), ("scale_first",), members)
 
 
 def _strips(builder: Builder) -> int:
@@ -105,7 +106,7 @@ def _strips(builder: Builder) -> int:
     return builder.job.streams * sizes.group * ceil_div(max(sizes.queries, sizes.keys), 16)
 
 
-def _launch(
+def launch(
     builder: Builder,
     name: str,
     warps: int,
@@ -114,6 +115,7 @@ def _launch(
     constants: Constants | None = None,
     mask_bits: str = "mask_bits",
 ) -> None:
+    """Adds a launch of common/`name`.cu that has work for so many warps."""
     builder.launch(
         name,
         f"common/{name}.cu",

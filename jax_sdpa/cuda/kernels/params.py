@@ -39,8 +39,8 @@ class Struct(NamedTuple):
 # A tensor that only code behind a false constant names. All such of a struct share one record.
 COMPILED_OUT = object()
 
-# An int is an int32, a float a float32, and a list an array of tensors.
-Value = Tensor | Map | Struct | list[Tensor] | int | float | np.generic | object
+# An int is an int32, and a float a float32.
+Value = Tensor | Map | Struct | int | float | np.generic | object
 
 
 def divisor(value: int) -> Struct:
@@ -64,7 +64,6 @@ class Layout:
     tensors: list[str | None] = dataclasses.field(default_factory=list)
     scalars: bytes = b""
     declarations: list[str] = dataclasses.field(default_factory=list)  # of the types that it needs
-    extent: str = ""  # of an array
 
     @property
     def size(self) -> int:
@@ -88,8 +87,6 @@ def lay_out(value: Value) -> Layout:
         return Layout("TensorMap", 64, maps=[value.described])
     if isinstance(value, Tensor):
         return Layout("Tensor", 8, tensors=[value.buffer])
-    if isinstance(value, list):
-        return Layout("Tensor", 8, tensors=[x.buffer for x in value], extent=f"[{len(value)}]")
     if isinstance(value, enum.IntEnum):
         name = type(value).__name__
         cases = ", ".join(f"k{camel_case(x.name)} = {x.value}" for x in type(value))
@@ -101,7 +98,7 @@ def lay_out(value: Value) -> Layout:
 
 def _lay_out_struct(struct: Struct) -> Layout:
     members = {name: lay_out(x) for name, x in struct.members.items() if x is not COMPILED_OUT}
-    lines = {name: f"{x.type} {name}{x.extent};" for name, x in members.items()}
+    lines = {name: f"{x.type} {name};" for name, x in members.items()}
     if unused := ", ".join(name for name in struct.members if name not in members):
         members[unused], lines[unused] = lay_out(Tensor(None)), f"union {{ Tensor {unused}; }};"
     names = sorted(members, key=lambda name: (members[name].kinds, -members[name].alignment))

@@ -111,6 +111,8 @@ def _check_supported(job: Job) -> None:
         raise Unsupported(
             f"{target.name} has compute capability {major}.{minor}, and the kernels need 8.0"
         )
+    if reason := job.problem.unsupported_mod:
+        raise Unsupported(f"{reason}, which the kernels lack")
     if job.dtype.name not in ELEMENT_TYPES:
         raise Unsupported(f"the kernels take bfloat16, float16 and float32, not {job.dtype.name}")
     if job.dtype == jnp.float32 and job.problem.full_precision:

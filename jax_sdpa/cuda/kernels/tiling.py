@@ -7,11 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from jax_sdpa import trace
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.cuda.runtime.program import Target
 
 MAX_PITCH = 1 << 24  # bytes from one row of a tile to the next, so that its offsets fit 32 bits
+_LIGHT_MASK = 3  # operations for each score
 
 
 class Unsupported(Exception):
@@ -66,8 +68,20 @@ class Job:
 
     @property
     def has_lookups(self) -> bool:
-        """Whether masking a block may need loads."""
+        """Whether masking a block may need loads, or as many registers."""
+        cost = self.problem.mask_mod and trace.cost(self.problem.mask_mod)
+        if cost and (cost.operations > _LIGHT_MASK or self.operands.capture_bounds is not None):
+            return True
         return self.operands.mask is not None or self.operands.query_segments is not None
+
+    @property
+    def has_long_segments(self) -> bool:
+        """Whether looking at every block's ids would take a noticeable time."""
+        return self.operands.query_segments is not None and self.sizes.keys > 8192
+
+    @property
+    def has_mods(self) -> bool:
+        return bool(self.problem.score_mod or self.problem.mask_mod)
 
     @property
     def band_width(self) -> int | None:

@@ -20,6 +20,7 @@ import jax
 
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import present
+from jax_sdpa.cuda.kernels import mods
 from jax_sdpa.cuda.kernels.tiling import Job, Plan, Tiling
 from jax_sdpa.cuda.runtime import cache
 
@@ -114,6 +115,7 @@ def _fields(job: Job) -> dict[str, str]:
         "dims": f"{sizes.head_dim}/{sizes.value_dim}",
         "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
         "features": "+".join(features),
+        "mods": hashlib.sha256(mods.source(problem).encode()).hexdigest()[:16] * job.has_mods,
         # Only what differs from the default, so that a new field renames no class.
         **{name: x for name, x in vars(config).items() if x != getattr(Config(), name)},
     }

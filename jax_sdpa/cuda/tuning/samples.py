@@ -74,6 +74,7 @@ def _with_data(arguments: Arguments) -> Arguments:
         map_present(fill, a),
         window and (_or(window[0], wide), _or(window[1], wide)),
         _or(arguments.dropout_key, jax.random.key(0)),
+        tuple(_or(x, jnp.ones(x.shape, x.dtype)) for x in arguments.captures),
     )
 
 

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_sdpa import Config
+from jax_sdpa import Config, mods
 from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.cuda.runtime.program import Kernel, Target
 from tests.cuda.calls import Call, array, dense, ints, paged, programs
+from tests.trace import patterns
 
 TARGETS = {
     "sm_80": Target("A100", (8, 0), 108, 166912),
@@ -29,6 +30,7 @@ TARGETS = {
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 LENGTHS = {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)}
 MASK = array(2, 1, 4096, 4096, dtype=bool)
+MASK_MODS, TABLE = patterns.masks(), array(16, 33, dtype=jnp.float32)
 PRECISE, FORWARD_MODE = Config(precise_gradients=True), Config(forward_mode=True)
 
 # Between them: every dtype, head dim class, feature and kernel.
@@ -52,6 +54,15 @@ TRAINING = {
     "d64-precise": dense(64, is_causal=True, config=PRECISE),
     "d128-precise": dense(128, N=32, K=8, is_causal=True, config=PRECISE),
     "d128-max-logits": dense(128, is_causal=True, return_max_logits=True),
+    "d128-causal-mod": dense(128, N=32, K=8, mask_mod=MASK_MODS["causal"]),
+    "d128-images": dense(128, B=1, T=8192, K=8, mask_mod=MASK_MODS["images"]),
+    "d64-neighborhood": dense(64, mask_mod=MASK_MODS["neighborhood"]),
+    "d128-alibi": dense(128, is_causal=True, score_mod=patterns.scores()["alibi"]),
+    "d64-relative": dense(64, score_mod=mods.relative_bias, capture=TABLE),
+    "d128-t5-deterministic": dense(
+        128, score_mod=mods.t5_bias, capture=TABLE, config=Config(deterministic=True)
+    ),
+    "d128-long-segments": dense(128, T=32768, is_causal=True, segment_ids=ints(2, 32768)),
 }
 TANGENTS = {
     "jvp-d64": dense(64, config=FORWARD_MODE),
@@ -67,6 +78,7 @@ INFERENCE = {
     "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
     "decode-many-waves": dense(128, B=64, T=1, N=32, K=8, config=Config(num_splits=4)),
     "decode-precise-max-logits": dense(128, T=1, K=4, return_max_logits=True, config=PRECISE),
+    "paged-mods": paged(mask_mod=MASK_MODS["prefix"], score_mod=patterns.scores()["alibi"]),
     "paged-decode": paged(64, T=4),
     "paged-decode-d256": paged(256, N=8, K=1),
     "paged-prefill": paged(128, T=1024),
@@ -78,7 +90,15 @@ COVER = {
     "sm_90a": list(CALLS),
     "sm_80": [
         *("d64-bias", "d64-dropout-lengths", "d80-window-sinks", "d128-causal-gqa"),
-        *("d128-mask-deterministic", "d256-cap", "d128-precise", "decode", "paged-prefill"),
+        *(
+            "d128-mask-deterministic",
+            "d256-cap",
+            "d128-precise",
+            "d64-relative",
+            "d128-images",
+            "decode",
+            "paged-prefill",
+        ),
     ],
     "sm_86": ["d128-segments", "d64-f32"],
     "sm_89": ["d192-128", "paged-decode"],

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 
-from jax_sdpa.cuda.kernels import helpers, registers, scheduler
+from jax_sdpa.cuda.kernels import capture_gradient, helpers, registers, scheduler
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.params import Map, divisor
 from jax_sdpa.cuda.kernels.sm90 import backward_dq, memory
@@ -47,6 +47,7 @@ def backward_tilings(job: Job) -> list[KeyTiling]:
     split = [_fit(job, block_q, fused_dq=False) for block_q in _query_blocks(job)]
     fused = []
     fits_registers = sizes.head_dim <= 128 and _gradient_registers(job) <= 128
+    fits_registers &= _holds_dk_and_dv(job, 64)
     if fits_registers and not job.problem.config.deterministic:
         fused = [_fit(job, block_q, fused_dq=True) for block_q in _query_blocks(job)]
     is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
@@ -72,6 +73,8 @@ def _cost(job: Job) -> registers.Cost:
 
 def _accumulators(job: Job) -> int:
     """How many of a consumer's registers dK, dV, S and dP may take."""
+    if registers.has_long_mod(job):
+        return 160
     return 192 if _cost(job).scores + _cost(job).slopes else 208
 
 
@@ -169,6 +172,8 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
         sweep, width = Sweep.DOWN if job.band_width is None else Sweep.AROUND, 1
     holds_both, stages_bias = with_dk and with_dv, memory.can_stage_bias(job)
     spare = _accumulators(job) - _gradient_registers(job) - rows
+    adds_to_captures = with_dk and capture_gradient.needs_only_ds(job)
+    constants, members = capture_gradient.kernel_inputs(builder, adds_to_captures)
     builder.launch(
         "sm90_backward" + ("" if tiling.fused_dq else "_dk" * with_dk + "_dv" * with_dv),
         "sm90/backward.cu",
@@ -181,8 +186,11 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
             "kWithDk": with_dk,
             "kWithDv": with_dv,
             "kStagedBias": stages_bias,
+            "kColumnAlignment": memory.column_alignment(job, job.operands.query_lengths, rows),
             "kReadAhead": not job.has_lookups and (not holds_both or spare >= rows // 4),
             "kProducerRegisters": 24 if holds_both and not _cost(job).producer else 40,
+            "kAddsToCaptures": adds_to_captures,
+            **constants,
         },
         {
             "query_map": Map(TensorMap("query", rows)),
@@ -197,6 +205,7 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
             "streams": divisor(job.sizes.key_heads * tiling.splits),  # in a batch entry
             "heads": divisor(job.sizes.group // tiling.splits),  # in a stream
             "sweep": sweep,
+            **members,
         },
         threads=384,
         shared_bytes=_shared_bytes(job, tiling, with_dk),

@@ -5,6 +5,7 @@ import functools
 from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.params import Map
+from jax_sdpa.cuda.kernels.registers import has_long_mod
 from jax_sdpa.cuda.kernels.sm90 import memory, query_tiles
 from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
 from jax_sdpa.cuda.kernels.tiling import Job, round_up
@@ -25,6 +26,7 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None
     registers = round_up(job.sizes.head_dim, 16) // 2 + block_kv
     if block_q == 192 and (busy or job.sizes.head_dim > 64):
         return None
+    registers += 32 * has_long_mod(job)
     if registers > (128 if block_q == 192 else 192 - 32 * busy):
         return None
     return query_tiles.deepest(job, block_q, block_kv, pack, "backward_dq")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_sdpa.core.operands import Shaped
 from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
 
 # What may be live in L2 at once. Each half of its 50 MB keeps its own copy of what it reads.
@@ -28,9 +29,16 @@ def can_stage_bias(job: Job) -> bool:
     )
 
 
+def column_alignment(job: Job, lengths: Shaped, block: int) -> int:
+    """What mods may take each block's first column to be a multiple of. Lengths shift blocks."""
+    return block & -block if job.has_mods and lengths is None else 1
+
+
 def is_triangular(job: Job) -> bool:
-    """Whether later queries are likely to see more keys. A dense mask is often a causal one."""
-    mask = job.operands.mask
+    """Whether later queries are likely to see more keys. Masks are often causal ones."""
+    mask, function = job.operands.mask, job.problem.mask_mod
+    if function and {"q", "kv"} <= function.uses:
+        return True
     if mask is not None and 1 not in mask.shape[-2:]:
         return True
     width = job.band_width

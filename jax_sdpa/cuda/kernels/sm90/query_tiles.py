@@ -86,10 +86,16 @@ def _stages_bias(job: Job, pack: int) -> bool:
     return pack == 1 and memory.can_stage_bias(job)
 
 
+def _relays_blocks(job: Job) -> bool:
+    return job.problem.mask_mod is not None and job.has_lookups
+
+
 def deepest(
     job: Job, block_q: int, block_kv: int, pack: int, name: KernelName
 ) -> QueryTiling | None:
     """The tiling with as many stages as help and fit, or None if the tile is too large."""
+    if block_q == 192 and _relays_blocks(job):  # its assisting warps have too few registers
+        return None
     for stages, query_stages in ((4, 3), (4, 2), (3, 2), (2, 2), (2, 1)):
         tiling = QueryTiling(
             block_q=block_q, block_kv=block_kv, stages=stages, pack=pack, query_stages=query_stages
@@ -102,14 +108,15 @@ def deepest(
 def _shared_bytes(job: Job, tiling: QueryTiling, name: KernelName) -> int:
     dims = (job.sizes.head_dim, job.sizes.value_dim)
     stage = sum(memory.tile_bytes(tiling.block_kv, dim, job.operands.key.dtype) for dim in dims)
+    records = memory.RECORD_BYTES * (1 + _relays_blocks(job))
     if name == "tangent":
         held = memory.tile_bytes(tiling.block_q, dims[0], job.dtype)
-        return 2 * (tiling.query_stages * held + tiling.stages * stage) + memory.RECORD_BYTES
+        return 2 * (tiling.query_stages * held + tiling.stages * stage) + records
     if _stages_bias(job, tiling.pack):
         stage += memory.tile_bytes(tiling.block_q, tiling.block_kv, job.operands.bias.dtype)
     held_dims = dims if name == "backward_dq" else dims[:1]
     held = sum(memory.tile_bytes(tiling.block_q, dim, job.dtype) for dim in held_dims)
-    return tiling.query_stages * held + tiling.stages * stage + memory.RECORD_BYTES
+    return tiling.query_stages * held + tiling.stages * stage + records
 
 
 def _section_width(job: Job, count: int) -> int:
@@ -148,6 +155,10 @@ def launch(
             "kBackward": name == "backward_dq",
             "kTangent": name == "tangent",
             "kStagedBias": stages_bias,
+            "kRelaysBlocks": _relays_blocks(job),
+            "kColumnAlignment": memory.column_alignment(
+                job, job.operands.key_lengths, tiling.block_kv
+            ),
             # With one block a tile, stores spread the warpgroups out by themselves.
             "kPingPong": _keys_in_tile(job, tokens) > tiling.block_kv or tiling.block_kv <= 128,
             "kProducerRegisters": 32 if tiling.block_q == 192 else 56 if job.has_lookups else 40,

@@ -1,0 +1,141 @@
+"""`score_mod` and its captures' gradients, against JAX's own derivatives of the whole matrix."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sdpa
+from jax_sdpa import mods
+from tests import oracle
+from tests.harness import assert_identical, inputs, jit, normal, random_tangents
+
+# A function of the captures, and those.
+MODS = {
+    "alibi": (mods.alibi, np.float32([0.9, 0.2, 0.03, 0.002])),
+    "relative": (mods.relative_bias, normal((4, 41), np.float32)),
+    "t5": (functools.partial(mods.t5_bias, max_distance=30), normal((4, 16), np.float32)),
+    "temperature": (
+        lambda x: lambda s, b, h, i, j: x[b, h] * jnp.tanh(s) + jax.nn.sigmoid(s * x[0, 0]),
+        2 + normal((2, 4), np.float32),
+    ),
+    "per-token": (
+        lambda x: lambda s, b, h, i, j: s * jnp.exp(x[0, i] / 4) + x[1, j],
+        normal((2, 400), np.float32),
+    ),
+    # NaN where the key comes after the query, and for a negative position.
+    "undefined-where-hidden": (
+        lambda x: lambda s, b, h, i, j: s / jnp.sqrt(x[h] * (i - j + 1)) + jnp.log(j + 1.0),
+        np.float32([1, 2, 3, 4]),
+    ),
+    "hides-keys": (
+        lambda x: lambda s, b, h, i, j: jnp.where((i % 50 == 3) | (j % 3 == 1), -jnp.inf, x[h] * s),
+        np.float32([1, -1, 0.5, 2]),
+    ),
+}
+
+
+def whole_matrix(query, key, value, score_mod, bias=0.0, logits_soft_cap=None, **masks):
+    """In float32. The function is called only where the key is visible."""
+    batch, _, heads, depth = query.shape
+    key, value = (jnp.repeat(x, heads // x.shape[2], 2) for x in (key, value))
+    scores = jnp.einsum("btnh,bsnh->bnts", query, key, precision="highest") / depth**0.5
+    if logits_soft_cap:
+        scores = logits_soft_cap * jnp.tanh(scores / logits_soft_cap)
+    b, h, i, j = seen = np.nonzero(oracle.visibility(scores.shape, **masks))
+    positions = i + np.broadcast_to(masks.get("query_offset", 0), batch)[b]
+    changed = jax.vmap(score_mod)((scores + bias)[seen], *map(np.int32, (b, h, positions, j)))
+    scores = jnp.full_like(scores, -jnp.inf).at[seen].set(changed)
+    is_empty = (scores == -jnp.inf).all(-1, keepdims=True)
+    weights = jnp.where(is_empty, 0, jax.nn.softmax(jnp.where(is_empty, 0, scores)))
+    return jnp.einsum("bnts,bsnh->btnh", weights, value, precision="highest")
+
+
+def as_function(attention, name, **options):
+    def attend(point):
+        point = dict(point)
+        return attention(**options, score_mod=MODS[name][0](point.pop("capture")), **point)
+
+    return attend
+
+
+def wide(tree):
+    return jax.tree.map(np.float32, tree)
+
+
+def both_passes(attend, point):
+    out, pull_back = jax.vjp(attend, point)
+    return {"out": out} | pull_back(normal(out.shape).astype(out.dtype))[0]
+
+
+def assert_close(found, exact):
+    """Within a few roundings to bfloat16."""
+    for (path, x), y in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(exact), strict=True):
+        assert np.linalg.norm(np.float32(x) - y) < 0.01 * np.linalg.norm(y), path
+
+
+def exactly(function, *arrays):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jit(function)(*wide(arrays)))
+
+
+def check_mod(attention, name, point, **options):
+    point = point | {"capture": MODS[name][1]}
+    found = jit(functools.partial(both_passes, as_function(attention, name, **options)))(point)
+    plain = as_function(whole_matrix, name, **options)
+    assert_close(found, exactly(functools.partial(both_passes, plain), point))
+    return found
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", MODS)
+def test_values_and_gradients(backend, name):
+    check_mod(backend.attention, name, inputs(230, 300, H=32), is_causal=name != "relative")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", ["undefined-where-hidden", "relative"])
+@pytest.mark.parametrize("queries", [2, 100])
+def test_with_lengths_offsets_cap_and_bias(backend, name, queries):
+    point = inputs(queries, 300, H=32) | {"bias": normal((4, queries, 300), np.float32)}
+    options = {"is_causal": True, "query_offset": np.int32([200, 30]), "logits_soft_cap": 3.0}
+    lengths = {
+        "key_value_seq_lengths": np.int32([290, 77]),
+        "query_seq_lengths": np.int32([100, 1]),
+    }
+    check_mod(backend.attention, name, point, **options, **lengths)
+
+
+@pytest.mark.memcheck
+def test_deterministic_covers_captures(backend):
+    attention = functools.partial(backend.attention, config=jax_sdpa.Config(deterministic=True))
+    runs = [check_mod(attention, "relative", inputs(300, H=32)) for _ in range(2)]
+    assert_identical(*runs)
+
+
+def test_vmap_over_a_capture(backend):
+    point, tables = inputs(70, H=32), normal((3, 4, 41), np.float32)
+
+    def mapped(attention, point):
+        attend = as_function(attention, "relative")
+        return jax.vmap(lambda x: both_passes(attend, point | {"capture": x}))(tables)
+
+    found = jit(functools.partial(mapped, backend.attention))(point)
+    assert_close(found, exactly(functools.partial(mapped, whole_matrix), point))
+
+
+@pytest.mark.backends("xla", "sm90", "emulated-sm90")
+@pytest.mark.parametrize("moving", [("query", "key", "value"), ("capture", "key")], ids="+".join)
+def test_tangents_and_second_derivatives(backend, moving):
+    point = inputs(100, H=32) | {"capture": MODS["temperature"][1]}
+    direction = random_tangents(point, moving)
+
+    def derivatives(attention, point, direction):
+        attend = as_function(attention, "temperature", is_causal=True)
+        moved = {name: point[name] for name in moving}
+        return jax.jvp(lambda x: both_passes(attend, point | x), (moved,), (direction,))[1]
+
+    found = jit(functools.partial(derivatives, backend.attention))(point, direction)
+    assert_close(found, exactly(functools.partial(derivatives, whole_matrix), point, direction))
