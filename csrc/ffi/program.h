@@ -1,4 +1,4 @@
-// The description of a call's buffers and launches, as jax_sdpa/cuda/encode.py writes it.
+// The description of a call's buffers and launches, as jax_sdpa/cuda/runtime/encode.py writes it.
 //
 // Exported programs carry these bytes: a change of form needs a new FFI target name.
 #pragma once

@@ -5,7 +5,7 @@
 
 namespace sdpa::ptx {
 
-// The block's dynamic shared memory, aligned for swizzled tiles.
+// The CTA's dynamic shared memory, aligned for swizzled tiles.
 template <class Layout>
 DEVICE Layout& shared_memory() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];

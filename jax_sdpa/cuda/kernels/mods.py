@@ -24,7 +24,7 @@ def constants(problem: Problem, with_score: bool, with_mask: bool) -> dict[str, 
 def _unrolling(mask: trace.Mod) -> int:
     """For how many columns a mask is written out. Long ones would take long to compile, and the
     loads of all columns at once would take too many registers."""
-    return 2 if trace.cost(mask).operations > 24 else 8 if trace.bounded_captures(mask) else 64
+    return 2 if trace.cost(mask).operations > 24 else 16 if trace.bounded_captures(mask) else 64
 
 
 def source(problem: Problem) -> str:

@@ -52,6 +52,8 @@ def _expected_time(job: Job, tiling: QueryTiling) -> float:
 
 def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     """The tiling of such a tile, or None if it is too large."""
+    if block_q == 192 and job.problem.score_mod:  # three warpgroups would queue for its arithmetic
+        return None
     busy = query_tiles.is_busy(job, pack)
     # The output, the scores and the packed weights, beside what features and addresses take.
     registers = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
@@ -59,6 +61,8 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
         return None
     # Where features take most of a step's time, wide blocks only take longer to compile.
     is_crowded = query_tiles.register_cost(job, pack).scores > STEP
+    # A mask_mod that loads for each column is so slow that its partial blocks should be small.
+    is_crowded |= job.operands.capture_bounds is not None
     if block_kv > 64 and is_crowded and not job.problem.config.block_kv:
         return None
     return query_tiles.deepest(job, block_q, block_kv, pack, "forward")
