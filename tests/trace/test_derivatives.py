@@ -85,6 +85,7 @@ def traced(case, table=TABLE):
     return mod, captures
 
 
+@jax.default_matmul_precision("highest")  # a GPU would multiply the tables in TF32
 def test_generated_code(run):
     cases = FUNCTIONS | CASES
     results = run([traced(case) for case in cases.values()], SCORE, *INDICES)
