@@ -178,7 +178,11 @@ def main(arguments: Sequence[str]) -> None:
                 results: Any = call()
                 if name != "No mod":
                     check(w, inputs, results)
+            # Flex takes most of a second for the table's gradient, so that is timed once.
+            slow = {"Flex": calls.pop("Flex")} if options.flex and train and _is_learned(w) else {}
             found.append(timing.time_calls({name: [call] for name, call in calls.items()}))
+            for name, call in slow.items():
+                found[-1][name] = timing.Timing(sum(timing.kernel_times([call]).values()), {}, [])
         cells = (
             " / ".join(f"{x[name].microseconds:.0f}" for x in found) if name in found[0] else "-"
             for name in columns
