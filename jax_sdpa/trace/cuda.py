@@ -71,7 +71,9 @@ def _score_functions(mod: Mod) -> list[str]:
 def _mask_functions(mod: Mod) -> list[str]:
     build, plain = without_gradients(mod)
     writer = Writer(build, plain[-1], has_parts=True)
-    value = [f"const int {x} = {x}_parts.base + {x}_parts.rest;" for x in ("q", "kv")]
+    value = [
+        f"[[maybe_unused]] const int {x} = {x}_parts.base + {x}_parts.rest;" for x in ("q", "kv")
+    ]
     value += [*writer.statements([plain[-1]]), f"return {writer.name(plain[-1])};"]
     return [
         *_function("bool mask_mod", _PARTS, value),

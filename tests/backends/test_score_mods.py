@@ -10,7 +10,7 @@ import pytest
 import jax_sdpa
 from jax_sdpa import mods
 from tests import oracle
-from tests.harness import assert_identical, inputs, jit, normal, random_tangents
+from tests.harness import assert_identical, check, coin, inputs, jit, normal, random_tangents
 
 # A function of the captures, and those.
 MODS = {
@@ -139,3 +139,38 @@ def test_tangents_and_second_derivatives(backend, moving):
 
     found = jit(functools.partial(derivatives, backend.attention))(point, direction)
     assert_close(found, exactly(functools.partial(derivatives, whole_matrix), point, direction))
+
+
+@pytest.mark.memcheck
+def test_both_mods_beside_every_other_feature(backend):
+    """Its kernels have the most parameters of any."""
+    call = inputs(150, H=32, dtype=jnp.float16) | {"scale": np.float32(0.2), "is_causal": True}
+    ids, steps = np.int32(np.arange(300).reshape(2, 150) // 100), normal((2, 4), np.float32) / 50
+    is_kept, (i, j) = coin((150,), 0.9), np.ogrid[:150, :150]
+    added = np.float32(steps[..., None, None] * (j - i - 3))
+    dense = coin((150, 150), 0.9)
+
+    def attention(bias, mask, local_window_size, **call):
+        return backend.attention(
+            **call,
+            bias=bias - added,
+            mask=dense,
+            local_window_size=jnp.asarray(local_window_size),
+            score_mod=lambda s, b, h, i, j: s + jnp.asarray(steps)[b, h] * (j - i),
+            mask_mod=lambda b, h, i, j: jnp.asarray(is_kept)[j] & (jnp.asarray(ids)[b, j] != 1),
+            config=jax_sdpa.Config(precise_gradients=True),
+        )
+
+    check(
+        backend,
+        attention=attention,
+        **call,
+        bias=normal(added.shape, np.float32) + added,
+        mask=dense & is_kept & (ids != 1)[:, None, None],
+        segment_ids=ids,
+        sinks=normal((4,), np.float32),
+        query_offset=np.int32(3),
+        local_window_size=np.int32([90, 0]),
+        dropout_rate=0.1,
+        dropout_key=jax.random.key(0),
+    )

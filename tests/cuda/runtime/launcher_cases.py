@@ -283,7 +283,7 @@ def test_results_vary_over_the_operands_mesh_axes():
     [
         ((4,), "c", {"threads": 2048}, "cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"),
         ((4,), "c", {"shared_bytes": 232449}, "cuLaunchKernel failed"),
-        ((4,), "c", {"scalars": bytes(4097)}, "parameters exceed 4096 bytes"),
+        ((4,), "c", {"scalars": bytes(8193)}, "parameters exceed 8192 bytes"),
         ((2, 3), "rc", {"maps": (TensorMap("x", 8),)}, "multiples of 16 bytes"),
         ((4, 4), "cr", {"maps": (TensorMap("x", 8),)}, "contiguous columns"),
         ((2, 2, 2, 4), "0r1c", {"maps": (TensorMap("x", 8),)}, "batch axes that lie together"),
