@@ -108,9 +108,11 @@ def _flex(w: Workload, train: bool, inputs: Inputs) -> timing.Call:
     functions = mods_of(w, capture)
     masks = [functions["mask_mod"]] if "mask_mod" in functions else []
     masks += [lambda b, h, i, j: j <= i] * w.causal
+    # After a few recompilations PyTorch would quietly run the function unfused.
+    torch.compiler.reset()
     build = torch.compile(flex.create_block_mask)
     blocks = build(flex.and_masks(*masks), w.batch, None, w.q_len, w.kv_len) if masks else None
-    attend = torch.compile(flex.flex_attention, dynamic=False)
+    attend = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
 
     def call() -> tuple[Any, ...]:
         out = attend(query, key, value, functions.get("score_mod"), blocks, enable_gqa=True)
