@@ -18,8 +18,8 @@ def modified(
 ) -> jax.Array:
     assert problem.score_mod
     own = captures.unpack(captures.places(problem)[0], operands)
-    indices = _indices(operands, rows, keys)
-    found = trace.evaluate(problem.score_mod, own, scores.astype(jnp.float32), *indices, live)
+    b, h, q, kv = _indices(operands, rows, keys)
+    found = trace.evaluate(problem.score_mod, own, scores.astype(jnp.float32), b, h, q, kv, live)
     return jnp.broadcast_to(found.astype(scores.dtype), scores.shape)
 
 

@@ -4,6 +4,7 @@ Blocks are head-major and wide: [*b, N, rows, H] for queries, [*b, K, keys, H] f
 [*b, N, rows, keys] for scores, in float32 unless the inputs are wider.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -103,7 +104,9 @@ class Scorer:
             if problem.score_mod:
                 # The function may have no derivative where a key is hidden.
                 live = scores != -jnp.inf
-                d_scores, d_captures = jax.vjp(lambda *x: modify(*x, live), *inputs)[1](d_scores)
+                d_scores, d_captures = jax.vjp(functools.partial(modify, live=live), *inputs)[1](
+                    d_scores
+                )
                 d_scores = jnp.where(live, d_scores, 0)
             d_products = d_scores if cap_slope is None else d_scores * cap_slope
             return ScoreGradients(d_products, d_scores, d_captures)
