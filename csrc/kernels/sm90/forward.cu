@@ -49,7 +49,9 @@ class Consumer {
       await_step();
       start_both<false>(accumulate);
       softmax_.prepare(unit());
-      ptx::pin(softmax_.offset);  // or the compiler finds it after the wait, which costs up to 4%
+      // Or the compiler finds it after the wait, which costs up to 4%. A staged bias leaves no
+      // registers for that.
+      if constexpr (!kStagedBias) ptx::pin(softmax_.offset);
       look_ahead();
       finish_both();
       if (weigh<false>()) scale_rows(output_, factor_);
