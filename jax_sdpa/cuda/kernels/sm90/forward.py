@@ -44,6 +44,9 @@ def _expected_time(job: Job, tiling: QueryTiling) -> float:
     tile_time = (blocks + 0.2 * partial) * (160 + width * key_time) + 150 * key_time
     if tiling.query_stages == 1:
         tile_time += 100 * key_time * (tiling.block_q / 128) ** 2
+    has_bias_and_cap = job.operands.bias is not None and job.problem.soft_cap is not None
+    if tiling.block_q == 192 and has_bias_and_cap:
+        tile_time *= 1.5  # its registers spill
     if job.operands.query_segments is not None:
         # A tile that straddles two segments visits the keys of both.
         tile_time *= 1 + tokens / _TYPICAL_SEGMENT
