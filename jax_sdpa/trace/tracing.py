@@ -113,17 +113,11 @@ def _without_varying_axes(role: str, function: Callable[..., Any], inputs: Seque
 
     Back ends work on local data, which the body of a loop or a custom rule would otherwise refuse.
     """
-    found = []
-    jax.eval_shape(
-        jax.shard_map(
-            lambda: found.append(_jaxpr_of(role, function, inputs)),
-            in_specs=(),
-            out_specs=None,
-            axis_names=set(jax.sharding.get_abstract_mesh().manual_axes),
-            check_vma=False,
-        )
-    )
-    return found[0]
+    # Only a shard_map turns this off publicly, and JAX 0.12 refuses one with no axis left to take.
+    from jax._src.config import _check_vma
+
+    with _check_vma(False):
+        return _jaxpr_of(role, function, inputs)
 
 
 def _checked_result(role: str, result: Any) -> jax.Array:
