@@ -154,26 +154,32 @@ def test_mma(run, element):
 def test_boxes_and_bulk_copies(run, corner):
     rows, heads = 8, 2
     array = np.arange(1, 1 + 2 * 13 * 3 * 72, dtype=np.uint16).reshape(2, 13, 3, 72)
-    terms = np.array([1, -2, 0.5, 7], np.float32)
+    terms, copy = np.array([1, -2, 0.5, 7], np.float32), np.full_like(array, 60000)
     outputs = run(
         "boxes",
-        {"array": array, "terms": terms, "sums": np.ones(8, np.float32)},
-        {"image": ((rows * heads, 64), np.uint16), "sums": ((8,), np.float32)},
+        {"array": array, "terms": terms, "sums": np.ones(8, np.float32), "copy": copy},
+        {
+            "image": ((rows * heads, 64), np.uint16),
+            "sums": ((8,), np.float32),
+            "copy": (copy.shape, np.uint16),
+        },
         threads=32,
-        maps=(TensorMap("array", rows, heads),),
+        maps=(TensorMap("array", rows, heads), TensorMap("copy", rows, heads)),
         constants={"kBoxBytes": rows * heads * 128},
         scalars=struct.pack("<4i", *corner),
     )
 
-    box = np.zeros((rows, heads, 64), np.uint16)
+    box, stored = np.zeros((rows, heads, 64), np.uint16), copy.copy()
     for place in np.ndindex(box.shape):
         index = corner[3], *np.add(place, corner[2::-1])
         if all(0 <= i < size for i, size in zip(index, array.shape, strict=True)):
             box[place] = array[index]
+            stored[index] = array[index] if min(corner) >= 0 else copy[index]
     chunks = box.reshape(-1, 8, 8)
     swizzled = [line[np.arange(8) ^ number % 8] for number, line in enumerate(chunks)]
     np.testing.assert_array_equal(outputs["image"], np.reshape(swizzled, (-1, 64)))
     np.testing.assert_array_equal(outputs["sums"], 1 + np.tile(terms, 2))
+    np.testing.assert_array_equal(outputs["copy"], stored)
 
 
 def test_warp_and_scalar_instructions(run):

@@ -21,6 +21,14 @@ DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, in
       : "memory");
 }
 
+// The reverse of load_box. It joins this thread's next committed group.
+DEVICE void store_box(const TensorMap& map, int column, int head, int row, int batch, u32 address) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :
+               : "l"(&map), "r"(column), "r"(head), "r"(row), "r"(batch), "r"(address)
+               : "memory");
+}
+
 // Brings a box into L2.
 DEVICE void prefetch_box(const TensorMap& map, int column, int head, int row, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"

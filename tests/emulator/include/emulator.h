@@ -63,6 +63,7 @@ void load_box(u32 address, const sdpa::TensorMap& map, int column, int head, int
 void prefetch_box(const sdpa::TensorMap& map);
 void load_bytes(u32 address, const void* source, u32 bytes, u32 barrier);
 void add_bytes(void* target, u32 address, u32 bytes);
+void store_box(const sdpa::TensorMap& map, int column, int head, int row, int batch, u32 address);
 void commit_stores();
 void wait_stores_read(int pending);
 

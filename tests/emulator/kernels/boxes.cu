@@ -1,11 +1,12 @@
 // Loads one box, and gives its bytes as they lie in shared memory. Then adds `terms` to the
-// first half of `sums` by a bulk reduction, and to the second by add_floats.
+// first half of `sums` by a bulk reduction, and to the second by add_floats. Last, stores the box
+// at the same corner of `copy`, unless that is before the array.
 #include "ptx/tma.h"
 
 using namespace sdpa;
 
 struct Params {
-  TensorMap map;
+  TensorMap map, copy;
   Tensor terms, sums, image;
   int column, head, row, batch;
 };
@@ -31,6 +32,9 @@ extern "C" __global__ void __launch_bounds__(32)
 
   for (int i = 0; i < kBoxBytes; ++i) static_cast<u8*>(params.image.data)[i] = shared.box[i];
   ptx::add_bytes(sums, terms, 16);
+  if ((params.column | params.head | params.row | params.batch) >= 0) {
+    ptx::store_box(params.copy, params.column, params.head, params.row, params.batch, box);
+  }
   ptx::commit_stores();
   ptx::wait_stores_read<0>();
   ptx::add_floats(sums + 4, shared.terms);

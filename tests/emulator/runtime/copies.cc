@@ -25,11 +25,14 @@ void start_load(const Load& load, u32 barrier_address) {
   wake(barrier.waiting_warps);
 }
 
-void land_box(const Load& load) {
-  const Map& map = load.map;
-  for (u32 line = 0; line < load.bytes / kBoxWidth; ++line) {
-    const i64 index[] = {load.corner[0], load.corner[1] + line % map.box_heads,
-                         load.corner[2] + line / map.box_heads, load.corner[3]};
+// Calls `visit(address, global, bytes)` for each chunk of a Load's or a Store's box, with how many
+// of its bytes lie inside the array.
+template <class Box, class Visit>
+void for_each_chunk(const Box& box, Visit visit) {
+  const Map& map = box.map;
+  for (u32 line = 0; line < box.bytes / kBoxWidth; ++line) {
+    const i64 index[] = {box.corner[0], box.corner[1] + line % map.box_heads,
+                         box.corner[2] + line / map.box_heads, box.corner[3]};
     bool inside = true;
     i64 offset = 0;
     for (int axis = 1; axis < 4; ++axis) {
@@ -37,14 +40,36 @@ void land_box(const Load& load) {
       offset += index[axis] * map.stride[axis];
     }
     for (int chunk = 0; chunk < kBoxWidth; chunk += kChunk) {
-      u8* const target =
-          shared_pointer(swizzled(load.address + line * kBoxWidth + chunk, kBoxWidth));
       const i64 start = index[0] * map.stride[0] + chunk;
-      const i64 valid = std::min<i64>(map.size[0] * map.stride[0] - start, kChunk);
-      std::memset(target, 0, kChunk);
-      if (inside && start >= 0 && valid > 0) std::memcpy(target, map.data + offset + start, valid);
+      const i64 valid = std::clamp<i64>(map.size[0] * map.stride[0] - start, 0, kChunk);
+      const bool exists = inside && start >= 0 && valid > 0;
+      visit(swizzled(box.address + line * kBoxWidth + chunk, kBoxWidth),
+            map.data + exists * (offset + start), exists * valid);
     }
   }
+}
+
+void land_box(const Load& load) {
+  for_each_chunk(load, [](u32 address, const u8* source, i64 bytes) {
+    std::memset(shared_pointer(address), 0, kChunk);
+    std::memcpy(shared_pointer(address), source, bytes);
+  });
+}
+
+// Gives the size of the box.
+u32 check_box(const Map& map, u32 address, int column) {
+  const u32 bytes = kBoxWidth * map.box_heads * map.box_rows;
+  check_shared(address, bytes, kBoxWidth);
+  if (column * map.stride[0] % kChunk) {
+    fail("misaligned: a box at column %d does not start at a multiple of 16 bytes", column);
+  }
+  return bytes;
+}
+
+void start_store(const Store& store) {
+  touch(store.address, store.bytes, Access::kBulkRead, self->warp->index, kInFlight);
+  self->stores.push_back(store);
+  ++self->store_groups.issued;
 }
 
 void land_copies(u32 count) {
@@ -82,11 +107,7 @@ void load_box(u32 address, const sdpa::TensorMap& record, int column, int head, 
               u32 barrier) {
   ENTER();
   const Map& map = checked_map(record);
-  const u32 bytes = kBoxWidth * map.box_heads * map.box_rows;
-  check_shared(address, bytes, kBoxWidth);
-  if (column * map.stride[0] % kChunk) {
-    fail("misaligned: a box at column %d does not start at a multiple of 16 bytes", column);
-  }
+  const u32 bytes = check_box(map, address, column);
   start_load({address, bytes, self->site, nullptr, map, {column, head, row, batch}}, barrier);
 }
 
@@ -113,9 +134,17 @@ void add_bytes(void* target, u32 address, u32 bytes) {
   check_bulk_size(bytes);
   check_shared(address, bytes, kChunk);
   check_global(target, bytes, kChunk, true);
-  touch(address, bytes, Access::kBulkRead, self->warp->index, kInFlight);
-  self->stores.push_back({static_cast<u8*>(target), address, bytes, self->site});
-  ++self->store_groups.issued;
+  start_store({static_cast<u8*>(target), address, bytes, self->site});
+}
+
+void store_box(const sdpa::TensorMap& record, int column, int head, int row, int batch,
+               u32 address) {
+  ENTER();
+  const Map& map = checked_map(record);
+  if ((column | head | row | batch) < 0) fail("stores a box that starts before its array");
+  check_global(map.data, kChunk, kChunk, true);
+  const u32 bytes = check_box(map, address, column);
+  start_store({nullptr, address, bytes, self->site, map, {column, head, row, batch}});
 }
 
 void commit_stores() { self->store_groups.commit(); }
@@ -133,9 +162,14 @@ void wait_stores_read(int pending) {
 // Ends a store whose source has been read.
 void write(Store& store) {
   const std::vector<u8> data = std::move(store.data);
-  const float* const terms = reinterpret_cast<const float*>(data.data());
-  float* const sums = reinterpret_cast<float*>(store.target);
-  for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
+  if (float* const sums = reinterpret_cast<float*>(store.target)) {
+    const float* const terms = reinterpret_cast<const float*>(data.data());
+    for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
+  } else {
+    for_each_chunk(store, [&](u32 address, const u8* target, i64 bytes) {
+      std::memcpy(const_cast<u8*>(target), &data[address - store.address], bytes);
+    });
+  }
   ++machine->global_writes;
 }
 

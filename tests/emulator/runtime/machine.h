@@ -82,11 +82,14 @@ struct Copy {
   u32 bytes;
 };
 
+// Floats to add at `target`, or a box of `map` if that is null.
 struct Store {
   u8* target;
   u32 address;
   u32 bytes;
   u32 site;
+  Map map;
+  int corner[4];
   std::vector<u8> data;  // once the source has been read
 };
 

@@ -13,6 +13,10 @@ DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, in
   emulator::load_box(address, map, column, head, row, batch, shared_address(&barrier));
 }
 
+DEVICE void store_box(const TensorMap& map, int column, int head, int row, int batch, u32 address) {
+  emulator::store_box(map, column, head, row, batch, address);
+}
+
 DEVICE void prefetch_box(const TensorMap& map, int, int, int, int) { emulator::prefetch_box(map); }
 
 DEVICE void load_bytes(u32 address, const void* source, u32 bytes, Barrier& barrier) {
