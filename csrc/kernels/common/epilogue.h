@@ -46,8 +46,12 @@ struct LseTarget {
   template <class Item>
   static DEVICE LseTarget of(const Call& call, const Item& item, int row) {
     u32 query = item.row_of(item.query(row)), head = item.head(row);
-    return {item.batch.template at<float>(call.residual, head, query),
-            item.batch.template at<float>(call.residual_error, head, query)};
+    float* lse = item.batch.template at<float>(call.residual, head, query);
+    if constexpr (kErrorLikeResidual) {
+      u64 distance = u64(call.residual_error.data) - u64(call.residual.data);
+      return {lse, reinterpret_cast<float*>(u64(lse) + distance)};
+    }
+    return {lse, item.batch.template at<float>(call.residual_error, head, query)};
   }
 
   // `out` is the row's output.
@@ -65,12 +69,12 @@ struct RowTarget {
   bool exists, is_live;
 
   // `is_used` is false for the rows that a tile's packing leaves over.
-  template <class Item>
+  template <bool kMayHaveSink = true, class Item>
   static DEVICE RowTarget of(const Call& call, const Item& item, int row, bool is_used = true) {
     const Batch& batch = item.batch;
     u32 query = is_used ? item.query(row) : call.queries, head = item.head(row);
     bool is_live = int(query) < item.visibility.queries;
-    float sink = sink_of(call, batch, head);
+    float sink = kMayHaveSink ? sink_of(call, batch, head) : -infinity();
     OutElement* out = batch.at<OutElement>(call.out, head, u32(item.row_of(query)));
     bool exists = int(query) < item.own_rows(call);
     return {exists ? out : nullptr, is_live ? sink : -infinity(), exists, is_live};
@@ -99,26 +103,32 @@ struct Ending {
 
   // Stores the logsumexps of the warp's strip, which starts at row `strip` of the item.
   // Even lanes finish the upper row and odd lanes the lower, which halves the instructions.
-  template <int kUsedRows, class Item, class Rows>
+  // Unless kWithOut, `out` is left null.
+  template <int kUsedRows, bool kWithOut = true, class Item, class Rows>
   static DEVICE Ending of(const Call& call, const Item& item, int strip, const Rows& softmax,
                           float unit) {
     int row = strip + strip_row(lane_index() % 2);
-    auto find = [&] {
-      return RowTarget::of(call, item, row, kUsedRows == kBlockQ || row < kUsedRows);
-    };
+    bool is_used = kUsedRows == kBlockQ || row < kUsedRows;
+    auto find = [&] { return RowTarget::of<false>(call, item, row, is_used); };
     RowTarget target = find();
-    RowTotal total = target.total(call, softmax.own_sums(unit), softmax.own_max_logit(unit));
+    RowSums sums = softmax.own_sums(unit);
+    float max_logit = softmax.own_max_logit(unit);
+    // Short tiles notice even the steps that a call with no sinks would skip one by one.
+    RowTotal total = call.sinks.data
+                         ? RowTarget::of(call, item, row, is_used).total(call, sums, max_logit)
+                         : target.total(call, sums, max_logit);
     if (target.exists && lane_index() % 4 < 2) {
       LseTarget::of(call, item, row).store(call, total, target.out);
     }
     // Found anew, the output's address holds no registers while the logsumexp is stored.
     __syncwarp();
-    target = find();
+    if constexpr (kWithOut) target = find();
     float factor = total.factor * softmax.own_correction();
-    Ending ending;
+    Ending ending = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       ending.factor[r] = __shfl_sync(kAllLanes, factor, r, 4);
+      if constexpr (!kWithOut) continue;
       ending.out[r] = reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
     }
     return ending;

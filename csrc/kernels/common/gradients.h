@@ -10,6 +10,7 @@ namespace sdpa {
 //   d_out, d_residual, d_query, d_key, d_value
 //   row_stats    [head, strip of 16 positions, Stat, position]. One outside the live queries has
 //                no weight.
+//   stat_terms   [head, strip, position]: a StatTerms for each, where the main kernel takes those.
 //   query_sum, key_sum, value_sum
 //                float32 sums, not yet scaled, as [head, strip, 8 columns, lane, 4 values]: the
 //                order of registers. dK and dV have them only when several CTAs add to them.
@@ -43,6 +44,12 @@ struct alignas(16) BlockStats {
     float2 pair = *reinterpret_cast<const float2*>(own + stat_index(slot / 2 * 8, which));
     return slot % 2 ? pair.y : pair.x;
   }
+};
+
+// A query's stats as a matmul can add them (sm90/stat_terms.h): its offset in units of the dot
+// product, and minus its delta. Each is the exact sum of four bfloat16s.
+struct alignas(16) StatTerms {
+  uint2 offset, delta;
 };
 
 // Whether any row of the call is far. Even a test for that in each block slows a main loop by 5%,
@@ -151,13 +158,14 @@ struct StripItem {
       : batch(item / heads / strips), strip(item / heads % strips), head(item % heads) {}
 };
 
-// Shares out the strips of all batch entries and heads among the grid's warps.
+// Shares out the strips of all batch entries and heads among the grid's warps. It goes backwards
+// because the main kernels go forwards: each then starts on what the one before left in L2.
 template <class Visit>
 DEVICE void for_each_strip(const Call& call, int strips, int heads, Visit visit) {
   u32 items = u32(call.batch_size) * strips * heads;
   for (u32 item = blockIdx.x * (kThreads / 32) + warp_index(); item < items;
        item += gridDim.x * (kThreads / 32)) {
-    visit(StripItem(item, strips, heads));
+    visit(StripItem(items - 1 - item, strips, heads));
   }
 }
 

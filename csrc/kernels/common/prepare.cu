@@ -89,6 +89,13 @@ DEVICE void measure_values(const Params& params, const StripItem& item) {
   raise(params, batch, item.head, kValueSquared, squares[lane_index() % 2]);
 }
 
+// Three bfloat16s whose sum is x, and a zero.
+DEVICE uint2 terms_of(float x) {
+  auto cut = [](float y) { return __float_as_uint(y) & 0xffff0000; };
+  float rest = x - __uint_as_float(cut(x)), last = rest - __uint_as_float(cut(rest));
+  return make_uint2(cut(rest) | cut(x) >> 16, cut(last) >> 16);
+}
+
 DEVICE void write_stats(const Params& params, const StripItem& item) {
   const Call& call = params.call;
   const Gradients& gradients = params.gradients;
@@ -131,6 +138,12 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   *stat(kOffset) = -(is_shifted ? error : lse) * kLog2E;
   *stat(kDelta) = delta;
   *stat(kShift) = is_shifted ? lse : 0;
+  if (gradients.stat_terms.data) {
+    // An infinity would make NaN of the zeros that multiply it for the other stat.
+    float offset = is_empty ? -1e38f : -lse * kLog2E / call.rate;
+    float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
+    reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
+  }
   if (!kHugeLogits && is_shifted) {
     u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
     *static_cast<u64*>(gradients.far_row.data) = before + position;
@@ -146,7 +159,7 @@ DEVICE void clear(const Call& call, const Tensor& sum) {
   if (!sum.data) return;
   i64 count = i64(call.batch_size) * sum.heads * sum.rows * (sum.columns / 4);
   for (i64 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
-    static_cast<uint4*>(sum.data)[i] = make_uint4(0, 0, 0, 0);
+    static_cast<uint4*>(sum.data)[count - 1 - i] = make_uint4(0, 0, 0, 0);
   }
 }
 

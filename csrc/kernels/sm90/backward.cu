@@ -13,25 +13,37 @@ template <bool kFarRows>
 class Consumer {
  public:
   DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : params_(params), call_(params.call), shared_(shared), group_(group), dq_(shared, group) {}
+      : params_(params),
+        call_(params.call),
+        shared_(shared),
+        group_(group),
+        ping_pong_(group),
+        dq_(shared, group) {}
 
   DEVICE void run() {
     await_step();
     while (warp_any(cover_ != Cover::kEmpty)) {
       shared_.key_pipeline.wait(tile_);
-      if constexpr (kWithDk) shared_.value_pipeline.wait(tile_);
+      held_keys_.read(keys(tile_));
+      if constexpr (kWithDk) {
+        shared_.value_pipeline.wait(tile_);
+        held_values_.read(shared_.values.get());
+      }
       for (bool accumulate = false; !run_step(accumulate);) accumulate = true;
       store(tile());
       ++tile_;
     }
     if constexpr (kFusedDq) {
       if (step_ > 0) {
-        dq_.start(step_ - 1, shared_.keys[(tile_ - 1) % kKeyStages]);
+        dq_.start(step_ - 1, keys(tile_ - 1));
         dq_.finish<0>(step_ - 1);
+        ptx::fence_async_shared();
         dq_.hand_in(step_ - 1);
       }
       dq_.close(step_);
     }
+    ping_pong_.close();
+    if constexpr (kStagesDk || kStagesDv) finish_staged_stores();
   }
 
  private:
@@ -44,13 +56,13 @@ class Consumer {
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
     read_ahead(kFirstStat);
-    start_matmul<kHeadDim>(scores_, shared_.keys[tile_ % kKeyStages].rows_from(64 * group_),
-                           queries().rows_from(0));
-    shared_.d_out_pipeline.wait(step_);
+    ping_pong_.take();
+    start_with_stat<kHeadDim>(scores_, held_keys_, keys(tile_), queries(), offsets_);
+    if constexpr (kDOutApart) shared_.d_out_pipeline.wait(step_);
     if constexpr (kWithDk) {
-      start_matmul<kValueDim>(dp_, shared_.values.get().rows_from(64 * group_),
-                              d_out().rows_from(0));
+      start_with_stat<kValueDim>(dp_, held_values_, shared_.values.get(), d_out(), deltas_);
     }
+    ping_pong_.pass();
     bool is_last = warp_any(is_last_);
     weigh();
     if (!kFusedDq && is_last) shared_.key_pipeline.release(tile_);
@@ -78,22 +90,31 @@ class Consumer {
     return is_last;
   }
 
+  // Starts S or dP: this warpgroup's rows of `own` times the step's `block`.
+  template <int kTerms, int kCount, class Held, class Own, class Block, class Adder>
+  DEVICE void start_with_stat(float (&result)[kCount], Held& held, const Own& own,
+                              const Block& block, Adder& stat) {
+    if constexpr (kAddsStats) stat.pin();
+    start_matmul<kTerms, !kAddsStats>(result, held, own.rows_from(64 * group_), block.rows_from(0));
+    if constexpr (kAddsStats) {
+      stat.add(result, step_stats().terms, shared_.pickers.get());
+      ptx::wgmma_commit();
+    }
+  }
+
   // Finds this step's dK and dV, and the previous step's dQ.
   template <bool kAnyBefore>
   DEVICE void add_all(bool accumulate) {
-    if constexpr (kAnyBefore) {
-      dq_.start(step_ - 1, shared_.keys[(accumulate ? tile_ : tile_ - 1) % kKeyStages]);
-    }
+    if constexpr (kAnyBefore) dq_.start(step_ - 1, keys(accumulate ? tile_ : tile_ - 1));
     start_dv(accumulate);
     dq_.write_ds(step_, ds_);
+    if constexpr (kAnyBefore) dq_.finish<1>(step_ - 1);
     start_dk(accumulate);
-    // Fences are slow, so they come after the matmuls have started.
+    // Fences are slow, so this one comes after the last matmul has started.
+    ptx::fence_async_shared();
     if constexpr (kAnyBefore) {
-      dq_.finish<2>(step_ - 1);
-      if (!accumulate) shared_.key_pipeline.release(tile_ - 1);
       dq_.hand_in(step_ - 1);
-    } else {
-      ptx::fence_async_shared();
+      if (!accumulate) shared_.key_pipeline.release(tile_ - 1);
     }
     shared_.ds_pipeline.hand_in(step_);
     finish_step();
@@ -115,7 +136,7 @@ class Consumer {
     }
     if constexpr (kWithDv) {
       ptx::pin(dv_), ptx::pin(p_);
-      shared_.d_out_pipeline.release(step_);
+      if constexpr (kDOutApart) shared_.d_out_pipeline.release(step_);
     }
     ++step_;
     await_step();
@@ -158,14 +179,29 @@ class Consumer {
 
   DEVICE void store(const Tile& tile) {
     if constexpr (kAddsToCaptures) capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
-    if constexpr (kWithDv) store_key_gradient<false>(params_, tile, consumer_strip(), dv_);
-    if constexpr (kWithDk) store_key_gradient<true>(params_, tile, consumer_strip(), dk_);
+    if constexpr (kWithDv) store<false, kStagesDv>(tile, dv_, shared_.dv, params_.d_value_map);
+    if constexpr (kWithDk) store<true, kStagesDk>(tile, dk_, shared_.dk, params_.d_key_map);
+  }
+
+  template <bool kOfKeys, bool kIsStaged, int kCount, class Staged>
+  DEVICE void store(const Tile& tile, const float (&values)[kCount], Staged& staged,
+                    const TensorMap& map) {
+    if constexpr (kIsStaged) {
+      float factor = key_gradient_factor<kOfKeys>(call_, tile);
+      staged.get().template store<kStagesDk && kStagesDv>(
+          values, {factor, factor}, map, tile.key_head, tile.position + consumer_strip(),
+          tile.batch);
+    } else {
+      store_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
+    }
   }
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kRecords]; }
   DEVICE const Step& step() const { return shared_.steps[step_ % kRecords]; }
+  DEVICE const KeyTile& keys(u32 tile) const { return shared_.keys[tile % kKeyStages]; }
   DEVICE const QueryTile& queries() const { return shared_.queries[step_ % kStages]; }
   DEVICE const OutTile& d_out() const { return shared_.d_out[step_ % kStages]; }
+  DEVICE const StepStats& step_stats() const { return shared_.stats[step_ % kStages]; }
   DEVICE Batch batch() const { return Batch(call_, tile().batch); }
 
   // Shared memory answers slowly while matmuls run. So where there are registers to spare, the
@@ -174,20 +210,22 @@ class Consumer {
     if constexpr (!kReadsAhead) return;
 #pragma unroll
     for (int slot = 0; slot < kScores / 2; ++slot) {
-      ahead_[slot] = shared_.stats[step_ % kStages].of_slot(which, slot);
+      ahead_[slot] = step_stats().plain.of_slot(which, slot);
     }
   }
 
   DEVICE auto stats() const {
     return [this](Stat which, int i) {
+      if (kAddsStats) return 0.f;
       if (kReadsAhead && (which == kFirstStat || which == kDelta)) return ahead_[slot_of(i)];
-      return shared_.stats[step_ % kStages].of_slot(which, slot_of(i));
+      return step_stats().plain.of_slot(which, slot_of(i));
     };
   }
 
   DEVICE ScoreSite<true> site() const { return site_of(call_, tile(), step(), consumer_strip()); }
 
   static constexpr bool kReadsAhead = kReadAhead && !kFarRows;
+  static constexpr bool kAddsStats = kFoldsStats && !kFarRows;
   static constexpr Stat kFirstStat = kHugeLogits ? kShift : kOffset;
   static constexpr int kScores = kBlockQ / 2;
 
@@ -199,6 +237,11 @@ class Consumer {
   Cover cover_;
   int is_last_;
   float ahead_[kScores / 2];
+  PingPong<kDOutApart ? kConsumers : 1> ping_pong_;
+  HeldColumns<kFarRows ? 0 : kHeldColumns> held_keys_;
+  HeldColumns<kFarRows ? 0 : kHeldValueColumns> held_values_;
+  StatAdder<kOffset> offsets_;
+  StatAdder<kDelta> deltas_;
   FusedDq dq_;
   CaptureSums capture_sums_;
   ScoreGradient<kScores, kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows> gradient_;
@@ -224,6 +267,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (Pipeline<1>& pipeline : shared.dq_pipelines) pipeline.init(1, 4);
     ptx::fence_async_shared();
   }
+  if (kFoldsStats && !kHoldsPickers && threadIdx.x < 32) shared.pickers.get().init();
   __syncthreads();
   run_roles<kConsumers, kProducerRegisters>(
       [&](int warp) {

@@ -19,8 +19,10 @@ class Consumer : QueryConsumer {
       gain_ = score_gradient_gain(call_, params_.gradients, tile().batch, tile().key_head);
       stats_.read(params_, tile(), consumer_strip());
       shared_.query_pipeline.wait(tile_);
+      held_queries_.read(shared_.queries[QueryPipeline::stage(tile_)]);
+      held_d_out_.read(shared_.d_out.get()[QueryPipeline::stage(tile_)]);
       for (bool accumulate = false; !run_step(accumulate); accumulate = true) await_step();
-      store_query_gradient(params_, tile(), consumer_strip(), dq_, gain_);
+      store();
       await_step();
     }
     ping_pong_.close();
@@ -31,9 +33,9 @@ class Consumer : QueryConsumer {
   DEVICE bool run_step(bool accumulate) {
     int held = QueryPipeline::stage(tile_), stage = BlockPipeline::stage(block_);
     ping_pong_.take();
-    start_matmul<kHeadDim>(scores_, own_queries(), shared_.keys[stage].rows_from(0));
+    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(), shared_.keys[stage].rows_from(0));
     shared_.value_pipeline.wait(block_);
-    start_matmul<kValueDim>(dp_, shared_.d_out.get()[held].rows_from(64 * group_),
+    start_matmul<kValueDim>(dp_, held_d_out_, shared_.d_out.get()[held].rows_from(64 * group_),
                             shared_.values[stage].rows_from(0));
     ping_pong_.pass();
     bool is_last = warp_any(step_.is_last);
@@ -68,8 +70,23 @@ class Consumer : QueryConsumer {
     pack_values<KVElement>(ds_, dp_);
   }
 
+  DEVICE void store() {
+    if constexpr (kStagesResult) {
+      for_both_rows([&](int r) {
+        bool is_live = tile().query(consumer_strip() + strip_row(r)) < tile().visibility.queries;
+        if (call_.query_lengths.data && !is_live) clear_row(dq_, r);
+      });
+      float scale = without_gain(Scores::of(call_, tile().batch).scale, gain_);
+      store_staged(tile(), dq_, {scale, scale}, params_.result_map);
+    } else {
+      store_query_gradient(params_, tile(), consumer_strip(), dq_, gain_);
+    }
+  }
+
   const Params& params_;
   PingPong<kPingPong ? kConsumers : 1> ping_pong_;
+  HeldColumns<kHeldColumns> held_queries_;
+  HeldColumns<kHeldValueColumns> held_d_out_;
   RowStats stats_;
   float gain_;
   ScoreGradient<kScores, Wanted::kProducts, kFarRows> gradient_;

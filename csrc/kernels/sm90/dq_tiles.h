@@ -27,9 +27,9 @@ class FusedDq {
  public:
   DEVICE FusedDq(Shared& shared, int group) : shared_(shared), part_{group} {}
 
-  // Writes this warp's 16 keys of the transposed dS.
+  // Writes this warp's 16 keys of the transposed dS. The stage is free once this step's `start`
+  // has returned: each warp handed in the step before only after its matmul had read the stage.
   DEVICE void write_ds(u32 step, const u32 (&ds)[kBlockQ / 4]) {
-    shared_.ds_pipeline.wait_until_free(step);
     DsTile& tile = shared_.ds.get()[step % kDsStages];
 #pragma unroll
     for (int i = 0; i < kBlockQ / 4; i += 4) {
@@ -44,16 +44,11 @@ class FusedDq {
                            keys.columns_from(part_.first_column()));
   }
 
+  // Waits until at most kPending matmuls run, and writes the dQ tile for add_dq_tiles.
   template <int kPending>
   DEVICE void finish(u32 step) {
     finish_matmuls<kPending>(values_);
-    shared_.ds_pipeline.release(step);
-  }
-
-  // Leaves the dQ tile for add_dq_tiles. Its fence also serves the stores before it.
-  DEVICE void hand_in(u32 step) {
-    Pipeline<1>& pipeline = shared_.dq_pipelines[part_.group];
-    pipeline.wait_until_free(step);
+    shared_.dq_pipelines[part_.group].wait_until_free(step);
     auto& strip = shared_.dq.get()[part_.first_row() / 16 + consumer_strip() / 16 % 4];
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
@@ -62,9 +57,10 @@ class FusedDq {
       strip[part_.first_column() / 8 + run][lane_index()] =
           make_float4(four[0], four[1], four[2], four[3]);
     }
-    ptx::fence_async_shared();
-    pipeline.hand_in(step);
   }
+
+  // Call it after a fence_async_shared.
+  DEVICE void hand_in(u32 step) { shared_.dq_pipelines[part_.group].hand_in(step); }
 
   // Wakes the adding warp to find the last, empty step.
   DEVICE void close(u32 step) {

@@ -12,7 +12,7 @@ DEVICE void store_empty(const Params& params, const Tile& tile) { store_unseen(p
 class Consumer : QueryConsumer {
  public:
   DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : QueryConsumer(params.call, shared, group), partials_(params.partials), ping_pong_(group) {}
+      : QueryConsumer(params.call, shared, group), params_(params), ping_pong_(group) {}
 
   DEVICE void run() {
     await_step();
@@ -75,8 +75,11 @@ class Consumer : QueryConsumer {
 
   template <bool kFirst>
   DEVICE void start_scores() {
-    if constexpr (kFirst) shared_.query_pipeline.wait(tile_);
-    start_matmul<kHeadDim>(scores_, own_queries(),
+    if constexpr (kFirst) {
+      shared_.query_pipeline.wait(tile_);
+      held_queries_.read(shared_.queries[QueryPipeline::stage(tile_)]);
+    }
+    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(),
                            shared_.keys[BlockPipeline::stage(block_)].rows_from(0));
   }
 
@@ -127,14 +130,15 @@ class Consumer : QueryConsumer {
   // Writes the previous tile's LSE while its last matmul runs.
   DEVICE Ending end_tile() {
     if (is_part(ended())) return {};
-    return Ending::of<kUsedRows>(call_, ended(), consumer_strip(), softmax_, unit());
+    return Ending::of<kUsedRows, !kStagesResult>(call_, ended(), consumer_strip(), softmax_,
+                                                 unit());
   }
 
   DEVICE const Tile& ended() const { return shared_.tiles[(tile_ - 1) % kTileRecords]; }
 
   DEVICE void store(const Ending& ending) {
     if (is_part(ended())) {
-      write_strip(partial_rows<kBlockQ>(partials_, ended()) + consumer_strip(),
+      write_strip(partial_rows<kBlockQ>(params_.partials, ended()) + consumer_strip(),
                   rows_in(call_, ended()) - consumer_strip(), output_, softmax_, unit());
       return;
     }
@@ -145,17 +149,22 @@ class Consumer : QueryConsumer {
         if (ending.factor[r] == 0) clear_row(output_, r);
       }
     }
+    if constexpr (kStagesResult) {
+      store_staged(ended(), output_, ending.factor, params_.result_map);
+    } else {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_out(call_, ending.out[r], output_, r, ending.factor[r]);
+      for (int r = 0; r < 2; ++r) store_out(call_, ending.out[r], output_, r, ending.factor[r]);
+    }
   }
 
   DEVICE float unit() const { return Scores::unit_of(call_); }
 
-  const Tensor& partials_;
+  const Params& params_;
   PingPong<kPingPong ? kConsumers : 1> ping_pong_;
   bool ends_tile_, partial_;
   Bits<kScores> visible_, kept_;
   Softmax softmax_;
+  HeldColumns<kHeldColumns> held_queries_;
   float factor_[2];
   float scores_[kScores];
   u32 p_[kScores / 2];

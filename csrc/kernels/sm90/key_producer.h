@@ -12,6 +12,7 @@ class Producer {
       : params_(params), call_(params.call), gradients_(params.gradients), shared_(shared) {}
 
   DEVICE void run() {
+    choose_stats();
     for (; shared_.feed.take(drawn_, shared_.tiles[tiles_ % kRecords]); ++drawn_) {
       run_tile(shared_.tiles[tiles_ % kRecords]);
     }
@@ -22,6 +23,13 @@ class Producer {
 
  private:
   DEVICE Batch batch_of(const Tile& tile) const { return Batch(call_, tile.batch); }
+
+  DEVICE void choose_stats() {
+    bool has_terms = kFoldsStats && !has_far_rows(call_, gradients_);
+    if (ptx::elect_one())
+      shared_.stat_source = StatSource(has_terms ? gradients_.stat_terms : gradients_.row_stats);
+    __syncwarp();
+  }
 
   DEVICE void run_tile(const Tile& tile) {
     auto walk = walk_of(params_, tile);
@@ -34,13 +42,13 @@ class Producer {
     Block following = walk.next();
     load_queries(tile, block, following);
     load_keys(tile);
-    load_d_out(tile);
+    end_step(tile);
     if constexpr (kWithDk) load_values(tile);
     while (following.exists()) {
       block = following;
       following = walk.next();
       load_queries(tile, block, following);
-      load_d_out(tile);
+      end_step(tile);
     }
     ++tiles_;
   }
@@ -65,7 +73,9 @@ class Producer {
     Step step = {block.cover, !following.exists(), u16(tiles_ % kRecords), head,
                  tile.query_origin + position};
     shared_.query_pipeline.fill(
-        steps_, QueryTile::kBytes + kStagedBias * BiasTile::kBytes + sizeof(shared_.stats[0]),
+        steps_,
+        QueryTile::kBytes + !kDOutApart * OutTile::kBytes + kStagedBias * BiasTile::kBytes +
+            shared_.stat_source.block_bytes(),
         [&](int) { shared_.steps[steps_ % kRecords] = step; },
         [&](int stage, ptx::Barrier& full) {
           Batch batch = batch_of(tile);
@@ -76,16 +86,22 @@ class Producer {
                                              min(step.head, call_.bias.heads - 1), step.first_query,
                                              batch.map_index(call_.bias), full);
           }
-          load_stats(params_, shared_.stats[stage], tile, step, full);
+          shared_.stat_source.load(params_, &shared_.stats[stage], tile, step, full);
+          if constexpr (!kDOutApart) load_d_out(tile, step, stage, full);
         });
   }
 
-  DEVICE void load_d_out(const Tile& tile) {
-    shared_.d_out_pipeline.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
-      const Step& step = shared_.steps[steps_ % kRecords];
-      shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
-                                batch_of(tile).map_index(gradients_.d_out), full);
-    });
+  DEVICE void load_d_out(const Tile& tile, const Step& step, int stage, ptx::Barrier& full) {
+    shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
+                              batch_of(tile).map_index(gradients_.d_out), full);
+  }
+
+  DEVICE void end_step(const Tile& tile) {
+    if constexpr (kDOutApart) {
+      shared_.d_out_pipeline.fill(steps_, OutTile::kBytes, [&](int stage, ptx::Barrier& full) {
+        load_d_out(tile, shared_.steps[steps_ % kRecords], stage, full);
+      });
+    }
     ++steps_;
   }
 

@@ -97,15 +97,26 @@ DEVICE auto walk_of(const Params& params, const Tile& tile) {
   });
 }
 
-// One lane calls it.
-DEVICE void load_stats(const Params& params, BlockStats<kBlockQ>& stats, const Tile& tile,
-                       const Step& step, ptx::Barrier& full) {
-  int strip = u32(step.first_query - tile.query_origin) / 16;
-  Batch batch(params.call, tile.batch);
-  ptx::load_bytes(ptx::shared_address(&stats),
-                  batch.at<float>(params.gradients.row_stats, step.head, strip), sizeof(stats),
-                  full);
-}
+// Where the steps' stats come from: row_stats or stat_terms.
+struct StatSource {
+  const u8* strips;
+  u32 strip_bytes;
+
+  DEVICE explicit StatSource(const Tensor& array)
+      : strips(static_cast<const u8*>(array.data)), strip_bytes(array.columns * sizeof(float)) {}
+
+  DEVICE u32 block_bytes() const { return kBlockQ / 16 * strip_bytes; }
+
+  // One lane calls it.
+  DEVICE void load(const Params& params, void* stats, const Tile& tile, const Step& step,
+                   ptx::Barrier& full) const {
+    u32 strip =
+        (u32(tile.batch) * params.call.heads + step.head) * params.gradients.row_stats.rows +
+        u32(step.first_query - tile.query_origin) / 16;
+    ptx::load_bytes(ptx::shared_address(stats), strips + u64(strip) * strip_bytes, block_bytes(),
+                    full);
+  }
+};
 
 // Of a warp whose keys start at the tile's key `strip`.
 DEVICE ScoreSite<true> site_of(const Call& call, const Tile& tile, const Step& step, int strip) {
@@ -113,6 +124,12 @@ DEVICE ScoreSite<true> site_of(const Call& call, const Tile& tile, const Step& s
   return {call,
           Batch(call, tile.batch),
           {{first + strip_row(0), first + strip_row(1)}, {step.head, step.head}, step.first_query}};
+}
+
+template <bool kOfKeys>
+DEVICE float key_gradient_factor(const Call& call, const Tile& tile) {
+  if constexpr (!kOfKeys) return call.dropout_gain;
+  return without_gain(Scores::of(call, Batch(call, tile.batch)).scale, tile.gain);
 }
 
 // Writes such a warp's dK or dV from column kFirst on, or adds it to the sum of a group's splits.
@@ -132,8 +149,7 @@ DEVICE void store_key_gradient(const Params& params, const Tile& tile, int strip
     }
     return;
   }
-  float factor =
-      kOfKeys ? without_gain(Scores::of(call, batch).scale, tile.gain) : call.dropout_gain;
+  float factor = key_gradient_factor<kOfKeys>(call, tile);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     int key =

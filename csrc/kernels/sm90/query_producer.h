@@ -194,7 +194,10 @@ DEVICE void run_cta(const Params& params, Consume consume) {
           run_copier<KeyTile, ValueTile>(params, shared.key_loads.get(), warp - 2);
         }
       },
-      [&](int group) { consume(shared, group); });
+      [&](int group) {
+        consume(shared, group);
+        if constexpr (kStagesResult) finish_staged_stores();
+      });
 }
 
 }  // namespace sdpa

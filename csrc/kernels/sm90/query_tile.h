@@ -5,6 +5,7 @@
 #include "sm90/block_relay.h"
 #include "sm90/key_loader.h"
 #include "sm90/query_walk.h"
+#include "sm90/staged_store.h"
 #include "sm90/tile_feed.h"
 
 namespace sdpa {
@@ -24,6 +25,9 @@ struct TangentTiles {
   ValueTile values[kStages];
 };
 
+// Of the output, or of dQ.
+using StagedResult = StagedStore<OutElement, kBackward ? kHeadDim : kValueDim, 4 * kConsumers>;
+
 struct Shared {
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
@@ -32,7 +36,8 @@ struct Shared {
       d_out;  // travels with the queries
   [[no_unique_address]] Optional<TangentTiles, kTangent> tangents;
   [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;  // travel with the keys
-  Step steps[kStages];                                                    // travel with the keys
+  [[no_unique_address]] Optional<StagedResult, kStagesResult> result;
+  Step steps[kStages];  // travel with the keys
   Tile tiles[kTileRecords];
   TileFeed<Tile> feed;
   [[no_unique_address]] Optional<BlockRelay, kRelaysBlocks> relay;
@@ -68,6 +73,14 @@ class QueryConsumer {
 
   DEVICE Bits<kScores> visible_scores() const {
     return tile().visibility.visible<kScores>(call_, tile().batch, site().fragment, step_.cover);
+  }
+
+  // With kStagesResult. A warp's rows are then whole tokens.
+  template <int kCount>
+  DEVICE void store_staged(const Tile& tile, const float (&values)[kCount],
+                           const float (&factor)[2], const TensorMap& map) {
+    shared_.result.get().store(values, factor, map, tile.first_head, tile.query(consumer_strip()),
+                               tile.batch.map_index(call_.out));
   }
 
   const Call& call_;

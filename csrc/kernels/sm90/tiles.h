@@ -115,18 +115,51 @@ constexpr bool kFp8 = kSame<QElement, e4m3>;
 using ValueTile = SharedTile<QElement, kFp8 ? kValueDim : kBlockKV, kFp8 ? kBlockKV : kValueDim>;
 using BiasTile = SharedTile<BiasElement, kBlockQ, kBlockKV>;
 
-// Starts result = a b, or result += a b, over kTerms terms.
+// A copy in registers of the first columns of a consumer's rows. Narrow matmuls wait on shared
+// memory, and this spares them the part of their left operand that every step would read again.
+template <int kColumns>
+struct HeldColumns {
+  static constexpr int kSteps = kColumns / 16;
+  u32 words[kSteps ? 4 * kSteps : 1];
+
+  template <class Tile>
+  DEVICE void read(const Tile& tile) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      tile.read_square(words + 4 * step, consumer_strip(), 16 * step);
+    }
+  }
+};
+
+// Starts result = a b, or result += a b, over kTerms terms. `held` has a's first ones. Unless
+// kCommits, the caller adds more steps and then commits them all.
+template <int kTerms, bool kCommits = true, int kCount, int kHeld, class T, bool kTransposeA,
+          int kSlabA, bool kTransposeB, int kSlabB>
+DEVICE void start_matmul(float (&result)[kCount], HeldColumns<kHeld>& held,
+                         Operand<T, kTransposeA, kSlabA> a, Operand<T, kTransposeB, kSlabB> b,
+                         bool accumulate = false) {
+  ptx::pin(result);
+  if constexpr (kHeld > 0) ptx::pin(held.words);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < ceil_div(kTerms, decltype(a)::kStepTerms); ++step) {
+    bool adds = accumulate || step > 0;
+    if (step < held.kSteps) {
+      ptx::wgmma<T, kTransposeB>(result, held.words + 4 * step, b.at(step), adds);
+    } else {
+      ptx::wgmma<T, kTransposeA, kTransposeB>(result, a.at(step), b.at(step), adds);
+    }
+  }
+  if constexpr (kCommits) ptx::wgmma_commit();
+}
+
+// The same with all of `a` in shared memory.
 template <int kTerms, int kCount, class T, bool kTransposeA, int kSlabA, bool kTransposeB,
           int kSlabB>
 DEVICE void start_matmul(float (&result)[kCount], Operand<T, kTransposeA, kSlabA> a,
                          Operand<T, kTransposeB, kSlabB> b, bool accumulate = false) {
-  ptx::pin(result);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < ceil_div(kTerms, decltype(a)::kStepTerms); ++step) {
-    ptx::wgmma<T, kTransposeA, kTransposeB>(result, a.at(step), b.at(step), accumulate || step > 0);
-  }
-  ptx::wgmma_commit();
+  HeldColumns<0> none;
+  start_matmul<kTerms>(result, none, a, b, accumulate);
 }
 
 // The same with `a` in registers.

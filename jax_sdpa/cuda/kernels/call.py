@@ -40,6 +40,11 @@ def batch_axes(job: Job) -> int:
     return MAX_BATCH_AXES - (job.operands.page_table is not None)  # pages take the last
 
 
+def scales_first(job: Job) -> bool:
+    """Only a known positive scale commutes with a row's maximum."""
+    return job.problem.scale is None or not 1e-20 < job.problem.scale < 1e20
+
+
 def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
     """Whether the call has each feature that kernels are compiled apart for."""
     problem = job.problem
@@ -47,8 +52,10 @@ def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
     features = {
         **{name: name in arrays for name, spec in SPECS.items() if spec.specializes},
         "soft_cap": problem.soft_cap is not None,
-        # Only a known positive scale commutes with a row's maximum.
-        "scale_first": problem.scale is None or not 1e-20 < problem.scale < 1e20,
+        "scale_first": scales_first(job),
+        # Laid out alike, the two take one address calculation, which short tiles notice.
+        "error_like_residual": problem.residual_start is None
+        and problem.residual_error_layout in (None, problem.residual_layout),
         "precise_gradients": problem.config.precise_gradients,
         "batch_invariant": problem.config.batch_invariant,
         "score_mod": problem.score_mod is not None,

@@ -12,6 +12,7 @@ from jax_sdpa.cuda.kernels.params import Struct, Value
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 STATS = 3  # for each query; common/gradients.h asserts it
+STAT_TERM_BYTES = 16
 SUMS = ("query_sum", "key_sum", "value_sum")
 # The operands with no token axis. The kernels give each row's part of their gradients.
 PER_ROW = tuple(name for name in DIFFERENTIABLE if set(SPECS[name].axes) <= {"N"})
@@ -55,8 +56,8 @@ def add_summaries(
 
 def gradients(builder: Builder, *names: str) -> Struct:
     """The struct `Gradients` (common/gradients.h): what prepare.cu wrote, and these buffers."""
-    tensors = {x: builder.tensor(x) for x in ("row_stats", "far_row", "magnitudes", *names)}
-    return Struct("Gradients", tensors)
+    prepared = ("row_stats", "stat_terms", "far_row", "magnitudes")
+    return Struct("Gradients", {x: builder.tensor(x) for x in (*prepared, *names)})
 
 
 def add_sum(builder: Builder, side: str, block: int, columns: int) -> None:
@@ -67,6 +68,13 @@ def add_sum(builder: Builder, side: str, block: int, columns: int) -> None:
     tokens, heads, _ = map(builder.job.sizes.length, SPECS[side].axes)
     shape = (heads, round_up(tokens, block) // 16, 16 * columns)
     builder.output(f"{side}_sum", shape, np.float32, "hrc")
+
+
+def add_stat_terms(builder: Builder, query_block: int) -> None:
+    """Adds the buffer that makes prepare.cu write StatTerms (common/gradients.h) too."""
+    sizes = builder.job.sizes
+    shape = (sizes.heads, round_up(sizes.queries, query_block) // 16, 16 * STAT_TERM_BYTES // 4)
+    builder.output("stat_terms", shape, np.float32, "hrc")
 
 
 def add_prepare(builder: Builder, query_block: int) -> None:

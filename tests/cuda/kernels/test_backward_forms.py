@@ -75,6 +75,7 @@ def test_each_form_is_right(backend, name, fused, monkeypatch):
         (dense(128, is_causal=True), ["prepare", "backward", "finish"]),
         (dense(64, B=1, T=256), ["prepare", "backward", "finish"]),
         (dense(64, B=64, T=256), ["prepare", "backward_dq", "backward_dk_dv"]),
+        (dense(64, B=64, T=512), ["prepare", "backward", "finish"]),
         (dense(local_window_size=64), ["prepare", "backward_dq", "backward_dk_dv"]),
         (
             dense(128, config=Config(deterministic=True)),
@@ -83,7 +84,7 @@ def test_each_form_is_right(backend, name, fused, monkeypatch):
         (dense(192, 128), ["prepare", "backward_dq", "backward_dk_dv"]),
         (dense(256), ["prepare", "backward_dq", "backward_dv", "backward_dk"]),
     ],
-    ids=["long", "small", "short", "window", "deterministic", "wide", "widest"],
+    ids=["long", "small", "short", "less-short", "window", "deterministic", "wide", "widest"],
 )
 def test_default_form(arguments, kernels):
     call = Call(arguments)

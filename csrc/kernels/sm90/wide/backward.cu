@@ -46,7 +46,8 @@ class Loads {
     shared_.step_pipeline.fill(
         nth, sizeof(BlockStats<kBlockQ>), [&](int stage) { shared_.steps[stage].step = step; },
         [&](int stage, ptx::Barrier& full) {
-          load_stats(params_, shared_.steps[stage].stats, tile, step, full);
+          StatSource(params_.gradients.row_stats)
+              .load(params_, &shared_.steps[stage].stats, tile, step, full);
         });
   }
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.sm90 import backward, forward, fp8, wide
+from jax_sdpa.cuda.kernels.sm90 import backward, forward, fp8, key_tilings, wide
 from jax_sdpa.cuda.kernels.tiling import Job, Tiling
 
 
@@ -25,7 +25,7 @@ def add_forward(builder: Builder, tiling: Any) -> None:
 
 
 def backward_tilings(job: Job) -> Sequence[Tiling]:
-    return (wide if job.is_wide else backward).backward_tilings(job)
+    return (wide if job.is_wide else key_tilings).backward_tilings(job)
 
 
 def add_backward(builder: Builder, tiling: Any) -> None:

@@ -1,29 +1,17 @@
-"""Tilings and the launches of sm90/backward.cu."""
+"""The launches of a backward pass around sm90/backward.cu."""
 
-import dataclasses
 import enum
 import math
 from collections.abc import Mapping
 
-from jax_sdpa.cuda.kernels import capture_gradient, helpers, registers, scheduler
+from jax_sdpa.cuda.kernels import capture_gradient, helpers, scheduler
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.call import Constants
 from jax_sdpa.cuda.kernels.params import Map, Value, divisor
-from jax_sdpa.cuda.kernels.sm90 import backward_dq, memory
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div, round_up
+from jax_sdpa.cuda.kernels.sm90 import backward_dq, key_tilings, memory
+from jax_sdpa.cuda.kernels.sm90.key_tilings import BLOCK_KV, KeyTiling
+from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
 from jax_sdpa.cuda.runtime.program import TensorMap
-
-BLOCK_KV = 128
-_LEAST_QUERIES = 1024  # in a split
-# Stages of queries and of keys.
-_BUFFERING = ((3, 2), (2, 2), (2, 1), (1, 1))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class KeyTiling(Tiling):
-    kernel = "sm90"
-    fused_dq: bool  # or else backward_dq.cu finds it
-    key_stages: int
 
 
 class Sweep(enum.IntEnum):
@@ -41,121 +29,6 @@ class Sweep(enum.IntEnum):
     AROUND = 2
 
 
-def backward_tilings(job: Job) -> list[KeyTiling]:
-    """The tilings that fit, the one expected to be fastest first.
-
-    Fused dQ takes five matmuls a block and not seven. But it adds to a float32 sum in no fixed
-    order, and clearing and converting that sum cost more than they save on many short rows.
-    """
-    sizes = job.sizes
-    split = [_fit(job, block_q, fused_dq=False) for block_q in _query_blocks(job)]
-    fused = []
-    fits_registers = sizes.head_dim <= 128 and _gradient_registers(job) <= 128
-    fits_registers &= _holds_dk_and_dv(job, 64)
-    if fits_registers and not job.problem.config.deterministic:
-        fused = [_fit(job, block_q, fused_dq=True) for block_q in _query_blocks(job)]
-    is_short = _mean_keys(job) <= 384 + 4 * sizes.head_dim
-    is_large = (
-        job.streams * ceil_div(sizes.keys, BLOCK_KV) * _query_splits(job, _splits(job))
-        >= 0.9 * job.multiprocessors
-    )
-    return [x for x in (split + fused if is_short and is_large else fused + split) if x]
-
-
-def _query_splits(job: Job, splits: int) -> int:
-    return splits // math.gcd(splits, job.sizes.group)
-
-
-def _mean_keys(job: Job) -> float:
-    """About how many keys a query sees."""
-    sizes = job.sizes
-    keys = sizes.keys if job.band_width is None else min(sizes.keys, job.band_width)
-    return keys - memory.is_triangular(job) * min(sizes.queries, keys) / 2
-
-
-def _gradient_registers(job: Job) -> int:
-    """What a thread needs for its part of dK and dV."""
-    return sum(round_up(dim, 16) // 2 for dim in (job.sizes.head_dim, job.sizes.value_dim))
-
-
-def _cost(job: Job) -> registers.Cost:
-    return registers.cost(job, stages_bias=memory.can_stage_bias(job))
-
-
-def _accumulators(job: Job) -> int:
-    """How many of a consumer's registers dK, dV, S and dP may take."""
-    if registers.has_long_mod(job):
-        return 160
-    return 192 if _cost(job).scores + _cost(job).slopes else 208
-
-
-def _query_blocks(job: Job) -> tuple[int, ...]:
-    if _gradient_registers(job) > 128:
-        return (48,)
-    is_narrow = max(job.sizes.head_dim, job.sizes.value_dim) <= 64
-    return (128, 64) if is_narrow and _accumulators(job) == 208 else (64,)
-
-
-def _holds_dk_and_dv(job: Job, block_q: int) -> bool:
-    """Where it does not, dV has a launch of its own."""
-    room = min(_accumulators(job), 208 - _cost(job).producer)
-    return _gradient_registers(job) + block_q <= room
-
-
-def _fit(job: Job, block_q: int, *, fused_dq: bool, with_dk: bool = True) -> KeyTiling | None:
-    """The tiling with as many stages as help and fit."""
-    for stages, key_stages in _BUFFERING[: 2 if fused_dq else None]:
-        tiling = KeyTiling(
-            block_q=block_q,
-            block_kv=BLOCK_KV,
-            stages=stages,
-            splits=_splits(job),
-            fused_dq=fused_dq,
-            key_stages=key_stages,
-        )
-        if _shared_bytes(job, tiling, with_dk) <= job.target.shared_bytes:
-            return tiling
-    return None
-
-
-def _splits(job: Job) -> int:
-    """Among how many tiles the rows that see a block of keys are shared out, to fill the card.
-
-    They are shared by heads as far as that goes, and then by queries.
-    """
-    group = job.sizes.group
-    if job.problem.config.deterministic:
-        return 1
-    tiles = job.streams * ceil_div(job.sizes.keys, BLOCK_KV)
-    ctas = job.multiprocessors
-
-    def time(splits: int) -> float:
-        if memory.is_triangular(job):
-            rounds = max(1.0, tiles * splits / 2 / ctas)
-        else:
-            rounds = ceil_div(tiles * splits, ctas)
-        return rounds / splits * (1.15 + splits / 1000 if splits > 1 else 1.0)
-
-    seen_by = min(job.sizes.queries, job.band_width or job.sizes.queries)
-    most = min(seen_by // _LEAST_QUERIES, ctas)
-    by_heads = (splits for splits in range(1, group + 1) if group % splits == 0)
-    return min((*by_heads, *range(2 * group, most * group + 1, group)), key=time)
-
-
-def _shared_bytes(job: Job, tiling: KeyTiling, with_dk: bool) -> int:
-    sizes, rows, keys = job.sizes, tiling.block_q, job.operands.key.dtype
-    stage = sum(memory.tile_bytes(rows, x, job.dtype) for x in (sizes.head_dim, sizes.value_dim))
-    if memory.can_stage_bias(job):
-        stage += memory.tile_bytes(rows, BLOCK_KV, job.operands.bias.dtype)
-    total = tiling.stages * stage
-    total += tiling.key_stages * memory.tile_bytes(BLOCK_KV, sizes.head_dim, keys)
-    total += with_dk * memory.tile_bytes(BLOCK_KV, sizes.value_dim, keys)
-    if tiling.fused_dq:
-        total += 2 * memory.tile_bytes(rows, BLOCK_KV, job.dtype) + rows * sizes.head_dim * 4
-    stats = tiling.stages * helpers.STATS * rows * 4
-    return total + round_up(stats + 1024, memory.RECORD_BYTES)
-
-
 def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     """Adds the launches of a backward pass."""
     job, sizes = builder.job, builder.job.sizes
@@ -165,26 +38,43 @@ def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     if tiling.splits > 1:
         helpers.add_sum(builder, "key", BLOCK_KV, sizes.head_dim)
         helpers.add_sum(builder, "value", BLOCK_KV, sizes.value_dim)
-    helpers.add_prepare(builder, tiling.block_q)
+    holds_both = key_tilings.holds_dk_and_dv(job, tiling.block_q)
+    of_dv = tiling if holds_both else key_tilings.dv_tiling(job, tiling)
+    if key_tilings.folds_stats(job):
+        helpers.add_stat_terms(builder, tiling.block_q)
+    helpers.add_prepare(builder, math.lcm(tiling.block_q, of_dv.block_q))
     if not tiling.fused_dq:
         backward_dq.add(builder, tiling.block_q)
-    holds_both = _holds_dk_and_dv(job, tiling.block_q)
     if not holds_both:
-        fitted = _fit(job, tiling.block_q, fused_dq=False, with_dk=False)
-        assert fitted, "this launch needs less shared memory than that of dK"
-        fitted = dataclasses.replace(fitted, splits=tiling.splits)
-        _launch(builder, fitted, with_dk=False, with_dv=True)
+        _launch(builder, of_dv, with_dk=False, with_dv=True)
     _launch(builder, tiling, with_dk=True, with_dv=holds_both)
     if tiling.fused_dq or tiling.splits > 1:
         helpers.add_finish(builder, tiling.block_q, BLOCK_KV)
 
 
+def _staging_bytes(job: Job, tiling: KeyTiling, with_dk: bool, with_dv: bool) -> dict[str, int]:
+    """The gradients that have room for a StagedStore (sm90/staged_store.h), and its size."""
+    # Lengths move a tile's rows round the ends of the array, and splits add to a sum.
+    if tiling.fused_dq or job.operands.key_lengths is not None or tiling.splits > 1:
+        return {}
+    room = job.target.shared_bytes - key_tilings.shared_bytes(job, tiling, with_dk)
+    widths = {"d_value": job.sizes.value_dim * with_dv, "d_key": job.sizes.head_dim * with_dk}
+    staged: dict[str, int] = {}
+    for name, width in widths.items():
+        size = memory.tile_bytes(BLOCK_KV, width, job.dtype)
+        if 0 < size <= room - sum(staged.values()):
+            staged[name] = size
+    return staged
+
+
 def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool) -> None:
-    job, rows = builder.job, tiling.block_q
-    holds_both = with_dk and with_dv
-    spare = _accumulators(job) - _gradient_registers(job) - rows
+    job = builder.job
     adds_to_captures = with_dk and capture_gradient.needs_only_ds(job)
     constants, members = capture_gradient.kernel_inputs(builder, adds_to_captures)
+    staged = _staging_bytes(job, tiling, with_dk, with_dv)
+    maps = {
+        f"{x}_map": Map(TensorMap(x, 16) if x in staged else None) for x in ("d_key", "d_value")
+    }
     launch(
         builder,
         "backward" + ("" if tiling.fused_dq else "_dk" * with_dk + "_dv" * with_dv),
@@ -196,13 +86,14 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
             "kWithDk": with_dk,
             "kWithDv": with_dv,
             "kStagedBias": memory.can_stage_bias(job),
-            "kReadAhead": not job.has_lookups and (not holds_both or spare >= rows // 4),
-            "kProducerRegisters": 24 if holds_both and not _cost(job).producer else 40,
+            "kStagesDk": "d_key" in staged,
+            "kStagesDv": "d_value" in staged,
             "kAddsToCaptures": adds_to_captures,
+            **key_tilings.register_constants(job, tiling, with_dk, with_dv),
             **constants,
         },
-        members,
-        _shared_bytes(job, tiling, with_dk),
+        {**members, **maps},
+        key_tilings.shared_bytes(job, tiling, with_dk) + sum(staged.values()),
     )
 
 
@@ -218,7 +109,7 @@ def launch(
     """Adds a launch of a kernel that owns tiles of keys (sm90/key_walk.h)."""
     job, rows = builder.job, tiling.block_q
     ranks = ceil_div(job.sizes.keys, tiling.block_kv)
-    streams, by_queries = job.streams * tiling.splits, _query_splits(job, tiling.splits)
+    streams, by_queries = job.streams * tiling.splits, key_tilings.query_splits(job, tiling.splits)
     if memory.is_triangular(job):
         sweep, width = Sweep.DOWN_THEN_UP, 2 * job.multiprocessors // ranks
     else:

@@ -23,14 +23,16 @@ def _tiling(job: Job) -> QueryTiling:
 
 def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     busy = query_tiles.is_busy(job, pack)
-    # dQ, S and dP, beside what features and addresses take.
-    registers = round_up(job.sizes.head_dim, 16) // 2 + block_kv
     if block_q == 192 and (busy or job.sizes.head_dim > 64):
         return None
-    registers += 32 * has_long_mod(job)
-    if registers > (128 if block_q == 192 else 192 - 32 * busy):
+    if _spare_registers(job, block_q, block_kv) < 32 * (busy + has_long_mod(job)):
         return None
     return query_tiles.deepest(job, block_q, block_kv, pack, "backward_dq")
+
+
+def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
+    """What dQ, S and dP leave, if no feature takes any."""
+    return (128 if block_q == 192 else 192) - round_up(job.sizes.head_dim, 16) // 2 - block_kv
 
 
 def _expected_time(job: Job, tiling: QueryTiling) -> float:
@@ -44,7 +46,11 @@ def _expected_time(job: Job, tiling: QueryTiling) -> float:
 
 def add(builder: Builder, stats_block: int) -> None:
     """Adds the launches. `stats_block` is the `query_block` of `helpers.add_prepare`."""
-    launch(builder, _tiling(builder.job), {"kStatsBlock": stats_block})
+    job = builder.job
+    tiling = _tiling(job)
+    spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
+    held = query_tiles.held_columns(job, tiling, spare, with_values=True)
+    launch(builder, tiling, {"kStatsBlock": stats_block, **held})
 
 
 def launch(

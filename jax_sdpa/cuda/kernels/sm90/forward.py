@@ -68,9 +68,7 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     if block_q == 192 and job.problem.score_mod:  # three warpgroups would queue for its arithmetic
         return None
     busy = query_tiles.is_busy(job, pack)
-    # The output, the scores and the packed weights, beside what features and addresses take.
-    registers = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
-    if registers > (128 - 64 * busy if block_q == 192 else 192 - 16 * busy):
+    if _spare_registers(job, block_q, block_kv) < busy * (64 if block_q == 192 else 16):
         return None
     # Where features take most of a step's time, wide blocks only take longer to compile.
     is_crowded = query_tiles.register_cost(job, pack).scores > STEP
@@ -85,4 +83,12 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
 def add_forward(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
     helpers.add_summaries(builder)
-    query_tiles.launch(builder, "forward", tiling, {}, {})
+    spare = _spare_registers(builder.job, tiling.block_q, tiling.block_kv)
+    held = query_tiles.held_columns(builder.job, tiling, spare, with_values=False)
+    query_tiles.launch(builder, "forward", tiling, held, {})
+
+
+def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
+    """What the output, the scores and the packed weights leave, if no feature takes any."""
+    used = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
+    return (128 if block_q == 192 else 192) - used

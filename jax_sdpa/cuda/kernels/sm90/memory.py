@@ -16,6 +16,17 @@ def tile_bytes(rows: int, columns: int, dtype: np.dtype) -> int:
     return ceil_div(columns * dtype.itemsize, 128) * rows * 128
 
 
+def held_columns(job: Job, registers: int, with_values: bool) -> dict[str, int]:
+    """The HeldColumns (sm90/tiles.h) of the two matmuls for scores that fit so many registers.
+
+    Narrow heads get none: their softmax sets the pace, not shared memory.
+    """
+    steps = max(registers, 0) // 4 * (job.sizes.head_dim > 64)
+    first = min(steps, job.sizes.head_dim // 16)
+    second = min(steps - first, job.sizes.value_dim // 16) * with_values
+    return {"kHeldColumns": 16 * first, "kHeldValueColumns": 16 * second}
+
+
 def can_stage_bias(job: Job) -> bool:
     """Whether TMA can load tiles of the bias: they must start on 16 bytes, and hold no padding."""
     operands, sizes = job.operands, job.sizes

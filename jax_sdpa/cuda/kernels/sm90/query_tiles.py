@@ -171,6 +171,12 @@ def _has_busy_producer(job: Job) -> bool:
     return bool(_relays_blocks(job) or job.page_size or job.widens_keys or moves_blocks)
 
 
+def held_columns(job: Job, tiling: QueryTiling, spare: int, with_values: bool) -> dict[str, int]:
+    """`memory.held_columns`, given the registers that are spare if no feature takes any."""
+    is_taken = any(register_cost(job, tiling.pack)) or _has_busy_producer(job)
+    return memory.held_columns(job, 0 if is_taken else spare, with_values)
+
+
 def deepest(
     job: Job, block_q: int, block_kv: int, pack: int, name: KernelName
 ) -> QueryTiling | None:
@@ -202,6 +208,30 @@ def _shared_bytes(job: Job, tiling: QueryTiling, name: KernelName) -> int:
     return tiling.query_stages * held + tiling.stages * stage + records
 
 
+def _staging_bytes(job: Job, tiling: QueryTiling, name: KernelName) -> int:
+    """The size of the result's StagedStore (sm90/staged_store.h), or 0 if it can have none."""
+    if name not in ("forward", "backward_dq") or job.is_wide or job.sizes.is_ragged:
+        return 0
+    if 16 % tiling.pack:  # a warp's rows would be no box
+        return 0
+    # Only ordinary stores find the output's rounding error, and the scale's gradient.
+    if name == "forward":
+        columns = job.sizes.value_dim * ("out_error" not in job.problem.results)
+    else:
+        columns = job.sizes.head_dim * (job.operands.scale is None)
+    return memory.tile_bytes(tiling.block_q, columns, job.dtype)
+
+
+def _with_staging(job: Job, tiling: QueryTiling, name: KernelName) -> tuple[QueryTiling, int]:
+    """The tiling to launch and its staging bytes. Those are worth a third stage of queries."""
+    staging = _staging_bytes(job, tiling, name)
+    for stages in (tiling.query_stages, min(tiling.query_stages, 2)):
+        launched = dataclasses.replace(tiling, query_stages=stages)
+        if _shared_bytes(job, launched, name) + staging <= job.target.shared_bytes:
+            return launched, staging
+    return tiling, 0
+
+
 def _section_width(job: Job, count: int) -> int:
     """See Order (common/scheduler.h). A few tiles for each CTA even out the finish."""
     if not memory.is_triangular(job):
@@ -223,7 +253,11 @@ def launch(
 ) -> None:
     """Adds the launches of sm90/`name`.cu, or of another `source` for the same pass."""
     job = builder.job
-    source = source or Source(name, 128 + 2 * tiling.block_q, _shared_bytes(job, tiling, name))
+    tiling, staging = _with_staging(job, tiling, name)
+    shared_bytes = _shared_bytes(job, tiling, name) + staging
+    source = source or Source(name, 128 + 2 * tiling.block_q, shared_bytes)
+    result = "d_query" if name == "backward_dq" else "out"
+    strip = TensorMap(result, 16 // tiling.pack, tiling.pack)
     tokens = tiling.block_q // tiling.pack
     count = _ranks(job, tiling.block_q, tiling.pack)
     tiles = ceil_div(job.sizes.queries, tokens)
@@ -250,6 +284,7 @@ def launch(
             "kBackward": name == "backward_dq",
             "kTangent": name == "tangent",
             "kStagedBias": stages_bias,
+            "kStagesResult": staging > 0,
             "kRelaysBlocks": _relays_blocks(job),
             "kSplitsKeys": parts > 0,
             "kPieceRows": piece,
@@ -266,6 +301,7 @@ def launch(
             "key_map": Map(None if copies else TensorMap("key", piece or tiling.block_kv)),
             "value_map": Map(None if copies else TensorMap("value", piece or tiling.block_kv)),
             "bias_map": Map(TensorMap("bias", tiling.block_q) if stages_bias else None),
+            "result_map": Map(strip if staging else None),
             "tile_queue": builder.tile_queue(),
             "partials": builder.tensor("partials"),
             "schedule": schedule,

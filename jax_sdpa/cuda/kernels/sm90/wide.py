@@ -5,7 +5,7 @@ import dataclasses
 from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.sm90 import backward, backward_dq, memory, query_tiles
-from jax_sdpa.cuda.kernels.sm90.backward import KeyTiling
+from jax_sdpa.cuda.kernels.sm90.key_tilings import KeyTiling
 from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
 from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
 

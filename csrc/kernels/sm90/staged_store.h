@@ -1,0 +1,49 @@
+// Stores a tile's result by TMA. Ordinary stores need shuffles first and then hold up the warp,
+// which takes much of a short tile's time.
+#pragma once
+
+#include "sm90/tiles.h"
+
+namespace sdpa {
+
+// Each of kWarps consumer warps has a strip of 16 rows to itself, so none waits for another.
+template <class T, int kColumns, int kWarps>
+struct StagedStore {
+  using Strip = SharedTile<T, 16, kColumns>;
+  Strip strips[kWarps];
+
+  // Writes the warp's rows times their factors to the map's box at that corner. What lies outside
+  // the array is left out. The warp has made kSince other stores since its last from here.
+  template <int kSince = 0, int kCount>
+  DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
+                    int head, int row, int batch) {
+    Strip& strip = strips[uniform(consumer_strip() / 16)];
+    ptx::wait_stores_read<kSince>();
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < kCount; first += 8) {
+      u32 words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        int i = first + 2 * j;
+        words[j] = ptx::pack<T>(values[i] * factor[row_of(i)], values[i + 1] * factor[row_of(i)]);
+      }
+      strip.write_square(words, 0, 2 * first);
+    }
+    ptx::fence_async_shared();
+    __syncwarp();
+    if (ptx::elect_one()) {
+#pragma unroll
+      for (int slab = 0; slab < Strip::kSlabs; ++slab) {
+        ptx::store_box(map, slab * Strip::kSlabColumns, head, row, batch,
+                       strip.address() + slab * Strip::kSlabBytes);
+      }
+      ptx::commit_stores();
+    }
+  }
+};
+
+// A warp that staged any stores calls it before it exits.
+DEVICE void finish_staged_stores() { ptx::wait_stores_read<0>(); }
+
+}  // namespace sdpa
