@@ -12,14 +12,15 @@ struct Tile {
   Visibility visibility;
   int batch, key_head;
   int position, origin;  // the first key is their sum
-  float gain;            // see score_gradient_gain
 
-  // For the producer, which has too few registers to hold them.
-  int first_head;
-  int query_origin;
+  // For the producer, which has too few registers to hold them. In this order, its wide loads of
+  // them bring nothing else.
   int first_block, blocks;  // of queries
   int start;                // how far into its sweep the tile starts
   int goes_up;
+  int first_head, query_origin;
+
+  float gain;  // see score_gradient_gain
 
   DEVICE int first_key() const { return origin + position; }
   DEVICE Span keys() const { return {first_key(), first_key() + kBlockKV}; }
@@ -42,10 +43,10 @@ DEVICE void describe(const Params& params, Tile& tile, int ticket) {
   tile.batch = place.stream / params.streams;
   tile.key_head = stream / params.splits;
   tile.first_head = stream / params.query_splits * params.heads.value;
-  tile.visibility = Visibility::of(call, Batch(call, tile.batch));
   if constexpr (kHasGain) {
     tile.gain = score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
   }
+  tile.visibility = Visibility::of(call, Batch(call, tile.batch));
   tile.position = place.rank * kBlockKV;
   tile.origin = origin_of(call.key_lengths, tile.visibility.keys, kBlockKV);
   tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, kBlockQ);
