@@ -52,6 +52,7 @@ MESSAGES = {
     "operand_registers_overwritten": "overwrites the A registers of a wgmma that is in flight",
     "operand_tile_overwritten": "a write, with no wait after a wgmma's read",
     "operand_tile_without_fence": "a wgmma's read, with no fence_async_shared after a write",
+    "narrow_operand_near_the_end": "out of bounds: 2048 bytes at offset 8320 of shared memory",
     "descriptors_differ": "disagree on a wgmma's form or descriptors",
     "too_many_registers": "wait to grow from 128 registers to 240",
     "flag_never_raised": "block 0, threads 0-0 wait for a word of global memory to change",

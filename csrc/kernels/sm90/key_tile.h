@@ -34,7 +34,6 @@ union StepStats {
 struct Shared {
   KeyTile keys[kKeyStages];
   QueryTile queries[kStages];
-  OutTile d_out[kStages];
   [[no_unique_address]] Optional<ValueTile, kWithDk> values;
   [[no_unique_address]] Optional<DsTile[kDsStages], kFusedDq> ds;
   [[no_unique_address]] Optional<StagedStore<KVElement, kHeadDim, 4 * kConsumers>, kStagesDk> dk;
@@ -54,6 +53,9 @@ struct Shared {
   Pipeline<kStages> query_pipeline, d_out_pipeline;
   Pipeline<kDsStages> ds_pipeline;  // nobody releases it: see FusedDq::write_ds
   Pipeline<1> dq_pipelines[kConsumers];
+  // A tile comes last: compute-sanitizer takes a wgmma to read 32 bytes for each row of the stats
+  // or the pickers, which is more than they hold.
+  OutTile d_out[kStages];
 };
 
 }  // namespace sdpa

@@ -282,6 +282,17 @@ CASE(operand_tile_without_fence) {
   c.out[c.t] = d[0];
 }
 
+// With no swizzle and no strides, all 64 rows lie in the same 128 bytes.
+CASE(narrow_operand_near_the_end) {
+  float d[8] = {c.in[c.t]};
+  c.shared.values[c.t] = 0;
+  fence_async_shared();
+  __syncthreads();
+  c.multiply(d, (c.values() + 128 * c.broken) >> 4);
+  wgmma_wait<0>();
+  c.out[c.t] = d[0];
+}
+
 CASE(descriptors_differ) {
   float d[8] = {c.in[c.t]};
   c.multiply(d, c.zeros() + 2 * (c.broken && c.t == 40));

@@ -203,6 +203,8 @@ void start_reading(const Wgmma& wgmma, u64 descriptor, bool transposed, int firs
   if (descriptor & ~kModelledBits) {
     fail("the descriptor %#llx has reserved bits or a base offset set", descriptor);
   }
+  // compute-sanitizer ignores the strides, and checks as many bytes as the operand would fill.
+  check_shared((descriptor & 0x3fff) << 4, end * kDepth * sizeof(u16), kChunk);
   for_each_operand_chunk(descriptor, transposed, first, end, [&](u32 address, int, int) {
     check_shared(address, kChunk, kChunk);
     touch(address, kChunk, Access::kWgmmaRead, kFirstWarpgroupAgent + warpgroup_index(), wgmma.id);
