@@ -106,7 +106,7 @@ BUILTIN unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 }
 
 BUILTIN void __trap() { emulator::trap(); }
-BUILTIN void __nanosleep(unsigned) {}
+BUILTIN void __nanosleep(unsigned) { emulator::pause(); }
 // One thread runs at a time, so ordinary accesses are already in order.
 BUILTIN void __threadfence() {}
 BUILTIN void __threadfence_block() {}

@@ -33,6 +33,7 @@ u32 shared_address(const void* pointer);
 void atomic_access(const void* pointer, u32 bytes);
 // Reads a word that another block may be about to write, and lets the others run.
 u64 poll(const void* word, u32 bytes);
+void pause();  // lets every other warp run first
 
 void sync_warp(u32 mask);
 u64 shuffle(Shuffle mode, u32 mask, u64 value, int operand, int width);

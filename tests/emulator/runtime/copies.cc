@@ -156,12 +156,16 @@ void wait_stores_read(int pending) {
     const u8* const source = shared_pointer(store.address);
     store.data.assign(source, source + store.bytes);
     finish_touch(store.address, store.bytes, Access::kBulkRead);
+    // It may land at any time from now on. Every other one does at once, and the rest when the
+    // launch ends.
+    if (self->stores_read % 2) write(store);
   }
 }
 
-// Ends a store whose source has been read.
+// Ends a store whose source has been read, unless it has ended.
 void write(Store& store) {
   const std::vector<u8> data = std::move(store.data);
+  if (data.empty()) return;
   if (float* const sums = reinterpret_cast<float*>(store.target)) {
     const float* const terms = reinterpret_cast<const float*>(data.data());
     for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];

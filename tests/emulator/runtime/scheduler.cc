@@ -193,6 +193,11 @@ void maybe_preempt() {
   run_next_warp();
 }
 
+void pause() {
+  self->warp->priority = 0;
+  run_next_warp();
+}
+
 u32 thread_index() { return self->index; }
 u32 block_index() { return self->block->index; }
 u32 block_threads() { return machine->launch.threads; }
