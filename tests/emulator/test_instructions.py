@@ -178,7 +178,7 @@ def test_boxes_and_bulk_copies(run, corner):
     chunks = box.reshape(-1, 8, 8)
     swizzled = [line[np.arange(8) ^ number % 8] for number, line in enumerate(chunks)]
     np.testing.assert_array_equal(outputs["image"], np.reshape(swizzled, (-1, 64)))
-    np.testing.assert_array_equal(outputs["sums"], 1 + np.tile(terms, 2))
+    np.testing.assert_array_equal(outputs["sums"], np.tile(terms, 2) + np.r_[5, np.ones(7)])
     np.testing.assert_array_equal(outputs["copy"], stored)
 
 

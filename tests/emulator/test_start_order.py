@@ -26,7 +26,12 @@ def test_no_block_waits_for_one_that_cannot_start(call):
         check(Backend("emulated-sm80"), **call)
 
 
-def test_any_block_can_open_the_tile_queue(monkeypatch):
+@pytest.mark.parametrize(
+    "call",
+    [inputs(300) | {"is_causal": True}, inputs(100, 520, B=1, N=3, K=3)],
+    ids=["opening-the-queue", "clearing-ahead"],
+)
+def test_blocks_may_run_one_after_another(call, monkeypatch):
     """As when another kernel holds all multiprocessors but one."""
     run = emulator.call
 
@@ -37,4 +42,4 @@ def test_any_block_can_open_the_tile_queue(monkeypatch):
 
     monkeypatch.setattr(emulator, "call", on_one_multiprocessor)
     with emulator.activate("sm90", LAST_FIRST):
-        check(Backend("emulated-sm90"), **inputs(300), is_causal=True)
+        check(Backend("emulated-sm90"), **call)

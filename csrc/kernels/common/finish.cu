@@ -12,9 +12,14 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
   using Result = typename Choice<kIsQuery, QElement, KVElement>::Type;
   if (!sum.data) return;
   const Call& call = params.call;
-  for_each_strip(call, sum.rows, sum.heads, [&](const StripItem& item) {
+  int strips = kIsQuery ? sum.rows : params.key_strips;
+  int heads = kIsQuery ? call.heads : call.key_heads;
+  u32 first = u32(call.batch_size) * heads * strips - strips_in(sum);
+  for_each_strip(call, strips, heads, [&](const StripItem& item) {
+    u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
+    if (strip < first) return;
     Batch batch(call, item.batch);
-    const float* source = sum_of(sum, batch, item.head, item.strip);
+    const float* source = flat_sum_of(sum, strip - first);
     float values[kColumns / 2];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 4) {
@@ -33,7 +38,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int position = 16 * item.strip + strip_row(r);
-      int token = token_at(position, origin, 16 * sum.rows);
+      int token = token_at(position, origin, 16 * strips);
       if (token >= live) clear_row(values, r);
       store_row(token < target.rows ? batch.at<Result>(target, item.head, token) : nullptr, values,
                 r, factor, kColumns);

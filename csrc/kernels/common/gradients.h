@@ -14,6 +14,7 @@ namespace sdpa {
 //   query_sum, key_sum, value_sum
 //                float32 sums, not yet scaled, as [head, strip, 8 columns, lane, 4 values]: the
 //                order of registers. dK and dV have them only when several CTAs add to them.
+//                Where only the last tiles are split, these hold just their strips.
 //   d_scale, d_sinks
 //                [head, position]: each row's part of these gradients.
 //   magnitudes   [key head, Magnitude], in float16 only.
@@ -104,6 +105,19 @@ constexpr bool kAddsFours = __CUDA_ARCH__ >= 900;
 constexpr int kSumStep = 128;
 DEVICE float* sum_of(const Tensor& sum, const Batch& batch, int head, int strip) {
   return batch.at<float>(sum, head, strip) + (kAddsFours ? 4 : 1) * lane_index();
+}
+
+// The same for a strip that is numbered through the sum's heads and batch entries.
+DEVICE float* flat_sum_of(const Tensor& sum, u32 strip) {
+  return static_cast<float*>(sum.data) + u64(strip) * sum.columns +
+         (kAddsFours ? 4 : 1) * lane_index();
+}
+
+DEVICE u32 strips_in(const Tensor& sum) {
+  u32 strips = u32(sum.heads) * sum.rows;
+#pragma unroll
+  for (int size : sum.batch) strips *= size;
+  return strips;
 }
 
 DEVICE void add_to_sum(float* target, const float* four) {

@@ -1,6 +1,7 @@
 // The first kernel of a backward pass: it writes each query's stats and clears the sums.
 #include "common/gradients.h"
 #include "common/softmax.h"
+#include "common/tile_queue.h"
 
 namespace sdpa {
 
@@ -155,9 +156,9 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   }
 }
 
-DEVICE void clear(const Call& call, const Tensor& sum) {
+DEVICE void clear(const Tensor& sum, u32 strips) {
   if (!sum.data) return;
-  i64 count = i64(call.batch_size) * sum.heads * sum.rows * (sum.columns / 4);
+  i64 count = i64(strips) * (sum.columns / 4);
   for (i64 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
     static_cast<uint4*>(sum.data)[count - 1 - i] = make_uint4(0, 0, 0, 0);
   }
@@ -175,7 +176,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for_each_strip(call, ceil_div(call.keys, 16), call.key_heads,
                    [&](const StripItem& item) { measure_values(params, item); });
   }
-  clear(call, params.gradients.query_sum);
-  clear(call, params.gradients.key_sum);
-  clear(call, params.gradients.value_sum);
+  const Gradients& gradients = params.gradients;
+  clear(gradients.query_sum, u32(params.cleared_heads) * gradients.query_sum.rows);
+  clear(gradients.key_sum, strips_in(gradients.key_sum));
+  clear(gradients.value_sum, strips_in(gradients.value_sum));
+  clear(params.cleared_parts, 1);
+  if (params.tile_queue.data && blockIdx.x == 0 && threadIdx.x == 0) {
+    TileQueue<true>::open_ahead(params.tile_queue);
+  }
 }

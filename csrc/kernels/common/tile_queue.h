@@ -32,6 +32,11 @@ class TileQueue {
     }
   }
 
+  // One thread of an earlier launch may call this instead, which spares the CTAs that wait.
+  static DEVICE void open_ahead(const Tensor& scratch) {
+    *static_cast<u64*>(scratch.data) = kStart;
+  }
+
   DEVICE int next() const {
     if (!is_needed()) return count_;
     u32 drawn = 0;

@@ -9,6 +9,9 @@ namespace sdpa::ptx {
 // Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory, and for other threads' stores that this one has acquired.
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Copies the map's box at the given corner, and counts all the box's bytes on `barrier`.
 DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
                      Barrier& barrier) {

@@ -186,14 +186,29 @@ class Consumer {
   template <bool kOfKeys, bool kIsStaged, int kCount, class Staged>
   DEVICE void store(const Tile& tile, const float (&values)[kCount], Staged& staged,
                     const TensorMap& map) {
+    int row = tile.position + consumer_strip();
     if constexpr (kIsStaged) {
       float factor = key_gradient_factor<kOfKeys>(call_, tile);
-      staged.get().template store<kStagesDk && kStagesDv>(
-          values, {factor, factor}, map, tile.key_head, tile.position + consumer_strip(),
-          tile.batch);
+      staged.get().template store<kStagesDk && kStagesDv>(values, {factor, factor}, map,
+                                                          tile.key_head, row, tile.batch);
+    } else if (is_split(tile)) {
+      add_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
+    } else if constexpr (kStagesInDq) {
+      float factor = key_gradient_factor<kOfKeys>(call_, tile);
+      strip_in_dq<kOfKeys>().store(values, {factor, factor}, map, tile.key_head, row, tile.batch);
     } else {
       store_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
     }
+  }
+
+  // dK lies beside dV where both fit, and otherwise waits for it to leave.
+  template <bool kOfKeys>
+  DEVICE auto& strip_in_dq() {
+    using Strip = StagedStrip<KVElement, kOfKeys ? kHeadDim : kValueDim>;
+    constexpr bool kBothFit = kHeadDim == 64;
+    u8* room = dq_.lend(step_ - 1);
+    if constexpr (kOfKeys && !kBothFit) await_staged_reads();
+    return *reinterpret_cast<Strip*>(room + (kOfKeys && kBothFit ? sizeof(Strip) : 0));
   }
 
   DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kRecords]; }
@@ -274,9 +289,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if (warp == 0) {
           Producer(params, shared).run();
         } else if (warp == 3) {
-          shared.feed.run(
+          shared.feed.run<kClearsAhead>(
               params.tile_queue, ticket_count(params),
-              [&](Tile& tile, int ticket) { describe(params, tile, ticket); }, [](const Tile&) {});
+              [&](Tile& tile, int ticket) { describe(params, tile, ticket); },
+              [&](const Tile& tile) {
+                if constexpr (kClearsAhead) clear_ahead(params, tile);
+              });
         } else if (kFusedDq) {
           add_dq_tiles(params, shared, DqTile{warp - 1});
         }

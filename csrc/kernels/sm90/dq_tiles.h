@@ -3,6 +3,7 @@
 // memory.
 #pragma once
 
+#include "sm90/dq_clearing.h"
 #include "sm90/key_tile.h"
 
 namespace sdpa {
@@ -49,6 +50,7 @@ class FusedDq {
   DEVICE void finish(u32 step) {
     finish_matmuls<kPending>(values_);
     shared_.dq_pipelines[part_.group].wait_until_free(step);
+    if constexpr (kStagesInDq) await_staged_reads();
     auto& strip = shared_.dq.get()[part_.first_row() / 16 + consumer_strip() / 16 % 4];
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
@@ -57,6 +59,13 @@ class FusedDq {
       strip[part_.first_column() / 8 + run][lane_index()] =
           make_float4(four[0], four[1], four[2], four[3]);
     }
+  }
+
+  // With kStagesInDq, the warp's 4 KB of the dQ tile, which are free until `finish(step)`.
+  DEVICE u8* lend(u32 step) {
+    shared_.dq_pipelines[part_.group].wait_until_free(step);
+    auto& strip = shared_.dq.get()[part_.first_row() / 16 + uniform(consumer_strip() / 16 % 4)];
+    return reinterpret_cast<u8*>(strip[part_.first_column() / 8]);
   }
 
   // Call it after a fence_async_shared.
@@ -85,6 +94,9 @@ DEVICE void add_dq_tiles(const Params& params, Shared& shared, DqTile part) {
     const Step& step = shared.steps[index % kRecords];
     if (warp_any(step.cover == Cover::kEmpty)) return;
     const Tile& tile = shared.tiles[step.tile];
+    if (kClearsAhead && warp_any(index == 0 || shared.steps[(index - 1) % kRecords].is_last)) {
+      await_clearing(params, tile);
+    }
     int strip = u32(step.first_query - tile.query_origin) / 16 + first_strip;
     float* target =
         Batch(params.call, tile.batch).at<float>(params.gradients.query_sum, step.head, strip);

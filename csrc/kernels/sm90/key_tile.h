@@ -36,14 +36,14 @@ struct Shared {
   QueryTile queries[kStages];
   [[no_unique_address]] Optional<ValueTile, kWithDk> values;
   [[no_unique_address]] Optional<DsTile[kDsStages], kFusedDq> ds;
+  // A step's dQ, laid out like its sum. It follows a tile, so that a StagedStrip is aligned in it.
+  [[no_unique_address]] Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kFusedDq> dq;
   [[no_unique_address]] Optional<StagedStore<KVElement, kHeadDim, 4 * kConsumers>, kStagesDk> dk;
   [[no_unique_address]] Optional<StagedStore<KVElement, kValueDim, 4 * kConsumers>, kStagesDv> dv;
   // Biases and stats travel with the queries.
   [[no_unique_address]] Optional<BiasTile[kStages], kStagedBias> biases;
   StepStats stats[kStages];
   [[no_unique_address]] Optional<SharedPickers, kFoldsStats && !kHoldsPickers> pickers;
-  // A step's dQ, laid out like its sum.
-  [[no_unique_address]] Optional<float4[kBlockQ / 16][kHeadDim / 8][32], kFusedDq> dq;
   StatSource stat_source;  // the producer has no registers for it
   Step steps[kRecords];
   Tile tiles[kRecords];

@@ -20,7 +20,8 @@ struct Tile {
   int goes_up;
   int first_head, query_origin;
 
-  float gain;  // see score_gradient_gain
+  float gain;    // see score_gradient_gain
+  int sum_tile;  // its place in the sums of dK and dV, or -1 if no other CTA adds to its keys
 
   DEVICE int first_key() const { return origin + position; }
   DEVICE Span keys() const { return {first_key(), first_key() + kBlockKV}; }
@@ -34,29 +35,49 @@ struct alignas(16) Step {
   int head, first_query;
 };
 
-DEVICE int ticket_count(const Params& params) { return params.order.tickets; }
+DEVICE int ticket_count(const Params& params) { return params.tickets; }
 
-DEVICE void describe(const Params& params, Tile& tile, int ticket) {
+// Fills in where a ticket's tile lies, and tells which part of its queries it has. The tiles of the
+// last round may be split by queries, and then have a ticket for each part.
+DEVICE int locate(const Params& params, Tile& tile, int ticket) {
+  int part = 0;
+  tile.sum_tile = -1;
+  if (int in_tail = ticket - params.whole_tiles; in_tail >= 0) {
+    part = in_tail / params.tail_tiles;
+    tile.sum_tile = in_tail % params.tail_tiles;
+    ticket = params.whole_tiles + tile.sum_tile;
+  }
   Place place = place_of(params.order, ticket);
-  const Call& call = params.call;
   int stream = place.stream % params.streams;
   tile.batch = place.stream / params.streams;
   tile.key_head = stream / params.splits;
   tile.first_head = stream / params.query_splits * params.heads.value;
+  tile.position = place.rank * kBlockKV;
+  if (params.splits.value > 1) {
+    part = stream % params.query_splits;
+    tile.sum_tile = place.stream / params.splits * params.ranks + place.rank;
+  }
+  return part;
+}
+
+DEVICE void describe(const Params& params, Tile& tile, int ticket) {
+  const Call& call = params.call;
+  int part = locate(params, tile, ticket);
   if constexpr (kHasGain) {
     tile.gain = score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
   }
   tile.visibility = Visibility::of(call, Batch(call, tile.batch));
-  tile.position = place.rank * kBlockKV;
   tile.origin = origin_of(call.key_lengths, tile.visibility.keys, kBlockKV);
   tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, kBlockQ);
   Span seen = tile.visibility.queries_seeing(tile.keys());
   tile.first_block = (seen.begin - tile.query_origin) / kBlockQ;
   tile.blocks =
       seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, kBlockQ) - tile.first_block;
-  int each = (tile.blocks + params.query_splits.value - 1) / params.query_splits;
-  int before = min(int(stream % params.query_splits) * each, tile.blocks);
-  tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
+  if (tile.sum_tile >= 0) {
+    int each = (tile.blocks + params.parts.value - 1) / params.parts;
+    int before = min(part * each, tile.blocks);
+    tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
+  }
   tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys;
   tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
 
@@ -133,7 +154,21 @@ DEVICE float key_gradient_factor(const Call& call, const Tile& tile) {
   return without_gain(Scores::of(call, Batch(call, tile.batch)).scale, tile.gain);
 }
 
-// Writes such a warp's dK or dV from column kFirst on, or adds it to the sum of a group's splits.
+DEVICE bool is_split(const Tile& tile) { return warp_any(tile.sum_tile >= 0); }
+
+// Adds such a warp's dK or dV to the sum of a split tile.
+template <bool kOfKeys, int kCount>
+DEVICE void add_key_gradient(const Params& params, const Tile& tile, int strip,
+                             const float (&values)[kCount]) {
+  const Tensor& sum = kOfKeys ? params.gradients.key_sum : params.gradients.value_sum;
+  float* target = flat_sum_of(sum, tile.sum_tile * (kBlockKV / 16) + strip / 16);
+#pragma unroll
+  for (int j = 0; j < (kOfKeys ? kHeadDim : kValueDim) / 8; ++j) {
+    ptx::add_floats(target + j * kSumStep, values + 4 * j);
+  }
+}
+
+// Writes that of a whole tile, from column kFirst on.
 template <bool kOfKeys, int kFirst = 0, int kCount>
 DEVICE void store_key_gradient(const Params& params, const Tile& tile, int strip,
                                const float (&values)[kCount]) {
@@ -141,15 +176,6 @@ DEVICE void store_key_gradient(const Params& params, const Tile& tile, int strip
   const Call& call = params.call;
   const Gradients& gradients = params.gradients;
   Batch batch(call, tile.batch);
-  if (params.splits.value > 1) {
-    float* target = sum_of(kOfKeys ? gradients.key_sum : gradients.value_sum, batch, tile.key_head,
-                           (tile.position + strip) / 16);
-#pragma unroll
-    for (int j = 0; j < min(kColumns / 8, kCount / 4); ++j) {
-      ptx::add_floats(target + (kFirst / 8 + j) * kSumStep, values + 4 * j);
-    }
-    return;
-  }
   float factor = key_gradient_factor<kOfKeys>(call, tile);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -177,7 +203,7 @@ DEVICE void store_zeros(const Call& call, const Tensor& gradient, const Tile& ti
 
 // For a tile that nothing sees, which never reaches the consumers. One warp calls it.
 DEVICE void store_empty(const Params& params, const Tile& tile) {
-  if (params.splits.value > 1) return;
+  if (is_split(tile)) return;
   if constexpr (kWithDk) store_zeros<kHeadDim>(params.call, params.gradients.d_key, tile);
   if constexpr (kWithDv) store_zeros<kValueDim>(params.call, params.gradients.d_value, tile);
 }

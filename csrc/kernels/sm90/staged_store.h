@@ -6,20 +6,24 @@
 
 namespace sdpa {
 
-// Each of kWarps consumer warps has a strip of 16 rows to itself, so none waits for another.
-template <class T, int kColumns, int kWarps>
-struct StagedStore {
-  using Strip = SharedTile<T, 16, kColumns>;
-  Strip strips[kWarps];
+// Returns once the warp may write again where all but its last kSince stores came from.
+template <int kSince = 0>
+DEVICE void await_staged_reads() {
+  ptx::wait_stores_read<kSince>();
+  __syncwarp();
+}
 
-  // Writes the warp's rows times their factors to the map's box at that corner. What lies outside
-  // the array is left out. The warp has made kSince other stores since its last from here.
-  template <int kSince = 0, int kCount>
+// A consumer warp's 16 rows on their way out.
+template <class T, int kColumns>
+struct StagedStrip {
+  using Strip = SharedTile<T, 16, kColumns>;
+  Strip strip;
+
+  // Writes the rows times their factors to the map's box at that corner. What lies outside the
+  // array is left out.
+  template <int kCount>
   DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
                     int head, int row, int batch) {
-    Strip& strip = strips[uniform(consumer_strip() / 16)];
-    ptx::wait_stores_read<kSince>();
-    __syncwarp();
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       u32 words[4];
@@ -40,6 +44,21 @@ struct StagedStore {
       }
       ptx::commit_stores();
     }
+  }
+};
+
+// Each of kWarps consumer warps has a strip to itself, so none waits for another.
+template <class T, int kColumns, int kWarps>
+struct StagedStore {
+  StagedStrip<T, kColumns> strips[kWarps];
+
+  // The warp has made kSince other stores since its last from here.
+  template <int kSince = 0, int kCount>
+  DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
+                    int head, int row, int batch) {
+    auto& strip = strips[uniform(consumer_strip() / 16)];
+    await_staged_reads<kSince>();
+    strip.store(values, factor, map, head, row, batch);
   }
 };
 

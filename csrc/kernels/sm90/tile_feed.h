@@ -15,11 +15,12 @@ struct TileFeed {
   int exists;
   Pipeline<1> pipeline;
 
-  // `describe(tile, ticket)` runs in one lane, and then `go_on(tile)` in all.
-  template <class Describe, class GoOn>
+  // `describe(tile, ticket)` runs in one lane, and then `go_on(tile)` in all. With kInOrder (see
+  // TileQueue), an earlier launch has opened the queue.
+  template <bool kInOrder = false, class Describe, class GoOn>
   DEVICE void run(const Tensor& scratch, int tickets, Describe describe, GoOn go_on) {
-    TileQueue<> queue(scratch, tickets);
-    int ticket = blockIdx.x;
+    TileQueue<kInOrder> queue(scratch, tickets);
+    int ticket = kInOrder ? queue.next() : blockIdx.x;
     for (u32 count = 0;; ticket = queue.next()) {
       if (ptx::elect_one()) {
         exists = ticket < tickets;
@@ -28,7 +29,7 @@ struct TileFeed {
       pipeline.hand_in(count);
       if (ticket >= tickets) return;
       go_on(tile);
-      if (count == 0) queue.open();  // while the first tile loads
+      if (!kInOrder && count == 0) queue.open();  // while the first tile loads
       __syncwarp();
       pipeline.wait_until_free(++count);
       __syncwarp();

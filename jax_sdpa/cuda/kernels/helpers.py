@@ -8,7 +8,7 @@ import numpy as np
 from jax_sdpa.core.operands import DIFFERENTIABLE, SPECS
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.call import MASK_CELL, SEGMENT_CELL, Constants
-from jax_sdpa.cuda.kernels.params import Struct, Value
+from jax_sdpa.cuda.kernels.params import Struct, Tensor, Value
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 STATS = 3  # for each query; common/gradients.h asserts it
@@ -77,10 +77,11 @@ def add_stat_terms(builder: Builder, query_block: int) -> None:
     builder.output("stat_terms", shape, np.float32, "hrc")
 
 
-def add_prepare(builder: Builder, query_block: int) -> None:
+def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> None:
     """Adds the kernel that writes the row stats and clears the sums added so far.
 
-    `query_block` is a multiple of 16, and what the main kernel passes to `origin_of`.
+    `query_block` is a multiple of 16, and what the main kernel passes to `origin_of`. With a `lead`
+    it clears only so many heads of dQ's sum, and sets up sm90/dq_clearing.h for the others.
     """
     job, sizes = builder.job, builder.job.sizes
     positions = round_up(sizes.queries, query_block)
@@ -94,17 +95,26 @@ def add_prepare(builder: Builder, query_block: int) -> None:
     members = {
         "gradients": gradients(builder, "d_out", "d_residual", *SUMS, *PER_ROW_GRADIENTS),
         "query_block": query_block,
+        "cleared_heads": lead or job.streams * sizes.group,
+        "cleared_parts": builder.tensor("cleared_parts"),
+        "tile_queue": builder.tile_queue() if lead else Tensor(None),
     }
     constants: Constants = {"kPlannedStats": STATS}
     launch(builder, "prepare", _strips(builder), ("huge_logits", "out_error"), members, constants)
 
 
-def add_finish(builder: Builder, query_block: int, key_block: int) -> None:
-    """Adds the kernel that turns the sums into gradients."""
+def add_finish(
+    builder: Builder, query_block: int, key_block: int, *, shifts_keys: bool = True
+) -> None:
+    """Adds the kernel that turns the sums into gradients.
+
+    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length.
+    """
     members = {
         "gradients": gradients(builder, "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS),
         "query_block": query_block,
-        "key_block": key_block,
+        "key_block": key_block if shifts_keys else 1,
+        "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,
     }
     launch(builder, "finish", _strips(builder), ("scale_first",), members)
 

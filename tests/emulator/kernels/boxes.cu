@@ -1,6 +1,6 @@
-// Loads one box, and gives its bytes as they lie in shared memory. Then adds `terms` to the
-// first half of `sums` by a bulk reduction, and to the second by add_floats. Last, stores the box
-// at the same corner of `copy`, unless that is before the array.
+// Loads one box, and gives its bytes as they lie in shared memory. Then sets the first of `sums`
+// to 5, and adds `terms` to their first half by a bulk reduction, and to the second by add_floats.
+// Last, stores the box at the same corner of `copy`, unless that is before the array.
 #include "ptx/tma.h"
 
 using namespace sdpa;
@@ -31,6 +31,8 @@ extern "C" __global__ void __launch_bounds__(32)
   shared.full.wait(0);
 
   for (int i = 0; i < kBoxBytes; ++i) static_cast<u8*>(params.image.data)[i] = shared.box[i];
+  sums[0] = 5;
+  ptx::fence_async_global();
   ptx::add_bytes(sums, terms, 16);
   if ((params.column | params.head | params.row | params.batch) >= 0) {
     ptx::store_box(params.copy, params.column, params.head, params.row, params.batch, box);

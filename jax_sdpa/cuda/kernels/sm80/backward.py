@@ -83,8 +83,7 @@ def add_backward(builder: Builder, tiling: WarpTiling) -> None:
         tiles=streams * ranks,
         shared_bytes=_shared_bytes(job, tiling),
     )
-    # Blocks of keys start at 0 whatever the live length, as blocks of one key would.
-    helpers.add_finish(builder, tiling.block_q, 1)
+    helpers.add_finish(builder, tiling.block_q, tiling.block_kv, shifts_keys=False)
 
 
 def _splits(job: Job, block_kv: int) -> int:

@@ -1,48 +1,31 @@
 """The launches of a backward pass around sm90/backward.cu."""
 
-import enum
 import math
 from collections.abc import Mapping
 
-from jax_sdpa.cuda.kernels import capture_gradient, helpers, scheduler
+import numpy as np
+
+from jax_sdpa.cuda.kernels import capture_gradient, helpers
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.call import Constants
-from jax_sdpa.cuda.kernels.params import Map, Value, divisor
+from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm90 import backward_dq, key_tilings, memory
+from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.kernels.sm90.key_tilings import BLOCK_KV, KeyTiling
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
+from jax_sdpa.cuda.kernels.tiling import Job, round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
-
-
-class Sweep(enum.IntEnum):
-    """In which order a tile visits its blocks of queries.
-
-    The aim is that tiles running at the same time are at the same queries, whose data then comes
-    from L2.
-    """
-
-    DOWN = 0
-    # For causal calls. The longer half of the tiles go down from the last query together. Each is
-    # followed by a short one, which goes up and so joins those that started before it.
-    DOWN_THEN_UP = 1
-    # For windows. At its nth step every tile is at a block whose index is n modulo their number.
-    AROUND = 2
 
 
 def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     """Adds the launches of a backward pass."""
-    job, sizes = builder.job, builder.job.sizes
+    job, schedule = builder.job, KeySchedule(builder.job, tiling)
     helpers.add_summaries(builder, transposed=True)
-    if tiling.fused_dq:
-        helpers.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
-    if tiling.splits > 1:
-        helpers.add_sum(builder, "key", BLOCK_KV, sizes.head_dim)
-        helpers.add_sum(builder, "value", BLOCK_KV, sizes.value_dim)
+    _add_sums(builder, schedule)
     holds_both = key_tilings.holds_dk_and_dv(job, tiling.block_q)
     of_dv = tiling if holds_both else key_tilings.dv_tiling(job, tiling)
     if key_tilings.folds_stats(job):
         helpers.add_stat_terms(builder, tiling.block_q)
-    helpers.add_prepare(builder, math.lcm(tiling.block_q, of_dv.block_q))
+    helpers.add_prepare(builder, math.lcm(tiling.block_q, of_dv.block_q), schedule.lead)
     if not tiling.fused_dq:
         backward_dq.add(builder, tiling.block_q)
     if not holds_both:
@@ -52,10 +35,34 @@ def add_backward(builder: Builder, tiling: KeyTiling) -> None:
         helpers.add_finish(builder, tiling.block_q, BLOCK_KV)
 
 
+def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
+    sizes, tiling, (tail, _) = builder.job.sizes, schedule.tiling, schedule.tail
+    if tiling.fused_dq:
+        helpers.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
+    if schedule.lead:
+        heads = round_up(builder.job.streams * sizes.group, 4)  # prepare.cu clears four at a time
+        builder.scratch("cleared_parts", (heads,), np.uint32, "c")
+    for side, columns in (("key", sizes.head_dim), ("value", sizes.value_dim)):
+        if tiling.splits > 1:
+            helpers.add_sum(builder, side, BLOCK_KV, columns)
+        elif tail:
+            builder.scratch(f"{side}_sum", (tail * BLOCK_KV // 16, 16 * columns), np.float32, "rc")
+
+
+def _can_stage(job: Job, tiling: KeyTiling) -> bool:
+    """Lengths move a tile's rows round the ends of the array, and splits add to a sum."""
+    return job.operands.key_lengths is None and tiling.splits == 1
+
+
+def _stages_in_dq(job: Job, tiling: KeyTiling) -> bool:
+    """Fused dQ leaves no room for a StagedStore. A full dQ tile for each warpgroup will do."""
+    is_full = tiling.block_q * job.sizes.head_dim == BLOCK_KV * 64
+    return tiling.fused_dq and is_full and _can_stage(job, tiling)
+
+
 def _staging_bytes(job: Job, tiling: KeyTiling, with_dk: bool, with_dv: bool) -> dict[str, int]:
     """The gradients that have room for a StagedStore (sm90/staged_store.h), and its size."""
-    # Lengths move a tile's rows round the ends of the array, and splits add to a sum.
-    if tiling.fused_dq or job.operands.key_lengths is not None or tiling.splits > 1:
+    if tiling.fused_dq or not _can_stage(job, tiling):
         return {}
     room = job.target.shared_bytes - key_tilings.shared_bytes(job, tiling, with_dk)
     widths = {"d_value": job.sizes.value_dim * with_dv, "d_key": job.sizes.head_dim * with_dk}
@@ -72,8 +79,10 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
     adds_to_captures = with_dk and capture_gradient.needs_only_ds(job)
     constants, members = capture_gradient.kernel_inputs(builder, adds_to_captures)
     staged = _staging_bytes(job, tiling, with_dk, with_dv)
+    stages_in_dq = _stages_in_dq(job, tiling)
     maps = {
-        f"{x}_map": Map(TensorMap(x, 16) if x in staged else None) for x in ("d_key", "d_value")
+        f"{x}_map": Map(TensorMap(x, 16) if x in staged or stages_in_dq else None)
+        for x in ("d_key", "d_value")
     }
     launch(
         builder,
@@ -88,11 +97,13 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
             "kStagedBias": memory.can_stage_bias(job),
             "kStagesDk": "d_key" in staged,
             "kStagesDv": "d_value" in staged,
+            "kStagesInDq": stages_in_dq,
+            "kClearsAhead": "cleared_parts" in builder.buffers,
             "kAddsToCaptures": adds_to_captures,
             **key_tilings.register_constants(job, tiling, with_dk, with_dv),
             **constants,
         },
-        {**members, **maps},
+        {**members, **maps, "cleared_parts": builder.tensor("cleared_parts")},
         key_tilings.shared_bytes(job, tiling, with_dk) + sum(staged.values()),
     )
 
@@ -107,13 +118,7 @@ def launch(
     shared_bytes: int,
 ) -> None:
     """Adds a launch of a kernel that owns tiles of keys (sm90/key_walk.h)."""
-    job, rows = builder.job, tiling.block_q
-    ranks = ceil_div(job.sizes.keys, tiling.block_kv)
-    streams, by_queries = job.streams * tiling.splits, key_tilings.query_splits(job, tiling.splits)
-    if memory.is_triangular(job):
-        sweep, width = Sweep.DOWN_THEN_UP, 2 * job.multiprocessors // ranks
-    else:
-        sweep, width = Sweep.DOWN if job.band_width is None else Sweep.AROUND, 1
+    job, rows, schedule = builder.job, tiling.block_q, KeySchedule(builder.job, tiling)
     builder.launch(
         f"sm90_{name}",
         f"sm90/{source}.cu",
@@ -132,15 +137,10 @@ def launch(
             "bias_map": Map(TensorMap("bias", rows) if memory.can_stage_bias(job) else None),
             "gradients": helpers.gradients(builder, "d_out", "d_key", "d_value", *helpers.SUMS),
             "tile_queue": builder.tile_queue(),
-            "order": scheduler.order(streams, ranks, width),
-            "splits": divisor(tiling.splits),  # streams that share the rows of a key head
-            "query_splits": divisor(by_queries),  # of those, that share the same heads
-            "streams": divisor(job.sizes.key_heads * tiling.splits),  # in a batch entry
-            "heads": divisor(job.sizes.group * by_queries // tiling.splits),  # in a stream
-            "sweep": sweep,
+            **schedule.members(),
             **members,
         },
         threads=384,
         shared_bytes=shared_bytes,
-        max_ctas=job.persistent_ctas(streams * ranks),
+        max_ctas=job.persistent_ctas(schedule.tickets),
     )

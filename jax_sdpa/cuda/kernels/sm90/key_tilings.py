@@ -35,7 +35,7 @@ def backward_tilings(job: Job) -> list[KeyTiling]:
     fits_registers &= holds_dk_and_dv(job, 64)
     if fits_registers and not job.problem.config.deterministic:
         fused = [_fit(job, block_q, fused_dq=True) for block_q in _query_blocks(job)]
-    is_short = _mean_keys(job) <= _keys_to_fuse(job)
+    is_short = mean_keys(job) <= _keys_to_fuse(job)
     is_large = (
         job.streams * ceil_div(sizes.keys, BLOCK_KV) * query_splits(job, _splits(job))
         >= 0.9 * job.multiprocessors
@@ -62,7 +62,7 @@ def _keys_to_fuse(job: Job) -> int:
     return 384 + 4 * job.sizes.head_dim
 
 
-def _mean_keys(job: Job) -> float:
+def mean_keys(job: Job) -> float:
     """About how many keys a query sees."""
     sizes = job.sizes
     keys = sizes.keys if job.band_width is None else min(sizes.keys, job.band_width)

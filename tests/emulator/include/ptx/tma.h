@@ -8,6 +8,8 @@ namespace sdpa::ptx {
 
 DEVICE void fence_async_shared() { emulator::fence_async_shared(); }
 
+DEVICE void fence_async_global() {}
+
 DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
                      Barrier& barrier) {
   emulator::load_box(address, map, column, head, row, batch, shared_address(&barrier));

@@ -1,0 +1,147 @@
+"""How the tiles of a kernel that owns keys (sm90/key_walk.h) go out to its CTAs."""
+
+import dataclasses
+import enum
+
+from jax_sdpa.cuda.kernels import scheduler
+from jax_sdpa.cuda.kernels.params import Struct, Value, divisor
+from jax_sdpa.cuda.kernels.sm90 import key_tilings, memory
+from jax_sdpa.cuda.kernels.sm90.key_tilings import KeyTiling
+from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
+
+# In steps: the start and end of a tile that stores its gradients, and of one that adds them to
+# sums; and clearing and converting those sums.
+_WHOLE_ENDS, _SPLIT_ENDS, _SUM_STEPS = 1.5, 3.0, 0.03
+# Clearing is paced. Where a query sees fewer keys, it would outlast the tile.
+_LEAST_KEYS_TO_CLEAR = 512
+_SMALL_PART_BYTES = 64 << 10
+
+
+class Sweep(enum.IntEnum):
+    """In which order a tile visits its blocks of queries.
+
+    The aim is that tiles running at the same time are at the same queries, whose data then comes
+    from L2.
+    """
+
+    DOWN = 0
+    # For causal calls. The longer half of the tiles go down from the last query together. Each is
+    # followed by a short one, which goes up and so joins those that started before it.
+    DOWN_THEN_UP = 1
+    # For windows. At its nth step every tile is at a block whose index is n modulo their number.
+    AROUND = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class KeySchedule:
+    job: Job
+    tiling: KeyTiling
+
+    @property
+    def ranks(self) -> int:
+        """How many tiles a stream has."""
+        return ceil_div(self.job.sizes.keys, self.tiling.block_kv)
+
+    @property
+    def streams(self) -> int:
+        return self.job.streams * self.tiling.splits
+
+    @property
+    def query_splits(self) -> int:
+        return key_tilings.query_splits(self.job, self.tiling.splits)
+
+    @property
+    def heads(self) -> int:
+        """How many a stream has."""
+        return self.job.sizes.group * self.query_splits // self.tiling.splits
+
+    @property
+    def sweep(self) -> Sweep:
+        if memory.is_triangular(self.job):
+            return Sweep.DOWN_THEN_UP
+        return Sweep.DOWN if self.job.band_width is None else Sweep.AROUND
+
+    @property
+    def width(self) -> int:
+        """How many streams share a section of the tickets (common/scheduler.h)."""
+        is_paired = self.sweep == Sweep.DOWN_THEN_UP
+        return max(2 * self.job.multiprocessors // self.ranks, 1) if is_paired else 1
+
+    @property
+    def _is_predictable(self) -> bool:
+        """Whether the shapes tell how long each tile takes."""
+        job = self.job
+        has_lengths = job.operands.query_lengths is not None or job.operands.key_lengths is not None
+        return not (has_lengths or job.has_lookups or job.problem.mask_mod)
+
+    @property
+    def _blocks(self) -> int:
+        return ceil_div(self.job.sizes.queries, self.tiling.block_q)
+
+    @property
+    def tail(self) -> tuple[int, int]:
+        """How many of the last tiles are split by queries, and into how many parts each.
+
+        They are those of a last round that would leave CTAs idle. Only fused dQ splits them, since
+        it runs finish.cu anyway.
+        """
+        ctas, tiling = self.job.multiprocessors, self.tiling
+        are_alike = self.sweep == Sweep.DOWN and self._is_predictable
+        if not (tiling.fused_dq and tiling.splits == 1 and are_alike):
+            return 0, 1
+        tiles = self.streams * self.ranks % ctas
+
+        def steps(parts: int) -> float:
+            each = ceil_div(self._blocks, parts) * self.heads
+            if parts == 1:
+                return each + _WHOLE_ENDS
+            return ceil_div(tiles * parts, ctas) * (each + _SPLIT_ENDS) + tiles * _SUM_STEPS
+
+        parts = min(range(1, min(self._blocks, ctas) + 1), key=steps)
+        return (tiles, parts) if tiles and parts > 1 else (0, 1)
+
+    @property
+    def tickets(self) -> int:
+        tiles, parts = self.tail
+        return self.streams * self.ranks + tiles * (parts - 1)
+
+    @property
+    def _clearing_parts(self) -> tuple[int, int]:
+        """How many of a stream's tiles clear (not short causal ones), and how many strips each."""
+        parts = ceil_div(self.ranks, 1 + (self.sweep == Sweep.DOWN_THEN_UP))
+        strips = self._blocks * self.tiling.block_q // 16 * self.heads
+        return parts, round_up(ceil_div(strips, parts), 4)
+
+    @property
+    def lead(self) -> int | None:
+        """How many heads ahead the tiles clear dQ's sum (sm90/dq_clearing.h), if they do."""
+        job = self.job
+        is_long = self._is_predictable and key_tilings.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
+        if not (self.tiling.fused_dq and self.query_splits == 1 and is_long):
+            return None
+        # A round ahead, nobody waits. A small part is soon done, and stays in L2 better from
+        # half a round.
+        is_small = self._clearing_parts[1] * 16 * job.sizes.head_dim * 4 <= _SMALL_PART_BYTES
+        tiles = job.multiprocessors // 2 if is_small else job.multiprocessors
+        # A split tile must have nothing to clear, since each of its parts would do it.
+        streams = max(self.width, ceil_div(max(tiles, self.tail[0]), self.ranks))
+        return streams * self.heads if streams < self.streams else None
+
+    def members(self) -> dict[str, Value]:
+        """Those of the kernel's Params."""
+        (tail, parts), splits = self.tail, self.tiling.splits
+        clearing = dict(zip(("parts", "part_strips"), self._clearing_parts, strict=True))
+        return {
+            "order": scheduler.order(self.streams, self.ranks, self.width),
+            "tickets": self.tickets,
+            "ranks": self.ranks,
+            "splits": divisor(splits),  # streams that share the rows of a key head
+            "query_splits": divisor(self.query_splits),  # of those, that share the same heads
+            "streams": divisor(self.job.sizes.key_heads * splits),  # in a batch entry
+            "heads": divisor(self.heads),
+            "sweep": self.sweep,
+            "whole_tiles": self.streams * self.ranks - tail,
+            "tail_tiles": divisor(tail or 1),
+            "parts": divisor(parts * self.query_splits),  # of a split tile's queries
+            "clearing": Struct("Clearing", {"lead": self.lead or 0, **clearing}),
+        }

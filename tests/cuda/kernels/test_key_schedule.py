@@ -1,0 +1,72 @@
+"""The fused backward kernel clears dQ's sum as it goes, and splits the tiles of its last round."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_sdpa import Config
+from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
+from jax_sdpa.cuda.runtime import device
+from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
+from tests.harness import check, inputs
+
+
+def schedule_of(call, target=device.H100):
+    job = job_of(target, **call)
+    return KeySchedule(job, plans_of(job)[0].backward)
+
+
+# A call, the card's multiprocessors, and the lead and the tail that they must give.
+CALLS = {
+    "two-batch-axes": (lambda: inputs(520, B=(2, 1), N=4, K=4, H=64, V=40), 3, 1, (1, 3)),
+    "tail-across-heads": (lambda: inputs(900, 650, B=1, N=3, K=3, H=128), 11, 2, (7, 3)),
+    "group-f16": (lambda: inputs(200, 650, B=2, N=6, K=2, dtype=jnp.float16), 7, 3, (3, 2)),
+    "causal-with-empty-tiles": (
+        lambda: inputs(600, 1100, B=1, N=3, K=3, H=24) | {"is_causal": True},
+        3,
+        1,
+        (0, 1),
+    ),
+    "split-by-heads": (lambda: inputs(100, 520, B=1, N=4, K=1), 4, 1, (0, 1)),
+    "tail-alone": (lambda: inputs(1000, 100, B=1, N=3, K=3, H=72), 8, None, (3, 2)),
+}
+
+
+@pytest.mark.memcheck
+@pytest.mark.backends("sm90", "emulated-sm90")
+@pytest.mark.parametrize("name", CALLS)
+def test_gradients_are_right(backend, name, monkeypatch):
+    """A GPU runs far more CTAs than were planned for, so there they all wait for each other."""
+    make, multiprocessors, lead, tail = CALLS[name]
+    small = dataclasses.replace(device.current_target(), multiprocessors=multiprocessors)
+    monkeypatch.setattr(device, "current_target", lambda: small)
+    call = make()
+    schedule = schedule_of(call, small)
+    assert (schedule.lead, schedule.tail) == (lead, tail)
+    check(backend, **call)
+
+
+@pytest.mark.backends("sm90")
+def test_gradients_are_right_on_the_whole_card(backend):
+    call = inputs(1024, B=1, N=18, K=18, H=128)
+    assert schedule_of(call, device.current_target()).lead
+    check(backend, **call)
+
+
+@pytest.mark.parametrize(
+    ("call", "clears", "splits"),
+    [
+        (shapes(4608, 4608, B=1, N=24, K=24, H=128), True, True),
+        (shapes(4096, 4096, B=1, N=33, K=33), True, False),
+        (shapes(4096, 4096, N=16, K=16) | {"is_causal": True}, True, False),
+        (shapes(4096, 4096, N=16, K=16) | {"segment_ids": stand_in(2, 4096)}, False, False),
+        (shapes(4096, 4096, N=16, K=16) | {"query_seq_lengths": np.int32([9, 9])}, False, False),
+        (shapes(4096, 4096, N=16, K=16) | {"config": Config(deterministic=True)}, False, False),
+    ],
+    ids=["uneven", "whole-rounds", "causal", "segments", "lengths", "deterministic"],
+)
+def test_which_calls_clear_ahead_and_split_their_tail(call, clears, splits):
+    schedule = schedule_of(call)
+    assert (bool(schedule.lead), bool(schedule.tail[0])) == (clears, splits)
