@@ -29,7 +29,7 @@ demo: $(PACKAGE)
 
 test: install-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
-	  -m "not install and not gate and not second_family" $(ARGS)
+	  -m "not install and not gate and not second_family and not many_variants" $(ARGS)
 
 benchmark: $(PACKAGE)
 	$(BIN)/python -m benchmarks.run $(ARGS)

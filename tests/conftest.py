@@ -27,6 +27,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 NO_GPU = "needs an NVIDIA GPU"
 # The files that have calls for cuDNN. It refuses the others in them, which are skipped.
 ON_CUDNN = ("dense", "extremes", "masks", "residual", "transformations")
+# The files whose emulated runs spend most of their time in g++.
+MANY_VARIANTS = (
+    *("extremes", "forward_mode", "mask_mods", "precise_gradients", "properties", "residual"),
+    *("score_mods", "scores", "wide_heads"),
+)
 
 
 def pytest_addoption(parser):
@@ -116,6 +121,9 @@ def pytest_collection_modifyitems(items):
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
         if twin != item.nodeid and twin in names:
             item.add_marker("second_family")
+        is_listed = item.path.stem.removeprefix("test_") in MANY_VARIANTS
+        if is_listed and "emulated-" in item.name:
+            item.add_marker("many_variants")
         # `quick` is about JAX's versions and `memcheck` about the card: neither is emulated.
         unwanted = ("memcheck", "quick") if item.get_closest_marker("emulator") else ("memcheck",)
         item.own_markers[:] = [x for x in item.own_markers if x.name not in unwanted]
