@@ -10,9 +10,13 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+__device__ constexpr int ceil_power_of_two(int x) {
+  return x > 1 ? 2 * ceil_power_of_two(ceil_div(x, 2)) : 1;
+}
 DEVICE int clamp(int x, int low, int high) { return max(min(x, high), low); }
 
 template <bool kFirst, class A, class B>
@@ -35,6 +39,22 @@ struct Optional<T, true> {
   T value;
   DEVICE T& get() { return value; }
 };
+
+// Calls `visit(i)` for i from 0 to kEnd in steps of kStep, in a loop that is not unrolled. Every
+// loop of a constant length is either this or wholly unrolled.
+//
+// NVRTC 12.9 to 13.5 miscompile such a loop if they can see its counter: with a counter `i` that
+// steps by 8, `(i + 1) % 32 / 8` becomes `i + 1`. So they learn only which bits it may have.
+template <int kEnd, int kStep = 1, class Visit>
+DEVICE void for_rolled(Visit visit) {
+  if constexpr (kEnd > kStep) {
+    constexpr int kBits = (ceil_power_of_two(kEnd) - 1) & -(kStep & -kStep);
+#pragma unroll 1
+    for (int i = 0; i < kEnd; i = ptx::opaque(i + kStep)) visit(i & kBits);
+  } else if constexpr (kEnd > 0) {
+    visit(0);
+  }
+}
 
 // A half-open range.
 struct Span {

@@ -110,6 +110,12 @@ class ModSite {
     return indices_.kv(!kTransposed && kColumnAlignment > 1 ? key : max(key, 0));
   }
 
+  DEVICE ModSite moved_right(int columns) const {
+    ModSite moved = *this;
+    moved.fragment_.first_column += columns;
+    return moved;
+  }
+
   // Whether the score_mod treats the first kSlots columns of each row alike, in the whole warp.
   template <int kSlots, class Captures>
   DEVICE bool is_flat(const Captures& captures) const {
@@ -169,21 +175,27 @@ DEVICE void keep_by_mask_mod(Bits<kCount>& bits, const Call& call, const Batch& 
   using Word = typename Bits<kCount>::Word;
   ModSite site(call, batch, fragment);
   Captures<Places> captures = {call, batch};
-  constexpr int kUnrolled = kMaskModUnrolling < kCount / 2 ? kMaskModUnrolling : kCount / 2;
-#pragma unroll kUnrolled
-  for (int slot = 0; slot < kCount / 2; ++slot) {
+  constexpr int kSlots = kCount / 2, kEvenShare = kSlots & -kSlots;
+  constexpr int kGroup = kSlots <= kMaskModUnrolling      ? kSlots
+                         : kEvenShare < kMaskModUnrolling ? kEvenShare
+                                                          : kMaskModUnrolling;
+  for_rolled<kSlots, kGroup>([&](int first) {
+    ModSite group = site.moved_right(4 * first);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      mods::Position q = site.q(r, slot), kv = site.kv(r, slot);
-      if constexpr (kColumnAlignment > 1 && !(kTransposed ? kQueryOrigin : kKeyOrigin)) {
-        int ahead = columns_ahead(slot);
-        mods::Position& column = kTransposed ? q : kv;
-        column.base = fragment.first_column + (ahead & -kColumnAlignment);
-        column.rest = (ahead & (kColumnAlignment - 1)) | strip_column(0);
+    for (int i = 0; i < kGroup; ++i) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        mods::Position q = group.q(r, i), kv = group.kv(r, i);
+        if constexpr (kColumnAlignment > 1 && !(kTransposed ? kQueryOrigin : kKeyOrigin)) {
+          int ahead = 4 * first | columns_ahead(i);
+          mods::Position& column = kTransposed ? q : kv;
+          column.base = fragment.first_column + (ahead & -kColumnAlignment);
+          column.rest = (ahead & (kColumnAlignment - 1)) | strip_column(0);
+        }
+        if (!mask_mod(captures, site.b, site.h[r], q, kv)) bits.row[r] &= ~(Word(1) << i << first);
       }
-      if (!mask_mod(captures, site.b, site.h[r], q, kv)) bits.row[r] &= ~(Word(1) << slot);
     }
-  }
+  });
 }
 
 }  // namespace sdpa

@@ -172,14 +172,18 @@ DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed>& site) {
     row_hash[r] = mix(__ldg(seeds + kRow) + u32(fragment.row[r]) * kStep[kRow]);
     column_seed[r] = __ldg(seeds + kColumn);
   }
-#pragma unroll 4
-  for (int slot = 0; slot < kCount / 2; ++slot) {
+  for_rolled<kCount / 2, 4>([&](int first) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      u32 column_hash = mix(column_seed[r] + u32(fragment.column(slot)) * kStep[kColumn]);
-      bits.row[r] |= Word(mix(row_hash[r] + column_hash) >= call.dropout_threshold) << slot;
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        u32 column = fragment.column(i) + 4 * first;
+        u32 column_hash = mix(column_seed[r] + column * kStep[kColumn]);
+        bits.row[r] |= Word(mix(row_hash[r] + column_hash) >= call.dropout_threshold)
+                       << (first + i);
+      }
     }
-  }
+  });
   return bits;
 }
 

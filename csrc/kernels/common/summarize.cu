@@ -54,7 +54,8 @@ DEVICE void summarize_mask(const Call& call, const Tensor& mask, i64 item) {
   Batch batch = own_batch(call, summary, item / summary.heads);
 
   u8 found = 0;
-  for (int first_query = i * kMaskCell; first_query < (i + 1) * kMaskCell; first_query += 32) {
+  for_rolled<kMaskCell, 32>([&](int down) {
+    int first_query = i * kMaskCell + down;
 #pragma unroll
     for (int first_key = j * kMaskCell; first_key < (j + 1) * kMaskCell; first_key += 32) {
       const u8* column =
@@ -78,7 +79,7 @@ DEVICE void summarize_mask(const Call& call, const Tensor& mask, i64 item) {
       int place = (kTransposed ? first_query : first_key) / 32;
       if (row < bits.rows && place < bits.columns) *batch.at<u32>(bits, head, row, place) = word;
     }
-  }
+  });
   found = __reduce_or_sync(kAllLanes, u32(found));
   if (lane_index() == 0) *batch.at<u8>(summary, head, i, j) = found;
 }

@@ -232,11 +232,10 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
         row < rows && query < item.visibility.queries};
   });
   ptx::commit_copies();
-#pragma unroll 1
-  for (int stage = 1; stage < kStages; ++stage) {
-    refill(stage);
+  for_rolled<kStages - 1>([&](int before) {
+    refill(before + 1);
     ptx::commit_copies();
-  }
+  });
   if (int row = threadIdx.x; row < rows) {
     shared.targets[row] = {RowTarget::of(call, item, row), LseTarget::of(call, item, row)};
   }

@@ -30,10 +30,14 @@ DEVICE Interval<int> passing(const Captures& captures, int capture, Interval<int
   if (last - first >= kLongest || (passes(all.low) && passes(all.high))) return all;
   const int* data = captures.template data<int>(capture);
   Interval<int> found = kNone;
-#pragma unroll 8
-  for (int i = first; i <= last; ++i) {
-    int x = __ldg(data + i);
-    if (passes(x)) found = hull(found, exactly(x));
+  // Eight loads are in flight at a time. Reading the last element again changes nothing.
+#pragma unroll 1
+  for (int start = first; start <= last; start += 8) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      int x = __ldg(data + min(start + i, last));
+      if (passes(x)) found = hull(found, exactly(x));
+    }
   }
   return found;
 }

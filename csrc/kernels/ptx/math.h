@@ -5,6 +5,12 @@
 
 namespace sdpa::ptx {
 
+// Gives x, but NVRTC's optimiser does not learn that. ptxas does.
+DEVICE int opaque(int x) {
+  asm("mov.b32 %0, %0;" : "+r"(x));
+  return x;
+}
+
 DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

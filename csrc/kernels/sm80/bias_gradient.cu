@@ -36,6 +36,18 @@ DEVICE T from_float(float x) {
   }
 }
 
+// Each thread has one column of the tile, and of its first `rows` a share, kAtOnce at a time.
+template <int kAtOnce, class Visit>
+DEVICE void for_own_rows(int rows, Visit visit) {
+  constexpr int kDown = kThreads / kBlockKV;
+  for_rolled<kBlockQ, kAtOnce * kDown>([&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (int row = first + i * kDown + threadIdx.x % kThreads / kBlockKV; row < rows) visit(row);
+    }
+  });
+}
+
 class BiasTile {
  public:
   DEVICE BiasTile(const Params& params) : params_(params), call_(params.call) {}
@@ -61,12 +73,11 @@ class BiasTile {
       auto& tile = shared_.loop.bias.tile;
       u32 j = threadIdx.x % kBlockKV, bytes = j * sizeof(BiasElement);
       int key = min(block.first_key + int(j), call_.keys - 1);
-#pragma unroll 16
-      for (int i = threadIdx.x / kBlockKV; i < kBlockQ; i += kThreads / kBlockKV) {
+      for_own_rows<16>(kBlockQ, [&](int i) {
         int query = min(block.first_query + i, call_.queries - 1);
         tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) =
             *batch.at<BiasElement>(bias, block.head, query, key);
-      }
+      });
     }
   }
 
@@ -98,11 +109,13 @@ class BiasTile {
     }
     __syncthreads();
     if (d_bias.rows == 1) {
-      for (int i = 1; i < kBlockQ && thread < kBlockKV; ++i) sums[0][thread] += sums[i][thread];
+      if (thread < kBlockKV)
+        for_rolled<kBlockQ - 1>([&](int i) { sums[0][thread] += sums[i + 1][thread]; });
       __syncthreads();
     }
     if (d_bias.columns == 1) {
-      for (int j = 1; j < kBlockKV && thread < kBlockQ; ++j) sums[thread][0] += sums[thread][j];
+      if (thread < kBlockQ)
+        for_rolled<kBlockKV - 1>([&](int j) { sums[thread][0] += sums[thread][j + 1]; });
       __syncthreads();
     }
     auto& [batch, block] = share_.site;
@@ -111,10 +124,8 @@ class BiasTile {
     Result* column = batch.at<Result>(d_bias, share_.part * call_.bias.heads + block.head,
                                       block.first_query, block.first_key + j);
     int rows = min(kBlockQ, d_bias.rows - block.first_query);
-#pragma unroll 8
-    for (int i = thread / kBlockKV; i < rows; i += kThreads / kBlockKV) {
-      column[i * d_bias.row_stride] = from_float<Result>(sums[i][j]);
-    }
+    for_own_rows<8>(rows,
+                    [&](int i) { column[i * d_bias.row_stride] = from_float<Result>(sums[i][j]); });
   }
 
   Shared& shared_ = shared_memory<Shared>();

@@ -141,8 +141,7 @@ DEVICE void load_pieces(const Params& params, KeyLoads& shared, int copier, u32&
     int column = order.column, head = order.block.key_head;
     landed.arrive_expecting(Tile::kBytes);
     constexpr int kAtOnce = kPieces % 4 ? 1 : 4;
-#pragma unroll 1
-    for (int first = 0; first < kPieces; first += kAtOnce) {
+    for_rolled<kPieces, kAtOnce>([&](int first) {
       Piece pieces[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) pieces[i] = shared.pieces[copier][first + i];
@@ -151,7 +150,7 @@ DEVICE void load_pieces(const Params& params, KeyLoads& shared, int copier, u32&
         tile.load(map, column, head, pieces[i].row, pieces[i].entry, landed,
                   (first + i) * kPieceRows);
       }
-    }
+    });
   }
   if (warp_any(has_tail)) {
     shared.tails[copier].wait(tails++ % 2);
@@ -240,8 +239,7 @@ class TileCopy {
   template <class OfRow, class Visit>
   DEVICE void for_own_chunks(const OfRow (&of_rows)[kRounds], Visit visit) {
     constexpr int kWidth = Tile::kSlabs * Tile::kSlabColumns;
-#pragma unroll 1
-    for (int first = 0; first < kBlockKV; first += 4 * kAtOnce) {
+    for_rolled<kBlockKV, 4 * kAtOnce>([&](int first) {
       OfRow own = of_rows[0], found[kAtOnce];
 #pragma unroll
       for (int round = 1; round < kRounds; ++round)
@@ -254,7 +252,7 @@ class TileCopy {
         visit(found, column,
               [&](int i) { return Tile::offset(row(i), column + 8 * lands_high()); });
       }
-    }
+    });
   }
 
   Tile& tile_;

@@ -34,6 +34,7 @@ class Compiled:
 
     cubin: bytes
     log: str
+    ptx: str = ""  # only where it was asked for
 
 
 def prelude(kernel: Kernel) -> str:
@@ -72,12 +73,12 @@ def check_available(target: Target) -> None:
         )
 
 
-def compile_kernel(kernel: Kernel, target: Target) -> Compiled:
-    """The variant's code for the target."""
+def compile_kernel(kernel: Kernel, target: Target, *, with_ptx: bool = False) -> Compiled:
+    """The variant's code for the target. The PTX is for checks, and is larger than the cubin."""
     options = (f"--gpu-architecture={architecture(target)}", *_options())
     options += () if kernel.fuses_multiply_adds else ("--fmad=false",)
     source = prelude(kernel) + f'#include "{kernel.source}"\n'
-    return _load_or_compile(kernel.name, source, options, SOURCE_ROOT)
+    return _load_or_compile(kernel.name, source, options, SOURCE_ROOT, with_ptx)
 
 
 def compile_kernels(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Compiled]:
@@ -114,31 +115,36 @@ def _sources_digest(root: Path) -> str:
 
 
 @functools.cache
-def _load_or_compile(name: str, source: str, options: tuple[str, ...], root: Path) -> Compiled:
+def _load_or_compile(
+    name: str, source: str, options: tuple[str, ...], root: Path, with_ptx: bool
+) -> Compiled:
     # The key holds no path, so a cache can move between machines.
-    key = _digest(nvrtc.version(), options, source, list(_included(source, root).values()))
+    key = _digest(nvrtc.version(), options, source, [*included(source, [root]).values()], with_ptx)
     entry = f"kernels/{name[:128]}-{key}"
     if (content := cache.read(entry)) is not None:
         _logger.debug("found %s in the cache", name)
-        stored_log, _, cubin = content.partition(b"\0")
-        return Compiled(cubin, stored_log.decode())
+        stored_log, stored_ptx, cubin = content.split(b"\0", 2)
+        return Compiled(cubin, stored_log.decode(), stored_ptx.decode())
     start = time.perf_counter()
-    cubin, log = nvrtc.compile_source(source, f"{name}.cu", [*options, f"--include-path={root}"])
+    options = (*options, f"--include-path={root}")
+    cubin, log, ptx = nvrtc.compile_source(source, f"{name}.cu", options)
     _logger.info("compiled %s in %.1f s", name, time.perf_counter() - start)
     _logger.debug("%s", log)
-    cache.write(entry, log.encode() + b"\0" + cubin)
-    return Compiled(cubin, log)
+    compiled = Compiled(cubin, log, ptx if with_ptx else "")
+    cache.write(entry, b"\0".join([log.encode(), compiled.ptx.encode(), cubin]))
+    return compiled
 
 
-def _included(source: str, root: Path) -> dict[Path, str]:
-    """The text of every file that the source includes, directly or not."""
+def included(source: str, folders: Sequence[Path]) -> dict[Path, str]:
+    """The text of every file of the folders that the source includes, directly or not."""
     texts: dict[Path, str] = {}
-    pending = [(source, root)]
+    pending: list[tuple[str, tuple[Path, ...]]] = [(source, ())]
     while pending:
-        text, folder = pending.pop()
+        text, beside = pending.pop()
         for name in _INCLUDE.findall(text):
-            path = (folder / name if (folder / name).is_file() else root / name).resolve()
-            if path not in texts:
+            found = (folder / name for folder in (*beside, *folders))
+            path = next((x.resolve() for x in found if x.is_file()), None)
+            if path and path not in texts:
                 texts[path] = path.read_text(encoding="utf-8")
-                pending.append((texts[path], path.parent))
+                pending.append((texts[path], (path.parent,)))
     return texts

@@ -61,8 +61,8 @@ def capabilities() -> list[tuple[int, int]]:
     return [divmod(number, 10) for number in _call("nvrtcGetSupportedArchs")]
 
 
-def compile_source(source: str, name: str, options: Sequence[str]) -> tuple[bytes, str]:
-    """The cubin and the log. Other threads run meanwhile."""
+def compile_source(source: str, name: str, options: Sequence[str]) -> tuple[bytes, str, str]:
+    """The cubin, the log and the PTX. Other threads run meanwhile."""
     if version() >= (12, 9):
         # NVRTC's own cache starts the driver, and has no ptxas log to give on a hit.
         options = [*options, "--no-cache"]
@@ -70,10 +70,10 @@ def compile_source(source: str, name: str, options: Sequence[str]) -> tuple[byte
     try:
         encoded = [option.encode() for option in options]
         (status,) = _library().nvrtcCompileProgram(program, len(encoded), encoded)
-        log = _fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        log = _text("nvrtcGetProgramLog", program)
         if status != 0:
             raise CompileError(f"compiling {name} failed with {status!r}:\n{log}")
-        return _fetch("nvrtcGetCUBIN", program), log
+        return _fetch("nvrtcGetCUBIN", program), log, _text("nvrtcGetPTX", program)
     finally:
         _call("nvrtcDestroyProgram", program)
 
@@ -82,3 +82,7 @@ def _fetch(name: str, program: Any) -> bytes:
     data = bytearray(_call(name + "Size", program))
     _call(name, program, data)
     return bytes(data)
+
+
+def _text(name: str, program: Any) -> str:
+    return _fetch(name, program).rstrip(b"\0").decode(errors="replace")

@@ -1,7 +1,8 @@
 """Compiles the default plans of a covering set of calls for each architecture.
 
 ptxas reports lost performance as mere information, so its log is the test. It says nothing when it
-emits an instruction that the card refuses, so the machine code is read too.
+emits an instruction that the card refuses, so the machine code is read too. The PTX shows the loops
+that NVRTC may miscompile (test_rolled_loops.py).
 """
 
 import importlib.metadata
@@ -10,11 +11,13 @@ import subprocess
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jax_sdpa import Config, mods
 from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.cuda.runtime.program import Kernel, Target
+from tests.cuda import ptx
 from tests.cuda.calls import (
     Call,
     array,
@@ -71,6 +74,7 @@ TRAINING = {
     "d128-causal-mod": dense(128, N=32, K=8, mask_mod=MASK_MODS["causal"]),
     "d128-images": dense(128, B=1, T=8192, K=8, mask_mod=MASK_MODS["images"]),
     "d64-neighborhood": dense(64, mask_mod=MASK_MODS["neighborhood"]),
+    "d64-block-table": dense(64, mask_mod=mods.block_sparse(np.eye(128, dtype=bool), 32)),
     "d128-alibi": dense(128, is_causal=True, score_mod=patterns.scores()["alibi"]),
     "d64-relative": dense(64, score_mod=mods.relative_bias, capture=TABLE),
     "d128-t5-deterministic": dense(
@@ -200,8 +204,9 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
     assert compiler.architecture(target) == architecture
     found = {}
     for launch in launches_of(name, target):
-        compiled = compiler.compile_kernel(launch.kernel, target)
+        compiled = compiler.compile_kernel(launch.kernel, target, with_ptx=True)
         problems = faults(compiled.log, launch.shared_bytes, target)
+        problems += [f"NVRTC knows the counter of {x}" for x in ptx.counted_loops(compiled.ptx)]
         if problems := problems + code_faults(compiled.cubin, tmp_path):
             found[launch.kernel.name] = problems
     assert not found

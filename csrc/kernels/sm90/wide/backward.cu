@@ -53,26 +53,27 @@ class Loads {
 
   DEVICE void parts(const Tile& tile, Block block) {
     Visit visit = visit_of(params_, tile, block.index);
-    auto stream = [&](bool of_queries, int count, bool is_summed = false) {
-      const Tensor& array = of_queries ? call_.query : params_.gradients.d_out;
-      int entry = Batch(call_, tile.batch).map_index(array);
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        shared_.products.ring.fill(item_++, Part::kBytes, [&](int stage, ptx::Barrier& full) {
-          shared_.parts[stage].load(of_queries ? params_.query_map : params_.d_out_map,
-                                    is_summed ? sum_column(i) : kPartColumns * i, visit.head,
-                                    tile.query_origin + visit.position, entry, full);
-        });
-      }
-    };
-    stream(true, parts_in(kHeadDim));
-    if constexpr (kWithDk) stream(false, parts_in(kValueDim));
-    stream(kWithDk, kSumRuns, true);
+    stream<true, false, parts_in(kHeadDim)>(tile, visit);
+    if constexpr (kWithDk) stream<false, false, parts_in(kValueDim)>(tile, visit);
+    stream<kWithDk, true, kSumRuns>(tile, visit);
   }
 
   DEVICE void close() {}
 
  private:
+  template <bool kOfQueries, bool kSummed, int kParts>
+  DEVICE void stream(const Tile& tile, Visit visit) {
+    const Tensor& array = kOfQueries ? call_.query : params_.gradients.d_out;
+    int entry = Batch(call_, tile.batch).map_index(array);
+    for_rolled<kParts>([&](int i) {
+      shared_.products.ring.fill(item_++, Part::kBytes, [&](int stage, ptx::Barrier& full) {
+        shared_.parts[stage].load(kOfQueries ? params_.query_map : params_.d_out_map,
+                                  kSummed ? sum_column(i) : kPartColumns * i, visit.head,
+                                  tile.query_origin + visit.position, entry, full);
+      });
+    });
+  }
+
   const Params& params_;
   const Call& call_;
   Shared& shared_;

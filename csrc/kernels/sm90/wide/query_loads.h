@@ -49,22 +49,22 @@ class QueryLoads {
 
   DEVICE void parts(const Tile& tile, Block block) {
     KeyBlock keys = KeyBlock::of(tile, key_of(params_.call, tile, block.index));
-    stream<false, kLatent>(keys, parts_in(kHeadDim));
-    if constexpr (kBackward) stream<true, false>(keys, parts_in(kValueDim));
-    if constexpr (!kLatent) stream<!kBackward, true>(keys, kSumRuns);
+    stream<false, kLatent, parts_in(kHeadDim)>(keys);
+    if constexpr (kBackward) stream<true, false, parts_in(kValueDim)>(keys);
+    if constexpr (!kLatent) stream<!kBackward, true, kSumRuns>(keys);
   }
 
   DEVICE void close() { loader_.close(); }
 
  private:
-  template <bool kOfValues, bool kSummed>
-  DEVICE void stream(const KeyBlock& keys, int count) {
-#pragma unroll 1
-    for (int i = 0; i < count; ++i, ++item_) {
+  template <bool kOfValues, bool kSummed, int kParts>
+  DEVICE void stream(const KeyBlock& keys) {
+    for_rolled<kParts>([&](int i) {
       loader_.template load<kOfValues, kSummed>(
           shared_.products.ring, item_, shared_.parts[item_ % kStages], keys,
           kSummed && !kLatent ? sum_column(i) : kPartColumns * i, [](int) {});
-    }
+      ++item_;
+    });
   }
 
   const Params& params_;
