@@ -119,8 +119,7 @@ def _narrow_segments(query_ids: Shaped, key_ids: Shaped) -> tuple[Shaped, Shaped
 
 def _at_sequence_ends(operands: Operands) -> Operands:
     """Makes the queries of a paged call the last positions of their sequences."""
-    capacity = operands.page_table.shape[-1] * operands.key.shape[-3]
-    lengths = jnp.clip(operands.key_lengths, 0, capacity)
+    lengths = jnp.maximum(operands.key_lengths, 0)
     is_ragged = operands.query_starts is not None
     queries = ragged.rows_of(operands)[1] if is_ragged else operands.query.shape[-3]
     return operands._replace(query_offset=lengths - queries)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_sdpa.api import checks, quantized, validation
+from jax_sdpa.api import checks, known_pages, quantized, validation
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window
 from jax_sdpa.api.checks import describe
@@ -37,11 +37,15 @@ def paged_attention(
     mask_mod: MaskMod | None = None,
     query_starts: ArrayLike | None = None,
     value_dim: int | None = None,
+    is_causal: bool | None = None,
 ) -> Any:
-    """Causal attention of each sequence's last positions, reading its pages in place.
+    """Attention of each sequence's last positions, reading its pages in place.
 
-    Forward only. The keywords that are not listed here are `attention`'s. Starts, lengths and page
-    numbers that are out of range or out of order are clamped.
+    Forward only. The keywords that are not listed here are `attention`'s.
+
+    A key is missing if its page number is outside the pool, or if the table is too short for it.
+    A row that would see a missing key is NaN, or the call raises ValueError where the table and the
+    lengths are NumPy arrays or lists.
 
     Args:
       query: [B, T, N, H], or [total, N, H] with `query_starts`.
@@ -53,6 +57,8 @@ def paged_attention(
       query_starts: Rising ints [B + 1]. Sequence b owns the rows of `query` from
         `query_starts[b]` up to the next start. Other rows are padding, and give 0.
       value_dim: V, where the values are the first V columns of the keys (latent attention).
+      is_causal: False lets queries see their whole sequence. Left out, the call is causal, and
+        refuses a ready-made mask that looks ahead.
 
     Returns:
       The output, shaped like `query` with V for H, or with `return_residual` a pair of it and each
@@ -71,6 +77,7 @@ def check_paged_call(
     *,
     query_starts: Any = None,
     value_dim: Any = None,
+    is_causal: Any = None,
     **options: Any,
 ) -> tuple[Problem, Arguments]:
     """Takes `paged_attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
@@ -99,13 +106,14 @@ def check_paged_call(
         jax.ShapeDtypeStruct((*batch, *query.shape[-3:]), query.dtype),
         jax.ShapeDtypeStruct((*tokens, keys.shape[-1]), query.dtype),
         jax.ShapeDtypeStruct((*tokens, value_dim), query.dtype),
-        is_causal=True,
+        is_causal=True if is_causal is None else is_causal,
         key_value_seq_lengths=key_value_seq_lengths,
         **options,
     )
     arguments = arguments.replace(
         query=query, key=keys, value=values, page_table=table, query_starts=query_starts, **scales
     )
+    known_pages.check(problem, arguments)
     if not is_latent:
         return problem, arguments
     return dataclasses.replace(problem, value_columns=(0, value_dim)), arguments.replace(value=None)

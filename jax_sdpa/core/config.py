@@ -23,7 +23,7 @@ class Config:
       deterministic: Whether gradients are bit-identical from run to run.
       forward_mode: Whether `jax.jvp`, `jax.jacfwd` and `jax.linearize` work.
       precise_gradients: Whether derivatives stay as accurate as plain attention's where one key
-        takes nearly all of a row's weight.
+        takes nearly all of a row's weight. False trades that for time.
       batch_invariant: Whether a row's output and residual have the same bits in any batch, at any
         length, in chunks, in pages, in training and in decoding.
       target: The card to plan and compile for, such as "A100", in place of the one at hand.
@@ -36,7 +36,7 @@ class Config:
     num_splits: int | None = None
     deterministic: bool = False
     forward_mode: bool = False
-    precise_gradients: bool = False
+    precise_gradients: bool = True
     batch_invariant: bool = False
     target: str | None = None
 

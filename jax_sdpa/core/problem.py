@@ -83,12 +83,16 @@ class Problem:
         return dataclasses.replace(self, **flags)
 
     @property
+    def is_precise(self) -> bool:
+        """Whether precise gradients will be taken. A call with no derivative pays nothing."""
+        return self.config.precise_gradients and self.residual_error_layout is not None
+
+    @property
     def results(self) -> tuple[str, ...]:
         """The names of the forward pass's results."""
-        is_saved = self.residual_error_layout is not None
         optional = {
-            "residual_error": is_saved,
-            "out_error": is_saved and self.config.precise_gradients,
+            "residual_error": self.residual_error_layout is not None,
+            "out_error": self.is_precise,
             "max_logit": self.max_logits,
         }
         return ("out", "residual", *(name for name, is_there in optional.items() if is_there))

@@ -77,6 +77,8 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
         state: tuple[jax.Array, ...] = (largest, total, out, max_logit)
         largest, total, out, max_logit = scorer.key_axis.loop(begin, end, key_step, state)
 
+    if (sees := scorer.visibility.sees_past_table(rows)) is not None:
+        total = jnp.where(sees[..., None, :], jnp.nan, total)
     empty = total == 0
     total = jnp.where(empty, 1, total)
     logsumexp = largest + jnp.log(total)

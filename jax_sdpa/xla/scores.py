@@ -39,7 +39,7 @@ class Scorer:
     def __init__(self, problem: Problem, operands: Operands) -> None:
         self._problem = problem
         self._operands = operands
-        is_precise = problem.full_precision or problem.config.precise_gradients
+        is_precise = problem.full_precision or problem.is_precise
         self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
         self.query_axis, self.key_axis = axes_of(problem, self.sizes)
@@ -68,6 +68,8 @@ class Scorer:
 
     def keys_and_values(self, keys: Block) -> tuple[jax.Array, jax.Array]:
         operands, real = self._operands, self.visibility.real_keys(keys)
+        if (missing := self.visibility.missing_keys(keys)) is not None:
+            real &= ~missing
         key = self._take_keys(operands.key, keys)
         if columns := self._problem.value_columns:
             key, value = key[..., : self.sizes.head_dim], key[..., slice(*columns)]
@@ -120,6 +122,8 @@ class Scorer:
         inputs = scores, self._float_captures
         if problem.score_mod:
             scores = modify(*inputs)
+        if (missing := self.visibility.missing_keys(keys)) is not None:
+            scores = jnp.where(missing[..., None, None, :], jnp.nan, scores)
         if (visible := self.visibility.visible(rows, keys)) is not None:
             scores = jnp.where(visible, scores, -jnp.inf)
 

@@ -81,6 +81,23 @@ class Visibility:
         # The pages behind the first query's window may have been freed.
         return real & ~_within(keys, self._lowest)
 
+    def missing_keys(self, keys: Block) -> Any:
+        """Bool [*b, keys], true where a key's page is not in the pool. None without pages."""
+        if (table := self._operands.page_table) is None:
+            return None
+        pages, page_size = self._operands.key.shape[-4:-2]
+        entries = table[..., keys.positions // page_size]
+        return (entries < 0) | (entries >= pages)
+
+    def sees_past_table(self, rows: Block) -> Any:
+        """Bool [*b, rows]: whether a row sees keys that its table is too short for, or None."""
+        if self._operands.page_table is None:
+            return None
+        sees = (self._operands.key_lengths > self._sizes.keys)[..., None]
+        if self._highest is not None:
+            sees &= ~_within(rows, self._sizes.keys - self._highest)
+        return sees
+
     def visible(self, rows: Block, keys: Block) -> jax.Array | None:
         """Bool, broadcasting to [*b, N, rows, keys]. None where everything is visible."""
         operands = self._operands

@@ -1,6 +1,7 @@
 """The arguments of ragged and latent calls, and those that broadcast over the batch."""
 
 import inspect
+import re
 
 import jax
 import numpy as np
@@ -129,6 +130,36 @@ def test_errors_name_the_cause(function, changes, error, message):
     with pytest.raises(error) as raised:
         function(**RAGGED | changes)
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"page_table": [[4, 0, 7], [2, -1, 1]]}, "entry [1, 1] of the page table is -1"),
+        ({"page_table": [[4, 0, 99], [2, 8, 1]]}, "is 99, but the pool has pages 0 to 8"),
+        (
+            {"key_value_seq_lengths": [13, 5]},
+            "13 keys, but the page table has room for 3 pages",
+        ),
+    ],
+)
+def test_a_missing_key_that_is_known_is_refused(changes, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        paged_attention(**RAGGED | changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"page_table": [[4, 0, 7], [2, 8, -1]]},
+        {"page_table": [[-1, 0, 7], [2, 8, 1]], "local_window_size": 3},
+        {"page_table": [[-1, 0, 7], [2, 8, 1]], "mask_mod": jax_sdpa.mods.sliding_window(3)},
+        {"page_table": [[4, 0, 7], [-1, -1, -1]], "query_starts": [0, 4, 4]},
+    ],
+    ids=["past the length", "behind the window", "behind a mask_mod", "no queries"],
+)
+def test_a_missing_page_that_no_query_sees_is_not(changes):
+    assert np.isfinite(paged_attention(**RAGGED | changes)).all()
 
 
 def test_a_traced_value_dim_is_refused():

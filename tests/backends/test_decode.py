@@ -124,17 +124,6 @@ def test_paged_features(backend):
     assert_accurate(run_paged(backend, paginate(call, 32), **options), **call, **options)
 
 
-@memcheck
-def test_paged_clamps_lengths_and_page_numbers(backend):
-    call = cache(1, 32, [32, 32, 0])
-    key_pages, value_pages = (call[name][0].reshape(2, 16, 2, 64) for name in ("key", "value"))
-    call["key"][1], call["value"][1] = call["key"][0], call["value"][0]
-    paged = {"query": call["query"], "key_pages": key_pages, "value_pages": value_pages}
-    paged["page_table"] = np.int32([[0, 1], [-7, 2**31 - 1], [0, 1]])
-    paged["key_value_seq_lengths"] = np.int32([2**31 - 1, 32, -(2**31)])
-    assert_accurate(run_paged(backend, paged), **call)
-
-
 def test_paged_under_vmap(backend):
     """Each mapped example is an unbatched call, and all share the pages."""
     call = cache(1, 64, [64, 20, 33])

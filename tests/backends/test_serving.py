@@ -186,3 +186,9 @@ def test_ragged_paged_attention_agrees_with_jaxs_reference(backend, H, dtype, op
     assert (found.shape, found.dtype) == (q.shape, q.dtype)
     np.testing.assert_allclose(np.float32(found[:91]), expected, atol=2**-7 * abs(expected).max())
     np.testing.assert_array_equal(np.float32(found[91:]), 0)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_pages_that_are_not_causal(backend, ragged):
+    call = step(MIXED, 384) if ragged else cache(3, 384, [384, 77])
+    check_paged(backend, call | {"is_causal": False}, paginate(call, 16), is_causal=False)

@@ -119,7 +119,7 @@ class Kernel:
 
 def counted_loops(ptx):
     """The labels of the loops whose counter the optimiser knew: its start, step and end."""
-    code = re.sub(r"// begin inline asm.*?// end inline asm", "", ptx, flags=re.DOTALL)
+    code = re.sub(r"(// begin inline asm\s+)mov", r"\1opaque", ptx)
     definitions = collections.defaultdict(list)
     for name, result, operands in re.findall(r"^\t(\w+)\S*\s+(%\w+), (.*);", code, re.MULTILINE):
         definitions[result].append((name, re.findall(r"%[\w.]+", operands)))

@@ -36,6 +36,9 @@ DEVICE auto strided_rows(const T* array, i64 stride, int first, int live) {
 
 constexpr int kPageAxis = kMaxBatchAxes - 1;
 
+// Stands for the row of a key that must not be read.
+constexpr u32 kNoRow = ~0u;
+
 // A key's page, as the table has it, and its place in that page. A cache in one piece is page 0.
 struct PageSlot {
   int entry, place;
@@ -48,17 +51,19 @@ struct PageSlot {
             int(key % call.page_size)};
   }
 
-  DEVICE int page(const Call& call) const {
-    return kPaged ? clamp(entry, 0, call.key.batch[kPageAxis] - 1) : 0;
+  // A page that is not in the pool is read as zeros. common/missing_pages.h does the rest.
+  DEVICE bool is_missing(const Call& call) const {
+    return kPaged && u32(entry) >= u32(call.key.batch[kPageAxis]);
   }
 
-  // Its row of the whole pool.
-  DEVICE u32 row(const Call& call) const { return page(call) * call.page_size.value + place; }
+  // Its row of the whole pool, or kNoRow.
+  DEVICE u32 row(const Call& call, bool is_live) const {
+    return is_live && !is_missing(call) ? u32(entry) * call.page_size.value + place : kNoRow;
+  }
 
   DEVICE const float* scale(const Call& call, const Tensor& scales, const Batch& batch,
                             int key_head) const {
-    return batch.at<const float>(scales, key_head, place) +
-           page(call) * scales.batch_stride[kPageAxis];
+    return batch.at<const float>(scales, key_head, place) + entry * scales.batch_stride[kPageAxis];
   }
 };
 
@@ -77,16 +82,17 @@ struct alignas(16) KeySource {
   // `row` is PageSlot::row.
   DEVICE const KVElement* at(u32 row) const { return start + u64(row) * stride; }
 
-  // Gives each row of a tile its RowSource, for the `live` ones of the keys from `first` on.
-  // With pages, `pool_row(row)` gives its PageSlot::row.
+  // Gives each row of a tile its RowSource, for the keys from `first` up to `end`. With pages,
+  // `pool_row(row)` gives its PageSlot::row.
   template <class PoolRow>
-  DEVICE auto rows(int first, Span live, PoolRow pool_row) const {
+  DEVICE auto rows(int first, int end, PoolRow pool_row) const {
     if constexpr (kPaged) {
-      return [*this, first, live, pool_row](RowIndex row) {
-        return RowSource<KVElement>{at(pool_row(row)), live.holds(first + row)};
+      return [*this, pool_row](RowIndex index) {
+        u32 row = pool_row(index);
+        return RowSource<KVElement>{at(row), row != kNoRow};
       };
     } else {
-      return strided_rows(start, stride, first, live.end);
+      return strided_rows(start, stride, first, end);
     }
   }
 };

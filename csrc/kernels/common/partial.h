@@ -40,7 +40,7 @@ DEVICE void write_sums(PartialRow* strip, int rows, const Rows& softmax, float u
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    factor[r] = kPreciseGradients ? __shfl_sync(kAllLanes, correction, r, 4) : 1;
+    factor[r] = kSumsRoundedWeights ? __shfl_sync(kAllLanes, correction, r, 4) : 1;
   }
 }
 

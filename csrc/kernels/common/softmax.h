@@ -31,7 +31,7 @@ struct Softmax {
   float sum[2];     // this thread's part
   float offset[2];  // see prepare
   // Also this thread's parts: the sum of the weights as the matmul gets them, with
-  // kPreciseGradients, and the exact row max, with kMaxLogit.
+  // kSumsRoundedWeights, and the exact row max, with kMaxLogit.
   float rounded_sum[2], largest[2];
 
   DEVICE void reset() {
@@ -101,7 +101,7 @@ struct Softmax {
   // A further factor of the row's output, which makes it an exact mean of the values by the rounded
   // weights. Without it, rounding a peak's weight moves the output by more than all other keys do.
   DEVICE float own_correction() const {
-    if constexpr (!kPreciseGradients) return 1;
+    if constexpr (!kSumsRoundedWeights) return 1;
     float rounded = own_sum(rounded_sum), exact = own_sum(sum);
     return rounded > 0 ? exact / rounded : 1;  // a padded query may be NaN
   }
@@ -194,7 +194,7 @@ struct Softmax {
       float first = ptx::exp2(fmaf(values[i], rate, offset[row_of(i)]));
       float second = ptx::exp2(fmaf(values[i + 1], rate, offset[row_of(i)]));
       total[row_of(i)] = total[row_of(i)] + first + second;
-      if constexpr (kPreciseGradients) {
+      if constexpr (kSumsRoundedWeights) {
         float2 pair = as_operand<OutElement>(first, second);
         rounded_total[row_of(i)] += pair.x + pair.y;
       }

@@ -7,8 +7,9 @@
 
 namespace sdpa {
 
-// How much of a block is visible. Masking needs more than the band only for kLookup.
-enum class Cover : int { kEmpty, kFull, kEdge, kLookup };
+// How much of a block is visible. Masking needs more than the band only from kLookup on. A block
+// of kMissing has a key whose page is not in the pool (common/missing_pages.h).
+enum class Cover : int { kEmpty, kFull, kEdge, kLookup, kMissing };
 
 constexpr bool kHasLookups = kSegments || kMask || kMaskMod;
 // Whether it pays to judge 32 blocks as one before judging each.
@@ -29,8 +30,8 @@ struct alignas(16) Visibility {
     auto bound = [&](i64 x) { return int(x < -kFar ? -kFar : x > kFar ? kFar : x); };
     int queries = clamp(batch.value_or(call.query_lengths, call.queries), 0, call.queries);
     if constexpr (kRagged) queries = first_row_of(call, batch, 1) - first_row_of(call, batch);
-    int keys = clamp(batch.value_or(call.key_lengths, call.keys), 0, call.keys);
-    i64 offset = kPaged ? keys - queries : batch.value_or(call.query_offset, 0);
+    int length = batch.value_or(call.key_lengths, call.keys), keys = clamp(length, 0, call.keys);
+    i64 offset = kPaged ? max(length, 0) - queries : batch.value_or(call.query_offset, 0);
     Visibility view = {queries, keys, bound(call.band_low + offset),
                        bound(call.band_high + offset)};
     if constexpr (kBand) {
@@ -43,6 +44,11 @@ struct alignas(16) Visibility {
 
   // The keys that may be read. The pages behind the first query's window may have been freed.
   DEVICE Span live_keys() const { return {kPaged ? max(low, 0) : 0, keys}; }
+
+  // Whether a paged sequence is longer than its table, and the query sees keys past that.
+  DEVICE bool sees_past_table(const Call& call, const Batch& batch, int query) const {
+    return kPaged && query + high >= call.keys && batch.value_or(call.key_lengths, 0) > call.keys;
+  }
 
   // No key outside the result is visible to these queries.
   DEVICE Span keys_seen_by(Span rows) const {
@@ -107,7 +113,7 @@ struct alignas(16) Visibility {
                     ~Bits<kCount>::before(seen.begin - fragment.first_column);
       if (kTransposed && (row < 0 || row >= keys)) bits.row[r] = 0;
     }
-    if (kHasLookups && cover == Cover::kLookup) {
+    if (kHasLookups && (cover == Cover::kLookup || (kPaged && cover == Cover::kMissing))) {
       if constexpr (kSegments) keep_same_segment(bits, call, batch, fragment);
       if constexpr (kMask) keep_unmasked(bits, call, batch, fragment);
       if constexpr (kMaskMod) keep_by_mask_mod(bits, call, batch, fragment);

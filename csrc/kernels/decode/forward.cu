@@ -83,6 +83,7 @@ class Loader {
         stage.values().template load<kSplitThreads>(thread_, rows_of(call_.value));
       if constexpr (kTokenKeyScale) load_scales(stage.key_scales.get());
       if constexpr (kTokenValueScale) load_scales(stage.value_scales.get());
+      if (kPaged && has_missing_page()) slice.cover = Cover::kMissing;
       look_ahead();
     }
     return slice;
@@ -103,15 +104,29 @@ class Loader {
     }
   }
 
+  DEVICE bool is_live(int round) const {
+    return item_.visibility.live_keys().holds(key_of(next_) + 32 * round + lane_index());
+  }
+
+  DEVICE bool has_missing_page() const {
+    bool is_missing = false;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      bool is_ours = 32 * round + lane_index() < kWarpKeys && is_live(round);
+      is_missing |= is_ours && slots_[round].is_missing(call_);
+    }
+    return warp_any(is_missing);
+  }
+
   DEVICE auto rows_of(const Tensor& array) const {
     auto pool_row = [this](int row) {
-      u32 found = __shfl_sync(kAllLanes, slots_[0].row(call_), row);
+      u32 found = __shfl_sync(kAllLanes, slots_[0].row(call_, is_live(0)), row);
       if constexpr (kRounds == 1) return found;
-      u32 later = __shfl_sync(kAllLanes, slots_[kRounds - 1].row(call_), row);
+      u32 later = __shfl_sync(kAllLanes, slots_[kRounds - 1].row(call_, is_live(kRounds - 1)), row);
       return row < 32 ? found : later;
     };
     return KeySource::of(array, item_.batch, item_.key_head)
-        .rows(key_of(next_), item_.visibility.live_keys(), pool_row);
+        .rows(key_of(next_), item_.visibility.keys, pool_row);
   }
 
   template <class Target>
@@ -163,8 +178,8 @@ struct Attention {
     ScoreSite<false> site = {call, batch, fragment};
     rules.apply(scores[0], site, BiasReader(site, item.visibility));
     if (cover != Cover::kFull) {
-      item.visibility.visible<kScores>(call, batch, fragment, cover)
-          .fill_unset(scores[0], -infinity());
+      auto visible = item.visibility.visible<kScores>(call, batch, fragment, cover);
+      mask_scores(scores[0], visible, site, cover);
     }
     float factor[2];
     if (softmax.update(call, scores[0], factor)) scale_rows(out[0], factor);

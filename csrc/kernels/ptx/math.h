@@ -7,8 +7,9 @@ namespace sdpa::ptx {
 
 // Gives x, but NVRTC's optimiser does not learn that. ptxas does.
 DEVICE int opaque(int x) {
-  asm("mov.b32 %0, %0;" : "+r"(x));
-  return x;
+  int y;
+  asm("mov.b32 %0, %1;" : "=r"(y) : "r"(x));
+  return y;
 }
 
 DEVICE float exp2(float x) {

@@ -46,8 +46,9 @@ struct QueryTile : WorkItem<FixedPack<kPack, kBlockQ>> {
   }
 
   DEVICE auto key_rows(const Call& call, KeySource source, int first) const {
-    return source.rows(first, visibility.live_keys(), [&call, batch = batch, first](int row) {
-      return PageSlot::of(call, batch, first + row).row(call);
+    Span live = visibility.live_keys();
+    return source.rows(first, live.end, [&call, batch = batch, first, live](int row) {
+      return PageSlot::of(call, batch, first + row).row(call, live.holds(first + row));
     });
   }
 
@@ -127,11 +128,12 @@ class Rows {
   }
 
  private:
-  DEVICE void load_keys(Block block) {
+  DEVICE void load_keys(Block& block) {
     int first = tile_.first_key(block.index);
     shared_.keys.load<kThreads>(threadIdx.x, tile_.key_rows(call_, tile_.key, first));
     if (kTokenKeyScale) tile_.load_scales(call_, shared_.key_scales.get(), first);
     ptx::commit_copies();
+    block.cover = with_missing_pages<kBlockKV>(call_, tile_, first, block.cover);
   }
 
   DEVICE void load_values(Block block) {
@@ -169,8 +171,8 @@ class Rows {
       tile_.scores.apply(values[strip], site(),
                          shared_.bias.strip<kCount>(site(), visibility, row, 0));
       if (block.cover != Cover::kFull) {
-        visibility.visible<kCount>(call_, batch, site().fragment, block.cover)
-            .fill_unset(values[strip], -infinity());
+        auto visible = visibility.visible<kCount>(call_, batch, site().fragment, block.cover);
+        mask_scores(values[strip], visible, site(), block.cover);
       }
       float factor[2];
       if (softmax_[strip].update(call_, values[strip], factor)) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/bytes.h"
+#include "common/missing_pages.h"
 #include "sm80/tiles.h"
 
 namespace sdpa {
@@ -40,7 +41,7 @@ struct alignas(16) Scales {
     const Tensor& scales = kOfValues ? call.value_scale : call.key_scale;
     ptx::copy_word_async(ptx::shared_address(values + row),
                          slot.scale(call, scales, item.batch, item.key_head),
-                         item.visibility.live_keys().holds(first + row));
+                         item.visibility.live_keys().holds(first + row) && !slot.is_missing(call));
   }
 
   // Multiplies each of the thread's scores or weights by its key's.

@@ -114,7 +114,7 @@ class Consumer : QueryConsumer {
                bias_at(site(), tile().visibility, shared_.biases, BlockPipeline::stage(block_)));
     if constexpr (kStagedBias) shared_.key_pipeline.release(block_);
     ++block_;
-    if (partial_) visible_.fill_unset(scores_, -infinity());
+    if (partial_) mask_scores(scores_, visible_, site(), step_.cover);
   }
 
   // Tells whether the output must be scaled by factor_.

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "common/bytes.h"
-#include "common/key_source.h"
+#include "common/missing_pages.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
@@ -34,6 +34,11 @@ struct KeyBlock {
     return {item.batch, item.key_head, first, item.visibility.live_keys()};
   }
 };
+
+template <class Item>
+DEVICE Cover cover_of_loaded(const Call& call, const Item& item, int first, Cover cover) {
+  return with_missing_pages<kBlockKV, kPieceRows ? kPieceRows : 1>(call, item, first, cover);
+}
 
 // A tile for a copier to fill.
 struct CopyOrder {
@@ -102,7 +107,7 @@ class KeyLoader {
   }
 
  private:
-  // This lane's. One with no live key lies outside its page, where TMA reads zeros.
+  // This lane's. One with no live key, or with no page, lies where TMA reads zeros.
   DEVICE Piece piece_of(const KeyBlock& block, int entry) const {
     const Call& call = params_.call;
     int key = block.first + lane_index() * kPieceRows;
@@ -110,7 +115,8 @@ class KeyLoader {
       return {-kPieceRows, 0};
     }
     PageSlot slot = PageSlot::of(call, block.batch, key);
-    return {slot.place, kPaged ? entry * call.key.batch[kPageAxis] + slot.page(call) : entry};
+    if (slot.is_missing(call)) return {-kPieceRows, 0};
+    return {slot.place, kPaged ? entry * call.key.batch[kPageAxis] + slot.entry : entry};
   }
 
   template <class Write>
@@ -175,9 +181,9 @@ class TileCopy {
     for (int round = 0; round < kRounds; ++round) {
       int key = block.first + 32 * round + lane_index();
       PageSlot slot = PageSlot::of(call, block.batch, key);
-      rows[round] = block.live.holds(key) ? slot.row(call) : kNoRow;
+      rows[round] = slot.row(call, block.live.holds(key));
       scales_[round] = 1;
-      if (kScales && scales.data && block.live.holds(key)) {
+      if (kScales && scales.data && rows[round] != kNoRow) {
         scales_[round] = __ldg(slot.scale(call, scales, block.batch, block.key_head));
       }
     }
@@ -217,7 +223,6 @@ class TileCopy {
   static constexpr bool kScales = kKeyScale || kValueScale;
   static constexpr int kRounds = ceil_div(kBlockKV, 32), kPerChunk = 16 / sizeof(Stored),
                        kAtOnce = 4;
-  static constexpr u32 kNoRow = ~0u;
 
   // Half of a row's lanes land in the second of their two chunks, so that all use other banks.
   static DEVICE bool lands_high() { return sizeof(Stored) == 1 && lane_index() % 8 >= 4; }

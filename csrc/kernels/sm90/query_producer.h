@@ -57,7 +57,9 @@ class Producer {
       Block following = walk.next();
       if (!following.exists()) ask_for_next_tile();
       int first_key = key_of(call_, tile, block.index);
-      load_keys(tile, batch, {first_key, block.cover, !following.exists()});
+      load_keys(
+          tile, batch,
+          {first_key, cover_of_loaded(call_, tile, first_key, block.cover), !following.exists()});
       if (kDelaysValues && blocks_ > 0) load_values(blocks_ - 1);
       values_ = {batch.map_index(value_array()), tile.key_head, first_key};
       if constexpr (!kLoadsBoxes) value_tile_ = &tile;

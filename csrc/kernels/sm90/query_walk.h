@@ -109,14 +109,18 @@ DEVICE void store_unseen(const Params& params, const Tile& tile) {
     for (int row = 0; row < rows_in(call, tile); ++row) MergedRow<32>().write(rows[row]);
     return;
   }
+  store_zeros<OutElement, kValueDim>(call, call.out, tile);
+  if constexpr (kOutError) store_zeros<bf16, kValueDim>(call, call.out_error, tile);
+  if constexpr (kPaged) __syncwarp();
 #pragma unroll 1
   for (int row = lane_index(); row < rows_in(call, tile); row += 32) {
     RowTarget target = RowTarget::of(call, tile, row);
     RowTotal total = target.total(call, {-infinity(), 0}, -infinity());
     LseTarget::of(call, tile, row).store(call, total, target.out);
+    if (kPaged && total.lse != total.lse) {  // it sees only keys past its table
+      for_rolled<kValueDim / 2>([&](int i) { reinterpret_cast<u32*>(target.out)[i] = ~0u; });
+    }
   }
-  store_zeros<OutElement, kValueDim>(call, call.out, tile);
-  if constexpr (kOutError) store_zeros<bf16, kValueDim>(call, call.out_error, tile);
 }
 
 }  // namespace sdpa

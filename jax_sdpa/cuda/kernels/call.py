@@ -56,7 +56,7 @@ def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
         # Laid out alike, the two take one address calculation, which short tiles notice.
         "error_like_residual": problem.residual_start is None
         and problem.residual_error_layout in (None, problem.residual_layout),
-        "precise_gradients": problem.config.precise_gradients,
+        "sums_rounded_weights": job.sums_rounded_weights,
         "batch_invariant": problem.config.batch_invariant,
         "score_mod": problem.score_mod is not None,
         "mask_mod": problem.mask_mod is not None,

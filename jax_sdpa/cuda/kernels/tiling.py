@@ -94,6 +94,15 @@ class Job:
         return not self.problem.config.batch_invariant and self.problem.config.num_splits != 1
 
     @property
+    def sums_rounded_weights(self) -> bool:
+        """Whether the output is normalised by the weights as its matmul got them.
+
+        Precise gradients need that. Batch invariance then gives inference the same bits.
+        """
+        config = self.problem.config
+        return self.problem.is_precise or (config.precise_gradients and config.batch_invariant)
+
+    @property
     def score_mod_cost(self) -> trace.Cost | None:
         return trace.cost(self.problem.score_mod) if self.problem.score_mod else None
 

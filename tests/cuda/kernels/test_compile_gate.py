@@ -45,7 +45,7 @@ KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 LENGTHS = {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)}
 MASK = array(2, 1, 4096, 4096, dtype=bool)
 MASK_MODS, TABLE = patterns.masks(), array(16, 33, dtype=jnp.float32)
-PRECISE, FORWARD_MODE = Config(precise_gradients=True), Config(forward_mode=True)
+IMPRECISE, FORWARD_MODE = Config(precise_gradients=False), Config(forward_mode=True)
 INVARIANT = Config(batch_invariant=True)
 
 # Between them: every dtype, head dim class, feature and kernel.
@@ -68,8 +68,8 @@ TRAINING = {
     "d96": dense(96, is_causal=True),
     "d256": dense(256, K=8, is_causal=True),
     "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
-    "d64-precise": dense(64, is_causal=True, config=PRECISE),
-    "d128-precise": dense(128, N=32, K=8, is_causal=True, config=PRECISE),
+    "d64-imprecise": dense(64, is_causal=True, config=IMPRECISE),
+    "d128-imprecise": dense(128, N=32, K=8, is_causal=True, config=IMPRECISE),
     "d128-max-logits": dense(128, is_causal=True, return_max_logits=True),
     "d128-causal-mod": dense(128, N=32, K=8, mask_mod=MASK_MODS["causal"]),
     "d128-images": dense(128, B=1, T=8192, K=8, mask_mod=MASK_MODS["images"]),
@@ -82,6 +82,7 @@ TRAINING = {
     ),
     "d128-long-segments": dense(128, T=32768, is_causal=True, segment_ids=ints(2, 32768)),
     "d128-invariant": dense(128, N=32, K=8, is_causal=True, config=INVARIANT),
+    "few-queries": dense(128, T=8, K=4),
     "d512": dense(512, K=2, is_causal=True),
     "d576-512-lengths": dense(576, 512, K=1, **LENGTHS),
     "d320-bias-cap": dense(320, bias=array(1, 16, 4096, 4096), logits_soft_cap=30.0),
@@ -96,10 +97,13 @@ TANGENTS = {
     "jvp-d256-dropout": dense(256, dropout_rate=0.1, dropout_key=KEY, config=FORWARD_MODE),
 }
 INFERENCE = {
+    "prefill-d64-bias": TRAINING["d64-bias"],
+    "prefill-d256": TRAINING["d256"],
+    "prefill-d512": TRAINING["d512"],
     "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
     "decode-d256-f32": dense(256, T=2, N=3, K=1, dtype=jnp.float32, key_value_seq_lengths=ints(2)),
     "decode-many-waves": dense(128, B=64, T=1, N=32, K=8, config=Config(num_splits=4)),
-    "decode-precise-max-logits": dense(128, T=1, K=4, return_max_logits=True, config=PRECISE),
+    "decode-max-logits": dense(128, T=1, K=4, return_max_logits=True),
     "paged-mods": paged(mask_mod=MASK_MODS["prefix"], score_mod=patterns.scores()["alibi"]),
     "paged-decode": paged(64, T=4),
     "paged-decode-d256": paged(256, N=8, K=1),
@@ -133,7 +137,7 @@ COVER = {
         *(
             "d128-mask-deterministic",
             "d256-cap",
-            "d128-precise",
+            "d128-imprecise",
             "d64-relative",
             "d128-images",
             "decode",

@@ -55,9 +55,10 @@ DEVICE void lead(const Params& params, Shared& shared, Leader& leader) {
       if (!steps.is_first) leader.begin_softmax();
       steps.release_held();
       ScoreSite<false> site = site_of(call, steps);
+      Cover cover = steps.data().step.cover;
       steps.release_data();
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
-      if (steps.is_partial) visible.fill_unset(scores, -infinity());
+      if (steps.is_partial) mask_scores(scores, visible, site, cover);
       u32 weights[kScores / 2];
       bool moved =
           softmax.try_update<false>(call, scores, factors.before, [&](int i, float a, float b) {

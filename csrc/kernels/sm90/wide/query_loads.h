@@ -42,7 +42,8 @@ class QueryLoads {
   }
 
   DEVICE void step(const Tile& tile, Block block, bool is_last, u32 nth) {
-    Step step = {key_of(params_.call, tile, block.index), block.cover, is_last};
+    int first = key_of(params_.call, tile, block.index);
+    Step step = {first, cover_of_loaded(params_.call, tile, first, block.cover), is_last};
     shared_.step_pipeline.fill(
         nth, 0, [&](int stage) { shared_.steps[stage].step = step; }, [](int, ptx::Barrier&) {});
   }

@@ -85,7 +85,7 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> WarpTiling | None:
     """
     # From Blackwell on, constants and the base of shared memory take registers too.
     most = ctas.accumulators(job) - registers.STEP * (job.target.capability >= (10, 0))
-    most -= 4 * job.problem.config.precise_gradients  # a second sum for each row
+    most -= 4 * job.sums_rounded_weights  # a second sum for each row
     for strips in (2, 1) if block_q == 128 else (1,):
         threads = 2 * block_q // strips * key_tiles.column_parts(job)
         tiling = WarpTiling(block_q=block_q, block_kv=block_kv, pack=pack, threads=threads)
