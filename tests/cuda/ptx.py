@@ -124,12 +124,15 @@ def counted_loops(ptx):
     for name, result, operands in re.findall(r"^\t(\w+)\S*\s+(%\w+), (.*);", code, re.MULTILINE):
         definitions[result].append((name, re.findall(r"%[\w.]+", operands)))
 
-    def is_known(register, seen=()):
-        return register in seen or all(
-            name in ("mov", "add", "setp", "not", "cvt")
-            and all(is_known(x, (*seen, register)) for x in sources)
-            for name, sources in definitions[register] or [(None, [])]
-        )
+    def is_counted(predicate):
+        """Whether it follows from constants alone, by additions among other steps."""
+        steps, seen, pending = set(), set(), [predicate]
+        while pending:
+            seen.add(register := pending.pop())
+            for name, sources in definitions[register] or [("unknown", [])]:
+                steps.add(name)
+                pending += set(sources) - seen
+        return "add" in steps and steps <= {"mov", "add", "setp", "not", "cvt"}
 
     # A loop ends by a branch back, or by one that jumps over that.
     ends = re.finditer(r"@!?(%p\d+) bra \s*(\S+);(?:\s*bra.uni\s+(\S+);)?", code)
@@ -137,5 +140,5 @@ def counted_loops(ptx):
         label
         for end in ends
         for label in end.groups()[1:]
-        if label and code.index(f"\n{label}:") < end.start() and is_known(end[1])
+        if label and code.index(f"\n{label}:") < end.start() and is_counted(end[1])
     ]

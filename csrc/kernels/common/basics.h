@@ -28,17 +28,10 @@ struct Choice<false, A, B> {
   using Type = B;
 };
 
-// A [[no_unique_address]] member that takes no room unless kPresent, and must then not be used.
-// It is never a struct's last member: NVRTC 13.0 would get the struct's size wrong.
-template <class T, bool kPresent>
-struct Optional {
-  DEVICE T& get() { return *reinterpret_cast<T*>(this); }
-};
-template <class T>
-struct Optional<T, true> {
-  T value;
-  DEVICE T& get() { return value; }
-};
+// A member that only some configurations have.
+struct Nothing {};
+template <bool kIsPresent, class T>
+using OnlyIf = typename Choice<kIsPresent, T, Nothing>::Type;
 
 // Calls `visit(i)` for i from 0 to kEnd in steps of kStep, in a loop that is not unrolled. Every
 // loop of a constant length is either this or wholly unrolled.

@@ -1,10 +1,12 @@
 // What every kernel knows of an attention call.
 //
-// Its Params, and the structs in them, are generated from its planner's (cuda/kernels/params.py).
-// cuda/kernels/call.py declares `Call`, with a Tensor for each row of the operand table, and the
-// prelude's constants: the element types, head dims, and a flag for each feature that costs
-// something in a main loop. The other features cost one test a tile, so they share a kernel: an
-// absent array has no data.
+// The prelude, which cuda/kernels/call.py generates, declares what is the same in all of a call's
+// kernels: `Call`, with a Tensor for each row of the operand table, and constants for the element
+// types, the head dims, and each feature that costs something in a main loop. The other features
+// cost one test a tile, so they share a kernel: an absent array has no data.
+//
+// Those are the only names that a header may take from outside its includes. Whatever one kernel
+// has for itself is in its `Config`, which it gives to each part as the template argument C.
 #pragma once
 
 #include "common/basics.h"
@@ -17,10 +19,10 @@ namespace sdpa {
 constexpr bool kSegments = kQuerySegments, kDropout = kDropoutSeeds, kPaged = kPageTable,
                kRagged = kQueryStarts;
 
-// The CTA's dynamic shared memory, which the planner has sized.
+// The CTA's dynamic shared memory, which the planner has laid out (cuda/kernels/shared_memory.py).
 template <class Layout>
 DEVICE Layout& shared_memory() {
-  static_assert(sizeof(Layout) <= kSharedBytes, "the planner asks for too little shared memory");
+  static_assert(sizeof(Layout) <= Layout::kBytes, "the planner leaves too little room for the records");
   return ptx::shared_memory<Layout>();
 }
 

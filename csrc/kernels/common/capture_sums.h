@@ -7,13 +7,14 @@
 namespace sdpa {
 
 // A thread adds up what goes to one element of a capture for as long as that stays the same. `sums`
-// holds an ExactSum for each element with kDeterministic, and otherwise some copies of floats.
+// holds an ExactSum for each element with kExactSums, and otherwise some copies of floats.
+template <class C>
 class CaptureSums {
  public:
   // Takes the cotangents of a thread's results of the score_mod, times `gain`, and what it got.
-  template <int kCount, class Inputs, class Places = ScoreCaptures>
+  template <int kCount, int kAlignment, class Inputs, class Places = ScoreCaptures>
   DEVICE void add(const Call& call, const Tensor& sums, const Batch& batch,
-                  const Fragment<true>& fragment, const float (&cotangents)[kCount], Inputs input,
+                  const Fragment<true, kAlignment>& fragment, const float (&cotangents)[kCount], Inputs input,
                   float gain) {
     ModSite site(call, batch, fragment);
     Captures<Places> captures = {call, batch};
@@ -39,14 +40,14 @@ class CaptureSums {
   // Call it before the batch entry or the gain changes, and at the end.
   DEVICE void flush(const Tensor& sums, const Batch& batch, float gain) {
 #pragma unroll
-    for (int load = 0; load < kSites; ++load) flush(sums, batch, gain, load);
+    for (int load = 0; load < C::kCaptureSites; ++load) flush(sums, batch, gain, load);
   }
 
  private:
   DEVICE void flush(const Tensor& sums, const Batch& batch, float gain, int load) {
     float run = without_gain(runs_[load], gain);
     if (run != 0) {
-      if constexpr (kDeterministic) {
+      if constexpr (C::kExactSums) {
         reinterpret_cast<ExactSum*>(batch.at<u32>(sums))[elements_[load]].add(run);
       } else {
         atomicAdd(batch.at<float>(sums, blockIdx.x & (sums.heads - 1)) + elements_[load], run);
@@ -55,8 +56,8 @@ class CaptureSums {
     runs_[load] = 0;
   }
 
-  int elements_[kSites] = {};
-  float runs_[kSites] = {};
+  int elements_[C::kCaptureSites] = {};
+  float runs_[C::kCaptureSites] = {};
 };
 
 }  // namespace sdpa

@@ -7,7 +7,7 @@ namespace sdpa {
 
 // The place in another result that matches `out`. Its rows are `narrower` times narrower.
 template <class T>
-DEVICE T* beside(const Call& call, const Tensor& result, OutElement* out, int narrower = 1) {
+DEVICE T* matching_place(const Call& call, const Tensor& result, OutElement* out, int narrower = 1) {
   if (!out || !result.data) return nullptr;
   return static_cast<T*>(result.data) + (out - static_cast<OutElement*>(call.out.data)) / narrower;
 }
@@ -29,7 +29,7 @@ DEVICE void store_out(const Call& call, OutElement* out, float (&values)[kCount]
     for (int i = 0; i < kCount; ++i) {
       if (row_of(i) == r) values[i] = out_error_of(__fmul_rn(values[i], factor));
     }
-    store_row(beside<bf16>(call, call.out_error, out), values, r, 1, kValueDim - first);
+    store_row(matching_place<bf16>(call, call.out_error, out), values, r, 1, kValueDim - first);
   }
 }
 
@@ -58,7 +58,7 @@ struct LseTarget {
   DEVICE void store(const Call& call, const RowTotal& total, OutElement* out) const {
     *lse = total.lse;
     if (call.residual_error.data) *error = total.lse_error;
-    if constexpr (kMaxLogit) *beside<float>(call, call.max_logit, out, kValueDim) = total.max_logit;
+    if constexpr (kMaxLogit) *matching_place<float>(call, call.max_logit, out, kValueDim) = total.max_logit;
   }
 };
 
@@ -99,18 +99,18 @@ struct RowTarget {
 };
 
 // Where a thread's two finished rows go, and what normalises them.
-struct Ending {
+struct Epilogue {
   OutElement* out[2];
   float factor[2];
 
   // Stores the logsumexps of the warp's strip, which starts at row `strip` of the item.
   // Even lanes finish the upper row and odd lanes the lower, which halves the instructions.
   // Unless kWithOut, `out` is left null.
-  template <int kUsedRows, bool kWithOut = true, class Item, class Rows>
-  static DEVICE Ending of(const Call& call, const Item& item, int strip, const Rows& softmax,
+  template <bool kWithOut = true, class Item, class Rows>
+  static DEVICE Epilogue of(const Call& call, const Item& item, int strip, const Rows& softmax,
                           float unit) {
     int row = strip + strip_row(lane_index() % 2);
-    bool is_used = kUsedRows == kBlockQ || row < kUsedRows;
+    bool is_used = item.is_used(row);
     auto find = [&] { return RowTarget::of<false>(call, item, row, is_used); };
     RowTarget target = find();
     RowSums sums = softmax.own_sums(unit);
@@ -126,14 +126,14 @@ struct Ending {
     __syncwarp();
     if constexpr (kWithOut) target = find();
     float factor = total.factor * softmax.own_correction();
-    Ending ending = {};
+    Epilogue epilogue = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      ending.factor[r] = __shfl_sync(kAllLanes, factor, r, 4);
+      epilogue.factor[r] = __shfl_sync(kAllLanes, factor, r, 4);
       if constexpr (!kWithOut) continue;
-      ending.out[r] = reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
+      epilogue.out[r] = reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
     }
-    return ending;
+    return epilogue;
   }
 };
 

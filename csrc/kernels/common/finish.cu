@@ -15,7 +15,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
   int strips = kIsQuery ? sum.rows : params.key_strips;
   int heads = kIsQuery ? call.heads : call.key_heads;
   u32 first = u32(call.batch_size) * heads * strips - strips_in(sum);
-  for_each_strip(call, strips, heads, [&](const StripItem& item) {
+  for_each_strip<Config::kThreads>(call, strips, heads, [&](const StripItem& item) {
     u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
     if (strip < first) return;
     Batch batch(call, item.batch);
@@ -55,7 +55,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Gradients& gradients = params.gradients;

@@ -24,8 +24,9 @@ DEVICE void for_both_rows(Visit visit) {
 }
 
 // Where a thread's scores lie in the attention matrix. Rows are queries and columns keys, or the
-// other way round when transposed. Positions may lie outside the sequences.
-template <bool kTransposed>
+// other way round when transposed. Positions may lie outside the sequences. The first column is a
+// multiple of kAlignment.
+template <bool kTransposed, int kAlignment = 1>
 struct Fragment {
   int row[2];
   int head[2];  // each row's query head

@@ -5,7 +5,7 @@
 
 namespace sdpa {
 
-// cuda/kernels/helpers.py declares `Gradients`, with those of these tensors that a kernel uses:
+// cuda/kernels/common/gradients.py declares `Gradients`, with those of these tensors that a kernel uses:
 //
 //   d_out, d_residual, d_query, d_key, d_value
 //   row_stats    [head, strip of 16 positions, Stat, position]. One outside the live queries has
@@ -58,7 +58,7 @@ struct alignas(16) StatTerms {
 //
 // Each far row writes its number in `far_row`. Nothing clears that, so it counts only if the row
 // that it names is far.
-DEVICE bool has_far_rows(const Call& call, const Gradients& gradients) {
+DEVICE bool has_far_rows(const Call& call, const auto& gradients) {
   if constexpr (kHugeLogits) return false;
   u64 row = __ldg(static_cast<const u64*>(gradients.far_row.data));
   const float* stats = static_cast<const float*>(gradients.row_stats.data);
@@ -138,7 +138,7 @@ DEVICE float4 read_sum(const float* source) {
 // is multiplied by a power of two that puts its bound, by Cauchy-Schwarz, just under 2^15.
 constexpr bool kHasGain = kSame<QElement, f16>;
 
-DEVICE float score_gradient_gain(const Call& call, const Gradients& gradients, const Batch& batch,
+DEVICE float score_gradient_gain(const Call& call, const auto& gradients, const Batch& batch,
                                  int key_head) {
   if constexpr (!kHasGain) return 1;
   const float* largest = batch.at<const float>(gradients.magnitudes, key_head);
@@ -174,7 +174,7 @@ struct StripItem {
 
 // Shares out the strips of all batch entries and heads among the grid's warps. It goes backwards
 // because the main kernels go forwards: each then starts on what the one before left in L2.
-template <class Visit>
+template <int kThreads, class Visit>
 DEVICE void for_each_strip(const Call& call, int strips, int heads, Visit visit) {
   u32 items = u32(call.batch_size) * strips * heads;
   for (u32 item = blockIdx.x * (kThreads / 32) + warp_index(); item < items;

@@ -26,9 +26,9 @@ DEVICE Cover with_missing_pages(const Call& call, const Item& item, int first, C
 }
 
 // Masks a thread's scores in a block of the forward pass that is not full.
-template <int kCount>
+template <int kCount, int kAlignment>
 DEVICE void mask_scores(float (&scores)[kCount], const Bits<kCount>& visible,
-                        const ScoreSite<false>& site, Cover cover) {
+                        const ScoreSite<false, kAlignment>& site, Cover cover) {
   visible.fill_unset(scores, -infinity());
   if (!kPaged || !warp_any(cover == Cover::kMissing)) return;
   using Word = typename Bits<kCount>::Word;

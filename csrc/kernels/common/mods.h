@@ -92,10 +92,10 @@ struct ModIndices {
 
 // The functions' arguments for a thread's scores. Their results outside the sequences are never
 // used, but their loads stay in range only for keys that are not negative.
-template <bool kTransposed>
+template <bool kTransposed, int kAlignment>
 class ModSite {
  public:
-  DEVICE ModSite(const Call& call, const Batch& batch, const Fragment<kTransposed>& fragment)
+  DEVICE ModSite(const Call& call, const Batch& batch, const Fragment<kTransposed, kAlignment>& fragment)
       : indices_{call, batch}, fragment_(fragment), b(indices_.b()) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) h[r] = indices_.h(fragment.head[r]);
@@ -107,7 +107,7 @@ class ModSite {
 
   DEVICE int kv(int r, int slot) const {
     int key = kTransposed ? fragment_.row[r] : column(slot);
-    return indices_.kv(!kTransposed && kColumnAlignment > 1 ? key : max(key, 0));
+    return indices_.kv(!kTransposed && kAlignment > 1 ? key : max(key, 0));
   }
 
   DEVICE ModSite moved_right(int columns) const {
@@ -133,15 +133,15 @@ class ModSite {
   DEVICE int column(int slot) const { return fragment_.column(0) + columns_ahead(slot); }
 
   ModIndices indices_;
-  Fragment<kTransposed> fragment_;
+  Fragment<kTransposed, kAlignment> fragment_;
 
  public:
   int b, h[2];
 };
 
 // Calls `visit(slot_at)`, where `slot_at(i)` is the slot whose position stands for value i's.
-template <int kCount, bool kTransposed, class Captures, class Visit>
-DEVICE void with_flat_blocks(const ModSite<kTransposed>& site, const Captures& captures,
+template <int kCount, bool kTransposed, int kAlignment, class Captures, class Visit>
+DEVICE void with_flat_blocks(const ModSite<kTransposed, kAlignment>& site, const Captures& captures,
                              Visit visit) {
   if constexpr (kScoreModMayBeFlat) {
     if (site.template is_flat<kCount / 2>(captures)) {
@@ -169,9 +169,9 @@ DEVICE Interval<bool> judge_by_mask_mod(const Call& call, const Batch& batch, Sp
   return found;
 }
 
-template <int kCount, bool kTransposed, class Places = MaskCaptures>
+template <int kCount, bool kTransposed, int kAlignment, class Places = MaskCaptures>
 DEVICE void keep_by_mask_mod(Bits<kCount>& bits, const Call& call, const Batch& batch,
-                             const Fragment<kTransposed>& fragment) {
+                             const Fragment<kTransposed, kAlignment>& fragment) {
   using Word = typename Bits<kCount>::Word;
   ModSite site(call, batch, fragment);
   Captures<Places> captures = {call, batch};
@@ -186,11 +186,11 @@ DEVICE void keep_by_mask_mod(Bits<kCount>& bits, const Call& call, const Batch& 
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         mods::Position q = group.q(r, i), kv = group.kv(r, i);
-        if constexpr (kColumnAlignment > 1 && !(kTransposed ? kQueryOrigin : kKeyOrigin)) {
+        if constexpr (kAlignment > 1 && !(kTransposed ? kQueryOrigin : kKeyOrigin)) {
           int ahead = 4 * first | columns_ahead(i);
           mods::Position& column = kTransposed ? q : kv;
-          column.base = fragment.first_column + (ahead & -kColumnAlignment);
-          column.rest = (ahead & (kColumnAlignment - 1)) | strip_column(0);
+          column.base = fragment.first_column + (ahead & -kAlignment);
+          column.rest = (ahead & (kAlignment - 1)) | strip_column(0);
         }
         if (!mask_mod(captures, site.b, site.h[r], q, kv)) bits.row[r] &= ~(Word(1) << i << first);
       }

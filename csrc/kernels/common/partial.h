@@ -16,15 +16,10 @@ struct alignas(16) PartialRow {
 // All that finishing a row needs, worked out while its keys load.
 struct alignas(16) Target : RowTarget, LseTarget {};
 
+// The result of a part of a QueryTile, among those that merge_parts.cu reads.
 template <class Item>
-DEVICE bool is_part(const Item& item) {
-  return kSplitsKeys && item.split.before + item.split.after > 0;
-}
-
-// A part's result among those of tiles of kRows rows, which merge_parts.cu reads.
-template <int kRows, class Item>
 DEVICE PartialRow* partial_rows(const Tensor& scratch, const Item& item) {
-  return static_cast<PartialRow*>(scratch.data) + item.slot * kRows;
+  return static_cast<PartialRow*>(scratch.data) + item.slot * Item::kRows;
 }
 
 // These put a warp's strip of 16 rows in a partial result, as far as the tile has rows. The first
@@ -56,9 +51,9 @@ DEVICE void write_values(PartialRow* strip, int rows, const float (&values)[kCou
 }
 
 // Both. Of warps that share the rows, that with the first columns writes the sums.
-template <int kCount>
+template <int kCount, class Rows>
 DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCount],
-                        const Softmax& softmax, float unit, int first_column = 0) {
+                        const Rows& softmax, float unit, int first_column = 0) {
   float factor[2];
   write_sums(strip, first_column ? 0 : rows, softmax, unit, factor);
   write_values(strip, rows, values, factor, first_column);
@@ -68,7 +63,6 @@ DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCoun
 template <int kLanes>
 class MergedRow {
  public:
-  static constexpr int kRowLanes = kLanes;
   static constexpr int kFours = ceil_div(kValueDim, 4 * kLanes);
 
   // Adds the first `count` of kMost rows, `stride` apart.
@@ -123,7 +117,7 @@ class MergedRow {
       float4 y = factor == 0 ? float4{} : times(x, factor);
       store(target.out + column, y);
       if constexpr (kOutError) {
-        store(beside<bf16>(call, call.out_error, target.out) + column,
+        store(matching_place<bf16>(call, call.out_error, target.out) + column,
               {out_error_of(y.x), out_error_of(y.y), out_error_of(y.z), out_error_of(y.w)});
       }
     });

@@ -5,7 +5,7 @@
 
 namespace sdpa {
 
-static_assert(kStats == kPlannedStats);
+static_assert(kStats == Config::kStats);
 
 // Sixteen bytes of elements, as floats.
 template <class T>
@@ -141,7 +141,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   *stat(kShift) = is_shifted ? lse : 0;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
-    float offset = is_empty ? -1e38f : -lse * kLog2E / call.rate;
+    float offset = is_empty ? -1e38f : -lse * kLog2E / call.scale_log2;
     float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
     reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
   }
@@ -159,21 +159,21 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
 DEVICE void clear(const Tensor& sum, u32 strips) {
   if (!sum.data) return;
   i64 count = i64(strips) * (sum.columns / 4);
-  for (i64 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+  for (i64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count; i += gridDim.x * Config::kThreads) {
     static_cast<uint4*>(sum.data)[count - 1 - i] = make_uint4(0, 0, 0, 0);
   }
 }
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
-  for_each_strip(call, params.gradients.row_stats.rows, call.heads,
+  for_each_strip<Config::kThreads>(call, params.gradients.row_stats.rows, call.heads,
                  [&](const StripItem& item) { write_stats(params, item); });
   if constexpr (kHasGain) {
-    for_each_strip(call, ceil_div(call.keys, 16), call.key_heads,
+    for_each_strip<Config::kThreads>(call, ceil_div(call.keys, 16), call.key_heads,
                    [&](const StripItem& item) { measure_values(params, item); });
   }
   const Gradients& gradients = params.gradients;

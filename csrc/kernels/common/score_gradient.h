@@ -19,17 +19,17 @@ template <int kCount, Wanted kWanted, bool kFarRows>
 class ScoreGradient {
  public:
   // This needs no scores, so it can run while their matmul does.
-  template <bool kTransposed>
-  DEVICE void draw_dropout(const ScoreSite<kTransposed>& site) {
+  template <bool kTransposed, int kAlignment>
+  DEVICE void draw_dropout(const ScoreSite<kTransposed, kAlignment>& site) {
     if constexpr (kDropout) kept_ = kept_by_dropout<kCount>(site);
   }
 
   // Turns dot products into the forward pass's probabilities, hidden ones too. Unless P is wanted,
   // they are multiplied by the slope at once, which frees its registers.
-  template <bool kTransposed, class Bias, class Stats>
+  template <bool kTransposed, int kAlignment, class Bias, class Stats>
   DEVICE void to_probabilities(float (&values)[kCount], const Scores& scores,
-                               const ScoreSite<kTransposed>& site, Bias&& bias, Stats stat) {
-    scores.apply<kBeside>(values, site, bias, beside_);
+                               const ScoreSite<kTransposed, kAlignment>& site, Bias&& bias, Stats stat) {
+    scores.apply<kAuxiliary>(values, site, bias, auxiliary_);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float value = values[i];
@@ -39,8 +39,8 @@ class ScoreGradient {
         float below = fminf(__fmul_rn(value, scores.unit) - stat(kShift, i), 0);
         if (stat(kShift, i) != 0) value = below * ptx::reciprocal(scores.unit);
       }
-      values[i] = ptx::exp2(fmaf(value, Scores::rate_of(site.call), stat(kOffset, i)));
-      if constexpr (kSlopeComesFirst) values[i] = with_slope(values[i], beside_[i]);
+      values[i] = ptx::exp2(fmaf(value, Scores::scale_log2_of(site.call), stat(kOffset, i)));
+      if constexpr (kSlopeComesFirst) values[i] = with_slope(values[i], auxiliary_[i]);
     }
   }
 
@@ -52,7 +52,7 @@ class ScoreGradient {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float weight =
-          kHasSlope && kWanted == Wanted::kProductsAndP ? with_slope(p[i], beside_[i]) : p[i];
+          kHasSlope && kWanted == Wanted::kProductsAndP ? with_slope(p[i], auxiliary_[i]) : p[i];
       float centred = (kDropout ? dp[i] * call.dropout_gain : dp[i]) - stat(kDelta, i);
       dp[i] = with_gain(weight * centred, gain);
     }
@@ -64,17 +64,17 @@ class ScoreGradient {
   }
 
   // With kModResults, the score that the score_mod got.
-  DEVICE float mod_input(int i) const { return beside_[i]; }
+  DEVICE float mod_input(int i) const { return auxiliary_[i]; }
 
  private:
-  static constexpr Beside kBeside = kWanted == Wanted::kModResults ? Beside::kModInput
-                                    : kWanted == Wanted::kBias     ? Beside::kBiasSlope
-                                                                   : Beside::kSlope;
+  static constexpr Auxiliary kAuxiliary = kWanted == Wanted::kModResults ? Auxiliary::kModInput
+                                    : kWanted == Wanted::kBias     ? Auxiliary::kBiasSlope
+                                                                   : Auxiliary::kSlope;
   static constexpr bool kSlopeComesFirst =
       kWanted == Wanted::kProducts ? kHasSlope : kWanted == Wanted::kBias && kScoreModHasSlope;
 
   Bits<kCount> kept_;
-  float beside_[kCount];
+  float auxiliary_[kCount];
 };
 
 }  // namespace sdpa

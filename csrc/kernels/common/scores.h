@@ -12,19 +12,19 @@ namespace sdpa {
 // Whether a logit's derivative by the scaled dot product can differ from 1.
 constexpr bool kHasSlope = kSoftCap || kScoreModHasSlope;
 
-// What Scores::apply leaves beside each logit.
-enum class Beside {
+// What Scores::apply gives for each logit, as a second output.
+enum class Auxiliary {
   kSlope,      // its derivative by the scaled dot product, with kHasSlope
   kBiasSlope,  // its derivative by the bias, with kScoreModHasSlope
   kModInput,   // the score that the score_mod got
 };
 
 // Whose scores a thread has: value i is of `fragment.query(i)`, `.key(i)` and `.head[row_of(i)]`.
-template <bool kTransposed>
+template <bool kTransposed, int kAlignment = 1>
 struct ScoreSite {
   const Call& call;
   Batch batch;
-  Fragment<kTransposed> fragment;
+  Fragment<kTransposed, kAlignment> fragment;
 };
 
 // Turns dot products into values whose logit is `unit` times the value. The softmax multiplies by
@@ -39,8 +39,8 @@ struct Scores {
   }
 
   // The same in powers of two.
-  static DEVICE float rate_of(const Call& call) {
-    return kHugeLogits || (kScaleFirst && !kSoftCap) ? kLog2E : call.rate;
+  static DEVICE float scale_log2_of(const Call& call) {
+    return kHugeLogits || (kScaleFirst && !kSoftCap) ? kLog2E : call.scale_log2;
   }
 
   static DEVICE Scores of(const Call& call, const Batch& batch) {
@@ -51,15 +51,15 @@ struct Scores {
 
   // The scale, the soft cap, the bias and the score_mod, in that order. `bias(i)` gives the bias of
   // value i.
-  template <Beside kBeside = Beside::kSlope, int kCount, bool kTransposed, class Bias>
-  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed>& site, Bias&& bias,
-                    float (&beside)[kCount]) const {
+  template <Auxiliary kAuxiliary = Auxiliary::kSlope, int kCount, bool kTransposed, int kAlignment, class Bias>
+  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& site, Bias&& bias,
+                    float (&auxiliary)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      beside[i] = 1;
+      auxiliary[i] = 1;
       if constexpr (kSoftCap) {
         values[i] = tanh(values[i] * over_cap);
-        if constexpr (kBeside == Beside::kSlope) beside[i] = fmaf(-values[i], values[i], 1);
+        if constexpr (kAuxiliary == Auxiliary::kSlope) auxiliary[i] = fmaf(-values[i], values[i], 1);
       }
       if constexpr (kBias) {
         values[i] = fmaf(values[i], kSoftCap ? cap : scale, bias(i));
@@ -69,20 +69,20 @@ struct Scores {
         values[i] *= scale;
       }
     }
-    if constexpr (kScoreMod) modify<kBeside>(values, site, beside);
+    if constexpr (kScoreMod) modify<kAuxiliary>(values, site, auxiliary);
   }
 
-  template <int kCount, bool kTransposed, class Bias>
-  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed>& site,
+  template <int kCount, bool kTransposed, int kAlignment, class Bias>
+  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& site,
                     Bias&& bias) const {
     float unused[kCount];
     apply(values, site, bias, unused);
   }
 
  private:
-  template <Beside kBeside, int kCount, bool kTransposed, class Places = ScoreCaptures>
-  static DEVICE void modify(float (&values)[kCount], const ScoreSite<kTransposed>& scores,
-                            float (&beside)[kCount]) {
+  template <Auxiliary kAuxiliary, int kCount, bool kTransposed, int kAlignment, class Places = ScoreCaptures>
+  static DEVICE void modify(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& scores,
+                            float (&auxiliary)[kCount]) {
     ModSite site(scores.call, scores.batch, scores.fragment);
     Captures<Places> captures = {scores.call, scores.batch};
     with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {
@@ -92,7 +92,7 @@ struct Scores {
         float input = values[i], slope;
         values[i] =
             score_mod(captures, input, site.b, site.h[r], site.q(r, slot), site.kv(r, slot), slope);
-        beside[i] = kBeside == Beside::kModInput ? input : beside[i] * slope;
+        auxiliary[i] = kAuxiliary == Auxiliary::kModInput ? input : auxiliary[i] * slope;
       }
     });
   }
@@ -113,14 +113,14 @@ DEVICE float with_slope(float p, float slope) {
 }
 
 // Reads a thread's biases from global memory, never from past the live lengths.
-template <bool kTransposed>
+template <bool kTransposed, int kAlignment>
 class BiasReader {
  public:
-  DEVICE BiasReader(const ScoreSite<kTransposed>& site, const Visibility& visibility)
+  DEVICE BiasReader(const ScoreSite<kTransposed, kAlignment>& site, const Visibility& visibility)
       : BiasReader(site, visibility, site.call.bias) {}
 
   // `bias` is the call's, or its tangent.
-  DEVICE BiasReader(const ScoreSite<kTransposed>& site, const Visibility& visibility,
+  DEVICE BiasReader(const ScoreSite<kTransposed, kAlignment>& site, const Visibility& visibility,
                     const Tensor& bias)
       : fragment_(site.fragment) {
     if constexpr (kBias) {
@@ -144,7 +144,7 @@ class BiasReader {
   }
 
  private:
-  Fragment<kTransposed> fragment_;
+  Fragment<kTransposed, kAlignment> fragment_;
   const BiasElement* rows_[2];
   int last_column_;
   u32 pitch_;  // in bytes, so that an address is one instruction
@@ -158,8 +158,8 @@ DEVICE u32 mix(u32 x) {
 }
 
 // Which of a thread's probabilities dropout keeps. Kernels apply Call::dropout_gain themselves.
-template <int kCount, bool kTransposed>
-DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed>& site) {
+template <int kCount, bool kTransposed, int kAlignment>
+DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed, kAlignment>& site) {
   const auto& [call, batch, fragment] = site;
   using Word = typename Bits<kCount>::Word;
   constexpr u32 kStep[2] = {0x9e3779b9, 0x85ebca6b};  // for queries, for keys

@@ -67,7 +67,7 @@ DEVICE void summarize_mask(const Call& call, const Tensor& mask, i64 item) {
                 << k;
       }
       found |= (word != 0 ? kSomeVisible : 0) | (~word != 0 ? kSomeHidden : 0);
-      if constexpr (!kTransposed) {
+      if constexpr (!Config::kTransposed) {
         u32 along_queries = word;
 #pragma unroll
         for (int k = 0; k < 32; ++k) {
@@ -75,8 +75,8 @@ DEVICE void summarize_mask(const Call& call, const Tensor& mask, i64 item) {
           if (k == lane_index()) word = along_keys;
         }
       }
-      int row = (kTransposed ? first_key : first_query) + lane_index();
-      int place = (kTransposed ? first_query : first_key) / 32;
+      int row = (Config::kTransposed ? first_key : first_query) + lane_index();
+      int place = (Config::kTransposed ? first_query : first_key) / 32;
       if (row < bits.rows && place < bits.columns) *batch.at<u32>(bits, head, row, place) = word;
     }
   });
@@ -86,12 +86,12 @@ DEVICE void summarize_mask(const Call& call, const Tensor& mask, i64 item) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
-  i64 first = blockIdx.x * (kThreads / 32) + warp_index();
-  i64 warps = gridDim.x * (kThreads / 32);
+  i64 first = blockIdx.x * (Config::kThreads / 32) + warp_index();
+  i64 warps = gridDim.x * (Config::kThreads / 32);
   if constexpr (kSegments) {
     i64 for_queries = cells_in(call.query_summary);
     for (i64 item = first; item < for_queries + cells_in(call.key_summary); item += warps) {

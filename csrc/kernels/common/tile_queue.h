@@ -59,7 +59,7 @@ class TileQueue {
 
 // Numbers the CTAs in the order in which they start, which need not be that of their indices.
 // One warp of each calls it.
-DEVICE int start_rank(const Tensor& scratch) {
+DEVICE int start_order(const Tensor& scratch) {
   TileQueue<true> queue(scratch, 0);
   queue.open();
   return queue.next();

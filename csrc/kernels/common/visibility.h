@@ -99,9 +99,9 @@ struct alignas(16) Visibility {
 
   // Which of a thread's scores in a partial block are visible. Hide the others with
   // `fill_unset(scores, -infinity())`.
-  template <int kCount, bool kTransposed>
+  template <int kCount, bool kTransposed, int kAlignment>
   DEVICE Bits<kCount> visible(const Call& call, const Batch& batch,
-                              const Fragment<kTransposed>& fragment, Cover cover) const {
+                              const Fragment<kTransposed, kAlignment>& fragment, Cover cover) const {
     Bits<kCount> bits;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -154,9 +154,9 @@ struct alignas(16) Visibility {
     return found;
   }
 
-  template <int kCount, bool kTransposed>
+  template <int kCount, bool kTransposed, int kAlignment>
   static DEVICE void keep_same_segment(Bits<kCount>& bits, const Call& call, const Batch& batch,
-                                       const Fragment<kTransposed>& fragment) {
+                                       const Fragment<kTransposed, kAlignment>& fragment) {
     using Word = typename Bits<kCount>::Word;
     const Tensor& rows = kTransposed ? call.key_segments : call.query_segments;
     const Tensor& columns = kTransposed ? call.query_segments : call.key_segments;
@@ -183,9 +183,9 @@ struct alignas(16) Visibility {
   }
 
   // mask_bits has a bit for each column, in the orientation of the fragment.
-  template <int kCount, bool kTransposed>
+  template <int kCount, bool kTransposed, int kAlignment>
   static DEVICE void keep_unmasked(Bits<kCount>& bits, const Call& call, const Batch& batch,
-                                   const Fragment<kTransposed>& fragment) {
+                                   const Fragment<kTransposed, kAlignment>& fragment) {
     using Word = typename Bits<kCount>::Word;
     const Tensor& mask = call.mask_bits;
     int first = fragment.column(0);

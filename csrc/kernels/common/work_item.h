@@ -1,7 +1,7 @@
 // What a CTA works on at a time, in every kernel that owns tiles of queries.
 #pragma once
 
-#include "common/visibility.h"
+#include "common/scores.h"
 
 namespace sdpa {
 
@@ -31,8 +31,9 @@ struct Split {
   int before, after;
 };
 
-// A tile of queries, and a range of the keys that they may see.
-template <class Pack>
+// A tile of queries, and a range of the keys that they may see. Its blocks of keys start at
+// multiples of kAlignment.
+template <class Pack, int kAlignment = 1>
 struct WorkItem {
   Visibility visibility;
   Batch batch;
@@ -41,7 +42,7 @@ struct WorkItem {
   Span keys;
   Pack pack;
   Split split;
-  int slot;       // with kSplitsKeys, where a part's partial result goes
+  int slot;       // where a part's partial result goes
   int first_row;  // with kRagged, of its sequence
 
   // The item with all the keys that the queries may see.
@@ -65,13 +66,17 @@ struct WorkItem {
   }
 
   // Where a thread's scores lie, given the tile's rows that it has.
-  DEVICE Fragment<false> fragment(int upper, int lower, int first_key) const {
+  DEVICE Fragment<false, kAlignment> fragment(int upper, int lower, int first_key) const {
     return {{query(upper), query(lower)}, {head(upper), head(lower)}, first_key};
   }
 
   // The same in the strip that starts at `row`.
-  DEVICE Fragment<false> fragment(int row, int first_key) const {
+  DEVICE Fragment<false, kAlignment> fragment(int row, int first_key) const {
     return fragment(row + strip_row(0), row + strip_row(1), first_key);
+  }
+
+  DEVICE ScoreSite<false, kAlignment> site(const Call& call, int row, int first_key) const {
+    return {call, batch, fragment(row, first_key)};
   }
 
   DEVICE Cover cover(const Call& call, Span columns) const {

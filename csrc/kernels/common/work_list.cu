@@ -4,20 +4,14 @@
 
 namespace sdpa {
 
-constexpr int kWarps = kThreads / 32;
+constexpr int kWarps = Config::kThreads / 32;
 
-// What a way to split would cost, in blocks of keys for one pack of heads.
-struct Estimate {
-  float work, parts;
-  float long_work, long_items;  // of those that are over half as long as any
-};
-
-struct Shared {
-  Estimate estimates[kWarps][32];
+struct Records {
   int counts[kWorkLists];
   int maxima[kWarps];
   int longest;
 };
+using Shared = Config::SharedMemory<Records>;
 
 DEVICE int clamped_start(const Call& call, int index) {
   const int* starts = static_cast<const int*>(call.query_starts.data);
@@ -26,7 +20,7 @@ DEVICE int clamped_start(const Call& call, int index) {
 
 // Each start becomes the largest so far, as in core/ragged.py.
 DEVICE void clamp_starts(const Call& call, Shared& shared) {
-  for (int first = 0, before = 0; first <= call.batch_size; first += kThreads) {
+  for (int first = 0, before = 0; first <= call.batch_size; first += Config::kThreads) {
     int index = first + threadIdx.x, start = max(clamped_start(call, index), before);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -46,9 +40,9 @@ DEVICE void clamp_starts(const Call& call, Shared& shared) {
 
 // The blocks of keys that one of a sequence's tiles visits.
 DEVICE int blocks_of(const Params& params, const Visibility& visibility, u32 tile) {
-  int first = tile * kUsedRows / params.pack, last = ((tile + 1) * kUsedRows - 1) / params.pack;
+  int first = tile * Config::kUsedRows / params.pack, last = ((tile + 1) * Config::kUsedRows - 1) / params.pack;
   Span keys = visibility.keys_seen_by({first, last + 1});
-  return keys.empty() ? 0 : u32(keys.end + kBlockKV - 1) / kBlockKV - u32(keys.begin) / kBlockKV;
+  return keys.empty() ? 0 : u32(keys.end + Config::kBlockKV - 1) / Config::kBlockKV - u32(keys.begin) / Config::kBlockKV;
 }
 
 // A sequence's tiles. One that the decode kernel takes has none.
@@ -63,7 +57,7 @@ struct Sequence {
     if (index >= call.batch_size) return {};
     Visibility visibility = Visibility::of(call, Batch(call, index));
     if (visibility.queries <= params.few_queries) return {};
-    int tiles = (u32(visibility.queries) * params.pack.value + kUsedRows - 1) / kUsedRows;
+    int tiles = (u32(visibility.queries) * params.pack.value + Config::kUsedRows - 1) / Config::kUsedRows;
     return {visibility, index, tiles, blocks_of(params, visibility, 0),
             blocks_of(params, visibility, tiles - 1)};
   }
@@ -90,7 +84,7 @@ class Sequences {
   template <class Visit>
   DEVICE void for_own(Visit visit) const {
 #pragma unroll 1
-    for (int first = 0; first < params_.call.batch_size; first += kThreads) {
+    for (int first = 0; first < params_.call.batch_size; first += Config::kThreads) {
       visit(first ? Sequence::own(params_, first) : first_);
     }
   }
@@ -132,17 +126,19 @@ DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, 
     own.work += work, own.parts += parts > 1 ? items : 0;
     if (2 * sequence.longest > part_blocks) own.long_work += work, own.long_items += items;
   });
-  shared.estimates[warp_index()][lane] = own;
+  shared.estimates[32 * warp_index() + lane] = own;
   __syncthreads();
 
   Estimate all = {};
-  for (auto& estimates : shared.estimates) {
-    all.work += estimates[lane].work, all.parts += estimates[lane].parts;
-    all.long_work += estimates[lane].long_work, all.long_items += estimates[lane].long_items;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    const Estimate& part = shared.estimates[32 * warp + lane];
+    all.work += part.work, all.parts += part.parts;
+    all.long_work += part.long_work, all.long_items += part.long_items;
   }
-  float rounds = ceilf(all.long_items * params.share - 1e-3f);
+  float waves = ceilf(all.long_items * params.share - 1e-3f);
   float time = fmaxf(all.work * params.share,
-                     fmaxf(rounds * all.long_work * ptx::reciprocal(all.long_items), part_blocks));
+                     fmaxf(waves * all.long_work * ptx::reciprocal(all.long_items), part_blocks));
   time = all.parts > params.most_parts ? infinity() : time + (all.parts > 0) * kMergeCost;
   u32 best = __reduce_min_sync(kAllLanes, (__float_as_uint(time) & ~31u) | lane);
   return __shfl_sync(kAllLanes, part_blocks, best % 32);
@@ -195,7 +191,7 @@ DEVICE void fill_padding(const Call& call, int warp, int warps) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   if (blockIdx.x == 0) {

@@ -12,7 +12,13 @@ struct alignas(16) ListEntry {
   int stride;         // in entries, from one part of the tile to the next
 };
 
-constexpr int kWorkLists = 12;  // as in cuda/kernels/ragged.py
+constexpr int kWorkLists = 12;  // as in cuda/kernels/common/ragged.py
+
+// What a way to split would cost, in blocks of keys for one pack of heads.
+struct Estimate {
+  float work, parts;
+  float long_work, long_items;  // of those that are over half as long as any
+};
 
 // Entries lie in kWorkLists lists. The first has all parts. The others have whole tiles, by the
 // power of two of their length, longest first. A finer order would take a sequence's tiles apart,

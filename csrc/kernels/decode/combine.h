@@ -1,7 +1,7 @@
 // Joins the parts of a tile's keys into its output and logsumexp, within the launch that made them.
 //
 // The CTAs of a tile form a tree whose root has the last part. A CTA takes its children's
-// partial results through global memory, and waits only for CTAs with lower ranks. Those have
+// partial results through global memory, and waits only for CTAs that come before it. Those have
 // started or have room to start. The order of every sum is fixed, so each run gives the same bits.
 //
 // Nothing hides the time that this takes, so it is written for a short chain of instructions.
@@ -17,21 +17,22 @@ namespace sdpa {
 //
 // Scratch starts as garbage, and clearing it would cost a launch. So a ready result is marked by a
 // value that garbage does not hold, and its reader wipes the mark.
+template <int kFlagBytes>
 class Exchange {
  public:
-  DEVICE Exchange(const Tensor& scratch, int rank) : scratch_(scratch), rank_(rank) {}
+  DEVICE Exchange(const Tensor& scratch, int cta) : scratch_(scratch), cta_(cta) {}
 
-  DEVICE PartialRow* own_result() const { return result_of(rank_); }
+  DEVICE PartialRow* own_result() const { return result_of(cta_); }
 
   // One thread calls it, after a barrier with all that wrote the result.
-  DEVICE void hand_on() const { ptx::store_release(flag_of(rank_), kReady); }
+  DEVICE void hand_on() const { ptx::store_release(flag_of(cta_), kReady); }
 
   // Copies the results of the `count` CTAs before this one that lie `stride` apart. They are
   // dealt out to kWarps warps, which start each copy as soon as they can.
   template <int kWarps>
   DEVICE void fetch(PartialRow* target, int rows, int count, int stride, int warp) const {
     auto child_of = [&](int lane) { return warp + kWarps * lane; };
-    auto cta_of = [&](int lane) { return rank_ - (child_of(lane) + 1) * stride; };
+    auto cta_of = [&](int lane) { return cta_ - (child_of(lane) + 1) * stride; };
     bool is_awaited = child_of(lane_index()) < count;
     spin_until([&] {
       u64* flag = flag_of(cta_of(lane_index()));
@@ -70,7 +71,7 @@ class Exchange {
   }
 
   const Tensor& scratch_;
-  int rank_;
+  int cta_;
 };
 
 // Finishes an item from the kOwn partial results that the callers have just written in `parts`:
@@ -78,7 +79,7 @@ class Exchange {
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
 DEVICE void combine(const Call& call, const SplitItem& item, const Target* targets,
-                    PartialRow* parts, const Exchange& exchange, const Tree& tree, int worker) {
+                    PartialRow* parts, const auto& exchange, const auto& tree, int worker) {
   int rows = rows_in(item);
   bool is_root = item.split.after == 0;
   // On each level of the tree: the parts that are left, and the CTAs between them.
@@ -89,7 +90,7 @@ DEVICE void combine(const Call& call, const SplitItem& item, const Target* targe
     before = children ? before / tree.fan_in : 0, after = after / tree.fan_in;
     bool goes_on = is_parent();
     PartialRow* theirs = parts + kOwn * rows;
-    if (children) exchange.fetch<kWorkers / 32>(theirs, rows, children, stride, worker / 32);
+    if (children) exchange.template fetch<kWorkers / 32>(theirs, rows, children, stride, worker / 32);
     ptx::barrier_sync(kBarrier, kWorkers);
 
 #pragma unroll 1

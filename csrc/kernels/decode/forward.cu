@@ -11,42 +11,22 @@
 
 namespace sdpa {
 
-static_assert(sizeof(Target) == kTargetBytes);
+constexpr int kSplitThreads = 2 * Config::kBlockQ * Config::kColumnParts;
+constexpr int kWarpSplits = Config::kThreads / kSplitThreads;
+constexpr int kScores = Config::kWarpKeys / 2;
 
-constexpr int kSplitThreads = 2 * kBlockQ * kColumnParts;
-constexpr int kWarpSplits = kThreads / kSplitThreads;
-constexpr int kScores = kWarpKeys / 2;
+// The tiles, and later the warps' partial results in their place.
+using Shared = Config::SharedMemory<Nothing>;
 
-struct Stage {
-  [[no_unique_address]] Optional<ValueTile<kWarpKeys>, !kLatent> own_values;
-  [[no_unique_address]] Optional<Scales<kWarpKeys, false>, kTokenKeyScale> key_scales;
-  [[no_unique_address]] Optional<Scales<kWarpKeys, true>, kTokenValueScale> value_scales;
-  KeyTile<kWarpKeys> keys;
-
-  DEVICE auto& values() {
-    if constexpr (kLatent) {
-      return keys;
-    } else {
-      return own_values.get();
-    }
+DEVICE auto& values_of(Stage& stage) {
+  if constexpr (Config::kLatent) {
+    return stage.keys;
+  } else {
+    return *stage.values;
   }
-};
+}
 
-struct Shared {
-  Target targets[kBlockQ];
-  union {
-    struct {
-      union {
-        Tile<QElement, kBlockQ, kHeadDim> queries;
-        float4 half_scores[kScores / 4][kSplitsTerms ? kThreads : 1];  // once the queries are held
-      };
-      Stage pipelines[kWarpSplits][kStages];
-    } tiles;
-    PartialRow parts[(kSharedBytes - sizeof(targets)) / sizeof(PartialRow)];
-  };
-};
-
-constexpr int kOutputs = kOwnColumns / 2;
+constexpr int kOutputs = Config::kOwnColumns / 2;
 
 // This thread's place in the CTA.
 struct WarpRole {
@@ -79,10 +59,10 @@ class Loader {
     Block slice = next_;
     if (slice.exists()) {
       stage.keys.template load<kSplitThreads>(thread_, rows_of(call_.key));
-      if constexpr (!kLatent)
-        stage.values().template load<kSplitThreads>(thread_, rows_of(call_.value));
-      if constexpr (kTokenKeyScale) load_scales(stage.key_scales.get());
-      if constexpr (kTokenValueScale) load_scales(stage.value_scales.get());
+      if constexpr (!Config::kLatent)
+        values_of(stage).template load<kSplitThreads>(thread_, rows_of(call_.value));
+      if constexpr (kTokenKeyScale) load_scales(*stage.key_scales);
+      if constexpr (kTokenValueScale) load_scales(*stage.value_scales);
       if (kPaged && has_missing_page()) slice.cover = Cover::kMissing;
       look_ahead();
     }
@@ -90,11 +70,11 @@ class Loader {
   }
 
   DEVICE int key_of(Block slice) const {
-    return first_key_ + slice.index * (kWarpSplits * kWarpKeys);
+    return first_key_ + slice.index * (kWarpSplits * Config::kWarpKeys);
   }
 
  private:
-  static constexpr int kRounds = ceil_div(kWarpKeys, 32);
+  static constexpr int kRounds = ceil_div(Config::kWarpKeys, 32);
 
   DEVICE void look_ahead() {
     next_ = walk_.next();
@@ -112,7 +92,7 @@ class Loader {
     bool is_missing = false;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      bool is_ours = 32 * round + lane_index() < kWarpKeys && is_live(round);
+      bool is_ours = 32 * round + lane_index() < Config::kWarpKeys && is_live(round);
       is_missing |= is_ours && slots_[round].is_missing(call_);
     }
     return warp_any(is_missing);
@@ -133,7 +113,7 @@ class Loader {
   DEVICE void load_scales(Target& scales) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      if (int row = 32 * round + thread_; thread_ < 32 && row < kWarpKeys) {
+      if (int row = 32 * round + thread_; thread_ < 32 && row < Config::kWarpKeys) {
         scales.load(call_, item_, key_of(next_), row, slots_[round]);
       }
     }
@@ -154,7 +134,7 @@ struct Attention {
   const WarpRole& role;
   Scores rules;
   Fragment<false> fragment;
-  Softmax softmax;
+  Softmax<LazyRowMax<false>> softmax;
   float key_scale = head_scale<false>(call, item), value_scale = head_scale<true>(call, item);
   float out[1][kOutputs];
 
@@ -170,7 +150,7 @@ struct Attention {
     const Batch& batch = item.batch;
     fragment.first_column = first_key;
     float scores[1][kScores] = {};
-    if constexpr (kSplitsTerms) {
+    if constexpr (Config::kSplitsTerms) {
       find_scores_in_halves(scores, queries, stage.keys);
     } else {
       find_scores(scores, queries, stage.keys, stage.key_scales, key_scale);
@@ -186,7 +166,7 @@ struct Attention {
     if constexpr (kDropout) {
       kept_by_dropout<kScores>(site).fill_unset(scores[0], 0);
     }
-    add_values<QElement>(out, scores, stage.values(), stage.value_scales, role.first_column);
+    add_values<QElement>(out, scores, values_of(stage), stage.value_scales, role.first_column);
   }
 
   // The two warps that share rows each take half of the terms, which halves their reads of shared
@@ -195,16 +175,16 @@ struct Attention {
   DEVICE void find_scores_in_halves(float (&scores)[1][kScores], const Queries& queries,
                                     Keys& keys) {
     multiply(scores, queries, TileRows<Keys, 2>{keys, 0, role.half()});
-    auto& halves = shared_memory<Shared>().tiles.half_scores;
+    float4* halves = shared_memory<Shared>().tiles.half_scores;
 #pragma unroll
     for (int i = 0; i < kScores; i += 4) {
       const float* x = scores[0] + i;
-      halves[i / 4][threadIdx.x] = make_float4(x[0], x[1], x[2], x[3]);
+      halves[i / 4 * Config::kThreads + threadIdx.x] = make_float4(x[0], x[1], x[2], x[3]);
     }
     role.sync_split();
 #pragma unroll
     for (int i = 0; i < kScores; i += 4) {
-      float4 other = halves[i / 4][threadIdx.x ^ 32];
+      float4 other = halves[i / 4 * Config::kThreads + (threadIdx.x ^ 32)];
       float* x = scores[0] + i;
       x[0] += other.x, x[1] += other.y, x[2] += other.z, x[3] += other.w;
     }
@@ -213,41 +193,41 @@ struct Attention {
 
 template <class Queries>
 DEVICE auto hold_if_small(const Queries& queries) {
-  if constexpr (kSplitsTerms || (!kWidens && 4 * Queries::kSteps + kOutputs + kScores <= 128)) {
+  if constexpr (Config::kSplitsTerms || (!kWidens && 4 * Queries::kSteps + kOutputs + kScores <= 128)) {
     return hold<1>(queries);
   } else {
     return queries;
   }
 }
 
-DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& role, int rank) {
+DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& role, int cta) {
   const Call& call = params.call;
   int rows = rows_in(item);
   Shared& shared = shared_memory<Shared>();
-  Stage* pipeline = shared.tiles.pipelines[role.split];
+  Stage* pipeline = shared.tiles.stages + role.split * Config::kStages;
 
-  int first_key = item.keys.begin + role.split * kWarpKeys;
-  constexpr int kRound = kWarpSplits * kWarpKeys;
+  int first_key = item.keys.begin + role.split * Config::kWarpKeys;
+  constexpr int kRound = kWarpSplits * Config::kWarpKeys;
   auto walk = walk_blocks(ceil_div(item.keys.size(), kRound), [&](int first, int last) {
-    return item.cover(call, {first_key + first * kRound, first_key + last * kRound + kWarpKeys});
+    return item.cover(call, {first_key + first * kRound, first_key + last * kRound + Config::kWarpKeys});
   });
   Loader loader(call, item, first_key, role.thread, walk);
-  Block queue[kStages] = {};  // the slices in the pipeline, oldest first
+  Block queue[Config::kStages] = {};  // the slices in the pipeline, oldest first
   auto refill = [&](int stage) {
 #pragma unroll
-    for (int i = 1; i < kStages; ++i) queue[i - 1] = queue[i];
-    queue[kStages - 1] = loader.fill(pipeline[stage]);
+    for (int i = 1; i < Config::kStages; ++i) queue[i - 1] = queue[i];
+    queue[Config::kStages - 1] = loader.fill(pipeline[stage]);
   };
   // Keys come first: the sooner memory is busy, the sooner the call ends.
   refill(0);
-  shared.tiles.queries.load<kThreads>(threadIdx.x, [&](int row) {
+  shared.tiles.queries.load<Config::kThreads>(threadIdx.x, [&](int row) {
     int query = item.query(row);
     return RowSource<QElement>{
         item.batch.at<const QElement>(call.query, item.head(row), item.row_of(query)),
         row < rows && query < item.visibility.queries};
   });
   ptx::commit_copies();
-  for_rolled<kStages - 1>([&](int before) {
+  for_rolled<Config::kStages - 1>([&](int before) {
     refill(before + 1);
     ptx::commit_copies();
   });
@@ -256,17 +236,17 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
   }
 
   Attention attention(call, item, role);
-  ptx::wait_copies<kStages - 1>();
-  shared.tiles.queries.round<kThreads>(threadIdx.x);
+  ptx::wait_copies<Config::kStages - 1>();
+  shared.tiles.queries.round<Config::kThreads>(threadIdx.x);
   __syncthreads();
-  auto queries = hold_if_small(TileRows<decltype(shared.tiles.queries), 1 + kSplitsTerms>{
-      shared.tiles.queries, 16 * role.strip, kSplitsTerms * role.half()});
-  if constexpr (kSplitsTerms) __syncthreads();
+  auto queries = hold_if_small(TileRows<decltype(shared.tiles.queries), 1 + Config::kSplitsTerms>{
+      shared.tiles.queries, 16 * role.strip, Config::kSplitsTerms * role.half()});
+  if constexpr (Config::kSplitsTerms) __syncthreads();
 
-  for (int stage = 0; queue[0].exists(); stage = stage + 1 == kStages ? 0 : stage + 1) {
-    ptx::wait_copies<kStages - 1>();
+  for (int stage = 0; queue[0].exists(); stage = stage + 1 == Config::kStages ? 0 : stage + 1) {
+    ptx::wait_copies<Config::kStages - 1>();
     pipeline[stage].keys.round<kSplitThreads>(role.thread);
-    if constexpr (!kLatent) pipeline[stage].values().round<kSplitThreads>(role.thread);
+    if constexpr (!Config::kLatent) values_of(pipeline[stage]).round<kSplitThreads>(role.thread);
     role.sync_split();
     attention.add(queries, pipeline[stage], loader.key_of(queue[0]), queue[0].cover);
     role.sync_split();
@@ -278,29 +258,29 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
   __syncthreads();  // the partial results take the tiles' place
   write_strip(shared.parts + role.split * rows + 16 * role.strip, rows - 16 * role.strip,
               attention.out[0], attention.softmax, attention.rules.unit, role.first_column);
-  combine<kThreads, 0, kWarpSplits, kRowLanes>(call, item, shared.targets, shared.parts,
-                                               Exchange(params.partials, rank), params.tree,
+  combine<Config::kThreads, 0, kWarpSplits, Config::kRowLanes>(call, item, shared.targets, shared.parts,
+                                               Exchange<Config::kFlagBytes>(params.partials, cta), params.tree,
                                                threadIdx.x);
 }
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentCtas)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, sdpa::Config::kResidentCtas)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   int warp = warp_index();
-  WarpRole role = {warp / (kSplitThreads / 32), warp / kColumnParts % (kBlockQ / 16),
-                   warp % kColumnParts * kOwnColumns, int(threadIdx.x % kSplitThreads)};
-  int rank = blockIdx.x;
-  if constexpr (kDrawsTickets) {
-    int& drawn = shared_memory<int>();
-    if (warp == 0) rank = start_rank(params.tile_queue);
-    if (threadIdx.x == 0) drawn = rank;
+  WarpRole role = {warp / (kSplitThreads / 32), warp / Config::kColumnParts % (Config::kBlockQ / 16),
+                   warp % Config::kColumnParts * Config::kOwnColumns, int(threadIdx.x % kSplitThreads)};
+  int cta = blockIdx.x;
+  if constexpr (Config::kDrawsTickets) {
+    int& drawn = ptx::shared_memory<int>();
+    if (warp == 0) cta = start_order(params.tile_queue);
+    if (threadIdx.x == 0) drawn = cta;
     __syncthreads();
-    rank = drawn;
+    cta = drawn;
     __syncthreads();
   }
-  SplitScheduler(params.call, params.schedule, rank).for_each_item([&](const SplitItem& item) {
-    attend(params, item, role, rank);
+  SplitScheduler<Config>(params.call, params.schedule, cta).for_each_item([&](const SplitItem& item) {
+    attend(params, item, role, cta);
   });
 }

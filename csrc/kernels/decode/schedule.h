@@ -1,4 +1,4 @@
-// How the CTAs of a split-KV launch share out the keys. cuda/kernels/decode.py declares
+// How the CTAs of a split-KV launch share out the keys. cuda/kernels/decode/launch.py declares
 // `SplitSchedule`.
 //
 // A task is a batch entry's tile of queries. A split is run by one CTA for each pack of query
@@ -18,17 +18,21 @@ DEVICE int rows_in(const SplitItem& item) {
   return (item.queries.end - item.queries.begin) * item.pack.heads();
 }
 
+// C has kStreamK and kStep.
+template <class C>
 class SplitScheduler {
  public:
-  DEVICE SplitScheduler(const Call& call, const SplitSchedule& schedule, u32 rank)
-      : call_(call), plan_(schedule), rank_(rank) {}
+  using SplitSchedule = decltype(C::Params::schedule);
 
-  // Calls `run(item)` for each item of the CTA of this rank. Its every thread takes part.
+  DEVICE SplitScheduler(const Call& call, const SplitSchedule& schedule, u32 cta)
+      : call_(call), plan_(schedule), cta_(cta) {}
+
+  // Calls `run(item)` for each item of this CTA. Its every thread takes part.
   template <class Run>
   DEVICE void for_each_item(Run&& run) const {
     const Divisor& splits = plan_.pool_splits;
-    u32 split = rank_ / plan_.head_packs % splits, pool = rank_ / plan_.head_packs / splits;
-    if constexpr (kStreamK) {
+    u32 split = cta_ / plan_.head_packs % splits, pool = cta_ / plan_.head_packs / splits;
+    if constexpr (C::kStreamK) {
       share_pool(pool * plan_.pool_size, split, run);
     } else {
       SplitItem item = whole(pool);
@@ -44,12 +48,12 @@ class SplitScheduler {
   DEVICE SplitItem whole(u32 task) const {
     int query = (plan_.query_tiles.value - 1 - task % plan_.query_tiles) * plan_.tile_queries;
     Span queries = {query, min(query + int(plan_.tile_queries), call_.queries)};
-    u32 member = rank_ % plan_.head_packs, key_head = member / plan_.packs, pack = plan_.pack.value;
+    u32 member = cta_ % plan_.head_packs, key_head = member / plan_.packs, pack = plan_.pack.value;
     // Where packs do not divide the group, the last overlaps: both write the same bits.
     int head = key_head * call_.group + min(member % plan_.packs * pack, call_.group - pack);
     SplitItem item =
         SplitItem::whole(call_, task / plan_.query_tiles, queries, head, key_head, {plan_.pack});
-    item.keys.begin &= -kStep;
+    item.keys.begin &= -C::kStep;
     if (kRagged) item.queries = queries.within(item.visibility.queries);
     return item;
   }
@@ -60,12 +64,12 @@ class SplitScheduler {
   }
 
   static DEVICE u32 steps_of(const SplitItem& item) {
-    return u32(item.keys.end - item.keys.begin + kStep - 1) / kStep;
+    return u32(item.keys.end - item.keys.begin + C::kStep - 1) / C::kStep;
   }
 
   static DEVICE SplitItem cut(SplitItem item, Span steps, Split split) {
     int first = item.keys.begin;
-    item.keys = Span{first + steps.begin * kStep, first + steps.end * kStep}.within(item.keys.end);
+    item.keys = Span{first + steps.begin * C::kStep, first + steps.end * C::kStep}.within(item.keys.end);
     item.visibility.keys = item.keys.end;
     item.split = split;
     return item;
@@ -129,7 +133,7 @@ class SplitScheduler {
 
   const Call& call_;
   const SplitSchedule& plan_;
-  u32 rank_;
+  u32 cta_;
 };
 
 }  // namespace sdpa

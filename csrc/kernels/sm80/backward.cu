@@ -20,19 +20,19 @@ struct KeyTile {
   int steps;
   float gain;  // see score_gradient_gain
 
-  DEVICE KeyTile(const Call& call, const Gradients& gradients, Place place, int splits)
-      : batch(call, place.stream / (call.key_heads * splits)),
+  DEVICE KeyTile(const Call& call, const Gradients& gradients, TileIndex index, int splits)
+      : batch(call, index.batch_head / (call.key_heads * splits)),
         visibility(Visibility::of(call, batch)),
         scores(Scores::of(call, batch)),
         heads(call.group / splits),
-        first_head(place.stream % (call.key_heads * splits) * heads),
+        first_head(index.batch_head % (call.key_heads * splits) * heads),
         key_head(first_head / call.group),
-        first_key(place.rank * kBlockKV),
-        origin(origin_of(call.query_lengths, visibility.queries, kBlockQ)) {
-    Span seeing = visibility.queries_seeing({first_key, first_key + kBlockKV});
-    int last = (seeing.end - 1 - origin) / kBlockQ;
-    last_query = origin + last * kBlockQ;
-    steps = seeing.empty() ? 0 : (last + 1 - (seeing.begin - origin) / kBlockQ) * heads;
+        first_key(index.tile * Config::kBlockKV),
+        origin(origin_of(call.query_lengths, visibility.queries, Config::kBlockQ)) {
+    Span seeing = visibility.queries_seeing({first_key, first_key + Config::kBlockKV});
+    int last = (seeing.end - 1 - origin) / Config::kBlockQ;
+    last_query = origin + last * Config::kBlockQ;
+    steps = seeing.empty() ? 0 : (last + 1 - (seeing.begin - origin) / Config::kBlockQ) * heads;
     gain = score_gradient_gain(call, gradients, batch, key_head);
   }
 
@@ -40,34 +40,31 @@ struct KeyTile {
   // them too, so ordered adds seldom wait.
   DEVICE ScoreBlock step(Block block) const {
     int down = heads == 1 ? block.index : u32(block.index) / heads;
-    return {first_head + block.index - down * heads, last_query - down * kBlockQ, first_key,
+    return {first_head + block.index - down * heads, last_query - down * Config::kBlockQ, first_key,
             block.cover};
   }
 
   DEVICE Cover cover(const Call& call, const ScoreBlock& step, int key) const {
     return visibility.cover(call, batch, {step.head, step.head + 1},
-                            {step.first_query, step.first_query + kBlockQ}, {key, key + kBlockKV});
+                            {step.first_query, step.first_query + Config::kBlockQ}, {key, key + Config::kBlockKV});
   }
 };
 
-struct Shared {
-  KeySide keys;
-  QuerySide queries;
-  Tile<QElement, kBlockKV, kBlockQ> p, ds;
-  BiasBlock<kStagedBias> bias;
+struct Records {
   KeyTile tile;
   // Thread 0's, for ordered adds: the counter that it still has to advance, and by how much.
   u32* turn;
   u32 advance;
   bool has_far_rows;
 };
+using Shared = Config::SharedMemory<Records>;
 
-constexpr int kHeadWidth = decltype(KeySide::keys)::kWidth;
-constexpr int kValueWidth = decltype(KeySide::values)::kWidth;
-using ScoreGrid = WarpGrid<kBlockKV, kBlockQ>;
-using QueryGrid = WarpGrid<kBlockQ, kHeadWidth>;
-using KeyGrid = WarpGrid<kBlockKV, kHeadWidth>;
-using ValueGrid = WarpGrid<kBlockKV, kValueWidth>;
+constexpr int kHeadWidth = decltype(Shared::keys)::kWidth;
+constexpr int kValueWidth = decltype(Shared::values)::kWidth;
+using ScoreGrid = WarpGrid<Config::kThreads, Config::kBlockKV, Config::kBlockQ>;
+using QueryGrid = WarpGrid<Config::kThreads, Config::kBlockQ, kHeadWidth>;
+using KeyGrid = WarpGrid<Config::kThreads, Config::kBlockKV, kHeadWidth>;
+using ValueGrid = WarpGrid<Config::kThreads, Config::kBlockKV, kValueWidth>;
 
 // A warp's share of the tile's work.
 class Worker {
@@ -78,32 +75,32 @@ class Worker {
   template <bool kFarRows>
   DEVICE void accumulate() {
     // Ordered adds need every tile to judge a block as await_turn does.
-    auto walk =
-        walk_blocks < kSkipsStretches && !kDeterministic > (tile_.steps, [&](int first, int last) {
+    constexpr bool kSkips = kSkipsStretches && !Config::kDeterministic;
+    auto walk = walk_blocks<kSkips>(tile_.steps, [&](int first, int last) {
           if (first == last) return tile_.cover(call_, tile_.step({first}), tile_.first_key);
-          Span rows = {tile_.step({last}).first_query, tile_.step({first}).first_query + kBlockQ};
+          Span rows = {tile_.step({last}).first_query, tile_.step({first}).first_query + Config::kBlockQ};
           return tile_.visibility.cover(call_, batch_,
                                         {tile_.first_head, tile_.first_head + tile_.heads}, rows,
-                                        {tile_.first_key, tile_.first_key + kBlockKV});
+                                        {tile_.first_key, tile_.first_key + Config::kBlockKV});
         });
     ScoreBlock step = tile_.step(walk.next());
     if (step.cover == Cover::kEmpty) return;
-    shared_.keys.load(call_, batch_.at<KVElement>(call_.key, tile_.key_head),
+    load_keys<Config::kThreads>(shared_, call_, batch_.at<KVElement>(call_.key, tile_.key_head),
                       batch_.at<KVElement>(call_.value, tile_.key_head), tile_.first_key,
                       tile_.visibility.keys);
     load(step);
     ptx::wait_copies<0>();
-    shared_.keys.round();
+    round_tiles<Config::kThreads>(shared_.keys, shared_.values);
 
     do {
       ptx::wait_copies<0>();
-      shared_.queries.round();
+      round_tiles<Config::kThreads>(shared_.queries, shared_.d_out);
       __syncthreads();
       pass_turn();
       differentiate<kFarRows>(step);
       __syncthreads();
-      add_product(dv_, value_grid_, shared_.p, shared_.queries.d_out);
-      add_product(dk_, key_grid_, shared_.ds, shared_.queries.queries);
+      add_product(dv_, value_grid_, shared_.p, shared_.d_out);
+      add_product(dk_, key_grid_, shared_.ds, shared_.queries);
       ScoreBlock next = tile_.step(walk.next());
       await_turn(step);
       __syncthreads();
@@ -112,7 +109,7 @@ class Worker {
       add_dq(step);
       step = next;
     } while (step.cover != Cover::kEmpty);
-    if constexpr (kDeterministic) __syncthreads();
+    if constexpr (Config::kDeterministic) __syncthreads();
     pass_turn();
   }
 
@@ -124,21 +121,22 @@ class Worker {
   }
 
  private:
+  DEVICE auto bias() const { return bias_block<Config::kStagesBias>(shared_.bias); }
   DEVICE int position(const ScoreBlock& step) const { return step.first_query - tile_.origin; }
 
   DEVICE void load(const ScoreBlock& step) const {
     int live = tile_.visibility.queries;
-    shared_.queries.load(call_, batch_.at<QElement>(call_.query, step.head),
+    load_queries<Config::kThreads>(shared_, call_, batch_.at<QElement>(call_.query, step.head),
                          batch_.at<OutElement>(gradients_.d_out, step.head), step.first_query,
                          live);
-    shared_.bias.load(
+    bias().load<Config::kThreads>(
         call_, tile_.first_key,
         strided_rows(batch_.at<BiasElement>(call_.bias, step.head, 0, tile_.first_key),
                      call_.bias.row_stride, step.first_query, live));
-    if (threadIdx.x < sizeof(shared_.queries.stats) / 16) {
+    if (threadIdx.x < sizeof(shared_.stats) / 16) {
       const float* stats =
           batch_.at<const float>(gradients_.row_stats, step.head, u32(position(step)) / 16);
-      ptx::copy_async(ptx::shared_address(&shared_.queries.stats) + 16 * threadIdx.x,
+      ptx::copy_async(ptx::shared_address(&shared_.stats) + 16 * threadIdx.x,
                       stats + 4 * threadIdx.x, true);
     }
     ptx::commit_copies();
@@ -150,8 +148,7 @@ class Worker {
     int row = score_grid_.row(), column = score_grid_.column();
     step.first_key = tile_.first_key;
     Derivatives<Wanted::kProductsAndP, kFarRows, ScoreGrid::kStrips, ScoreGrid::kWidth / 2> part(
-        call_, batch_, tile_.visibility, tile_.scores, step, shared_.keys, shared_.queries,
-        shared_.bias, row, column, tile_.gain);
+        call_, batch_, tile_.visibility, tile_.scores, step, shared_, bias(), row, column, tile_.gain);
 #pragma unroll
     for (int strip = 0; strip < ScoreGrid::kStrips; ++strip) {
       shared_.p.store(row + 16 * strip, column, part.p[strip]);
@@ -169,7 +166,7 @@ class Worker {
     if (!query_grid_.has_part()) return;
     QueryGrid::Part part = {};
     multiply(part, columns_of(shared_.ds, query_grid_.row()),
-             columns_of(shared_.keys.keys, query_grid_.column()));
+             columns_of(shared_.keys, query_grid_.column()));
     // The shuffle keeps the sum's offset from holding a register throughout.
     QueryGrid grid{u32(uniform(warp_))};
     add_part<kHeadDim>(gradients_.query_sum, step.head, position(step), grid, part);
@@ -195,24 +192,24 @@ class Worker {
   // Tiles add to a block of dQ in the order of their keys. The block's counter says where the keys
   // of the last tile that did so end.
   DEVICE void await_turn(const ScoreBlock& step) {
-    if (!kDeterministic || warp_ != 0) return;
+    if (!Config::kDeterministic || warp_ != 0) return;
     int key = tile_.first_key;
-    Span seen = tile_.visibility.keys_seen_by({step.first_query, step.first_query + kBlockQ});
-    auto earlier = walk_blocks<false>(key / kBlockKV - seen.begin / kBlockKV, [&](int back, int) {
-      return tile_.cover(call_, step, key - (back + 1) * kBlockKV);
+    Span seen = tile_.visibility.keys_seen_by({step.first_query, step.first_query + Config::kBlockQ});
+    auto earlier = walk_blocks<false>(key / Config::kBlockKV - seen.begin / Config::kBlockKV, [&](int back, int) {
+      return tile_.cover(call_, step, key - (back + 1) * Config::kBlockKV);
     });
     Block previous = earlier.next();
     if (lane_index() != 0) return;
-    u32 expected = previous.exists() ? key - previous.index * kBlockKV : 0;
+    u32 expected = previous.exists() ? key - previous.index * Config::kBlockKV : 0;
     u32* turn = batch_.at<u32>(adders_, step.head, position(step) / 16);
     shared_.turn = turn;
-    shared_.advance = key + kBlockKV - expected;
+    shared_.advance = key + Config::kBlockKV - expected;
     spin_until([&] { return ptx::load_acquire(turn) == expected; });
   }
 
   // Follows a barrier that follows the adds.
   DEVICE void pass_turn() const {
-    if (kDeterministic && threadIdx.x == 0 && shared_.turn) {
+    if (Config::kDeterministic && threadIdx.x == 0 && shared_.turn) {
       ptx::add_release(shared_.turn, shared_.advance);
     }
   }
@@ -252,17 +249,17 @@ class Worker {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
   if (warp_index() == 0) {
     // A tile may wait only for tiles that have started.
-    int ticket = kDeterministic ? start_rank(params.tile_queue) : blockIdx.x;
+    int ticket = Config::kDeterministic ? start_order(params.tile_queue) : blockIdx.x;
     if (lane_index() == 0) {
       Shared& shared = shared_memory<Shared>();
-      Place place = place_of(params.order, ticket);
-      shared.tile = KeyTile(call, params.gradients, place, params.splits);
+      TileIndex index = tile_index_of(params.order, ticket);
+      shared.tile = KeyTile(call, params.gradients, index, params.splits);
       shared.turn = nullptr;
     }
   }

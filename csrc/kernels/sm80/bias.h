@@ -1,5 +1,4 @@
-// A block of the bias, by way of shared memory where its rows allow aligned copies. The prelude
-// gives kBlockQ and kBlockKV.
+// A block of the bias, by way of shared memory where its rows allow aligned copies.
 #pragma once
 
 #include "common/scores.h"
@@ -23,45 +22,45 @@ struct StripBias {
   }
 };
 
-template <bool kStaged>
+// Unless kStaged there is no tile, and each bias is read from global memory.
+template <bool kStaged, class Tile>
 struct BiasBlock {
-  Tile<BiasElement, kBlockQ, kBlockKV> tile;
+  Tile* tile;
 
-  // `rows` gives each query's biases from `first_key` on.
-  template <class Rows>
-  DEVICE void load(const Call& call, int first_key, Rows&& rows) {
-    tile.template load<kThreads>(threadIdx.x, rows, call.keys - first_key);
+  // kThreads threads call it. `rows` gives each query's biases from `first_key` on.
+  template <int kThreads, class Rows>
+  DEVICE void load(const Call& call, int first_key, Rows&& rows) const {
+    if constexpr (kStaged) tile->template load<kThreads>(threadIdx.x, rows, call.keys - first_key);
   }
 
   // The `bias` of Scores::apply for the strip at `row` and `column` of the block. A left
   // operand in paired order has the layout of a result.
   template <int kCount, bool kTransposed>
-  DEVICE auto strip(const ScoreSite<kTransposed>&, const Visibility&, int row, int column) {
-    StripBias<kCount> bias;
+  DEVICE auto strip(const ScoreSite<kTransposed>& site, const Visibility& visibility, int row,
+                    int column) const {
+    if constexpr (kStaged) {
+      StripBias<kCount> bias;
 #pragma unroll
-    for (int step = 0; step < 2 * kCount / kStepDepth<BiasElement>; ++step) {
-      u32 words[4];
-      if constexpr (kTransposed) {
-        columns_of(tile, row, column).template fetch<Side::kLeft, 1, true>(words, 0, step);
-      } else {
-        rows_of(tile, row).template fetch<Side::kLeft, 1, true>(words, 0, step);
+      for (int step = 0; step < 2 * kCount / kStepDepth<BiasElement>; ++step) {
+        u32 words[4];
+        if constexpr (kTransposed) {
+          columns_of(*tile, row, column).template fetch<Side::kLeft, 1, true>(words, 0, step);
+        } else {
+          rows_of(*tile, row).template fetch<Side::kLeft, 1, true>(words, 0, step);
+        }
+#pragma unroll
+        for (int w = 0; w < 4; ++w) bias.words[4 * step + w] = words[w];
       }
-#pragma unroll
-      for (int w = 0; w < 4; ++w) bias.words[4 * step + w] = words[w];
+      return bias;
+    } else {
+      return BiasReader(site, visibility);
     }
-    return bias;
   }
 };
 
-template <>
-struct BiasBlock<false> {
-  template <class Rows>
-  DEVICE void load(const Call&, int, Rows&&) {}
-
-  template <int kCount, bool kTransposed>
-  DEVICE auto strip(const ScoreSite<kTransposed>& site, const Visibility& visibility, int, int) {
-    return BiasReader(site, visibility);
-  }
-};
+template <bool kStaged, class Tile>
+DEVICE BiasBlock<kStaged, Tile> bias_block(Tile* tile) {
+  return {tile};
+}
 
 }  // namespace sdpa

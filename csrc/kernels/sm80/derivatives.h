@@ -1,4 +1,4 @@
-// What the backward kernel and those of sm80/terms.h share: the derivatives of a block of scores.
+// What the backward kernel and those in operand_gradients/ share: the derivatives of a block of scores.
 // Keys are rows and queries columns.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace sdpa {
 
 // How a CTA's warps share a matmul's result: in equal parts of whole bundles, as many as can be,
 // and as square as can be, which reads the least shared memory.
-template <int kRows, int kColumns>
+template <int kThreads, int kRows, int kColumns>
 struct WarpGrid {
   struct Shape {
     int down, across;
@@ -39,46 +39,28 @@ struct WarpGrid {
   DEVICE int column() const { return kAcross == 1 ? 0 : warp / kDown * kWidth; }
 };
 
-// Wide rows are padded until two warps can share them.
-template <class T, int kRows, int kColumns>
-using VectorTile = Tile<T, kRows, kColumns, (kColumns > 128 ? 32 : 16)>;
+// `tiles` holds a block's `keys`, `values`, `queries`, `d_out` and `stats` in shared memory. These
+// load the rows from `first` on of one head's arrays, which have `live` rows. Kernels fill the stats
+// themselves.
+template <int kThreads>
+DEVICE void load_keys(auto& tiles, const Call& call, const KVElement* key, const KVElement* value,
+                      int first, int live) {
+  tiles.keys.template load<kThreads>(threadIdx.x, strided_rows(key, call.key.row_stride, first, live));
+  tiles.values.template load<kThreads>(threadIdx.x, strided_rows(value, call.value.row_stride, first, live));
+}
 
-// A block of keys in shared memory.
-struct KeySide {
-  VectorTile<KVElement, kBlockKV, kHeadDim> keys;
-  VectorTile<KVElement, kBlockKV, kValueDim> values;
+template <int kThreads>
+DEVICE void load_queries(auto& tiles, const Call& call, const QElement* query,
+                         const OutElement* d_out, int first, int live) {
+  tiles.queries.template load<kThreads>(threadIdx.x, strided_rows(query, call.query.row_stride, first, live));
+  // The output and its cotangent have one shape.
+  tiles.d_out.template load<kThreads>(threadIdx.x, strided_rows(d_out, call.out.row_stride, first, live));
+}
 
-  // The rows from `first` on of one head's arrays, which have `live` rows.
-  DEVICE void load(const Call& call, const KVElement* key, const KVElement* value, int first,
-                   int live) {
-    keys.load<kThreads>(threadIdx.x, strided_rows(key, call.key.row_stride, first, live));
-    values.load<kThreads>(threadIdx.x, strided_rows(value, call.value.row_stride, first, live));
-  }
-
-  DEVICE void round() {
-    keys.round<kThreads>(threadIdx.x);
-    values.round<kThreads>(threadIdx.x);
-  }
-};
-
-// A block of queries in shared memory. Kernels fill the stats themselves.
-struct QuerySide {
-  VectorTile<QElement, kBlockQ, kHeadDim> queries;
-  VectorTile<OutElement, kBlockQ, kValueDim> d_out;
-  BlockStats<kBlockQ> stats;
-
-  DEVICE void load(const Call& call, const QElement* query, const OutElement* cotangent, int first,
-                   int live) {
-    queries.load<kThreads>(threadIdx.x, strided_rows(query, call.query.row_stride, first, live));
-    // The output and its cotangent have one shape.
-    d_out.load<kThreads>(threadIdx.x, strided_rows(cotangent, call.out.row_stride, first, live));
-  }
-
-  DEVICE void round() {
-    queries.round<kThreads>(threadIdx.x);
-    d_out.round<kThreads>(threadIdx.x);
-  }
-};
+template <int kThreads>
+DEVICE void round_tiles(auto&... tiles) {
+  (tiles.template round<kThreads>(threadIdx.x), ...);
+}
 
 // Where a block of scores lies, and how much of it is visible.
 struct ScoreBlock {
@@ -98,13 +80,12 @@ struct Derivatives {
   float ds[kStrips][kCount] = {};
   float mod_inputs[kStrips][kCount];  // with Wanted::kModResults
 
-  template <class Bias>
+  template <class Tiles, class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
-                     const Scores& scores, const ScoreBlock& block, KeySide& keys,
-                     QuerySide& queries, Bias& bias, int row, int column, float gain) {
-    multiply(p, rows_of(keys.keys, row), rows_of(queries.queries, column));
-    multiply(ds, rows_of(keys.values, row), rows_of(queries.d_out, column));
-    auto stat = [&](Stat which, int i) { return queries.stats.of_slot(which, slot_of(i), column); };
+                     const Scores& scores, const ScoreBlock& block, Tiles& tiles, const Bias& bias, int row, int column, float gain) {
+    multiply(p, rows_of(tiles.keys, row), rows_of(tiles.queries, column));
+    multiply(ds, rows_of(tiles.values, row), rows_of(tiles.d_out, column));
+    auto stat = [&](Stat which, int i) { return tiles.stats.of_slot(which, slot_of(i), column); };
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       ScoreSite<true> site = {call, batch, block.fragment(row + 16 * strip, column)};

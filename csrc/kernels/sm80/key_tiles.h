@@ -13,16 +13,6 @@ namespace sdpa {
 
 constexpr bool kWidens = sizeof(KVElement) == 1;
 
-// A wide output is too much for one warp's registers. Two then have the same scores, and half each.
-constexpr int kColumnParts = kValueDim > 256 ? 2 : 1;
-constexpr int kOwnColumns = round_up(kValueDim, kColumnParts > 1 ? 128 : 16) / kColumnParts;
-
-constexpr int kKeyUnit = kWidens ? 32 : 16, kValueUnit = kColumnParts == 1 ? kKeyUnit : 128;
-template <int kKeys>
-using KeyTile = Tile<KVElement, kKeys, kHeadDim, kKeyUnit>;
-template <int kKeys>
-using ValueTile = Tile<KVElement, kKeys, kValueDim, kValueUnit>;
-
 // The one scale of all an item's keys or values, or 1 where each has its own.
 template <bool kOfValues, class Item>
 DEVICE float head_scale(const Call& call, const Item& item) {
@@ -93,7 +83,7 @@ DEVICE void read_four(u32 (&words)[sizeof(typename Source::Value)], Source& tile
 // scores = queries keys^T. `queries` is a left operand: with kWidens, the `rows_of` a tile.
 template <int kStrips, int kCount, class Queries, class Keys, class KeyScales>
 DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries, Keys& keys,
-                        KeyScales& scales, float head_scale) {
+                        KeyScales* scales, float head_scale) {
   if constexpr (!kWidens) {
     multiply(scores, queries, rows_of(keys));
   } else {
@@ -124,7 +114,7 @@ DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries
         }
       }
     }
-    if constexpr (kTokenKeyScale) scales.get().apply(scores);
+    if constexpr (kTokenKeyScale) scales->apply(scores);
 #pragma unroll
     for (auto& strip : scores) scale_rows(strip, {head_scale, head_scale});
   }
@@ -133,10 +123,10 @@ DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries
 // out += weights values, for the columns from `first` on.
 template <class T, int kStrips, int kOutputs, int kCount, class Values, class ValueScales>
 DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips][kCount],
-                       Values& values, ValueScales& scales, int first) {
+                       Values& values, ValueScales* scales, int first) {
   // A scale could take a weight out of float16's range, so there it goes into the values.
   constexpr bool kScalesValues = kTokenValueScale && kSame<T, f16>;
-  if constexpr (kTokenValueScale && !kScalesValues) scales.get().apply(weights);
+  if constexpr (kTokenValueScale && !kScalesValues) scales->apply(weights);
   auto rounded = from_values<T>(weights);
   if constexpr (!kWidens) {
     multiply(out, rounded, columns_of(values, first));
@@ -154,7 +144,7 @@ DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips
       float2 scale[2] = {{1, 1}, {1, 1}};
 #pragma unroll
       for (int half = 0; half < 2 * kScalesValues; ++half) {
-        scale[half] = scales.get().pair(4 * step + 2 * half);
+        scale[half] = scales->pair(4 * step + 2 * half);
       }
 #pragma unroll
       for (int chunk = 0; chunk < kOutputs / 8; chunk += 2) {

@@ -14,7 +14,7 @@ namespace sdpa {
 
 // kRows, a multiple of 8, of kColumns elements, with zeros after them up to a multiple of kUnit.
 template <class T, int kRows, int kColumns, int kUnit = 16>
-struct alignas(128) Tile {
+struct alignas(128) MmaTile {
   using Value = T;
   static constexpr int kHeight = kRows;
   static constexpr int kWidth = round_up(kColumns, kUnit);

@@ -5,9 +5,15 @@
 // dV and dK straight from registers.
 #include "common/capture_sums.h"
 #include "sm90/dq_tiles.h"
-#include "sm90/key_producer.h"
+#include "sm90/key_loads.h"
+#include "sm90/producer.h"
+#include "sm90/staged_bias.h"
 
 namespace sdpa {
+
+using Walk = KeyWalk<Config>;
+using Tile = Walk::Tile;
+using Shared = KeyShared<Config>;
 
 template <bool kFarRows>
 class Consumer {
@@ -25,15 +31,15 @@ class Consumer {
     while (warp_any(cover_ != Cover::kEmpty)) {
       shared_.key_pipeline.wait(tile_);
       held_keys_.read(keys(tile_));
-      if constexpr (kWithDk) {
+      if constexpr (Config::kWithDk) {
         shared_.value_pipeline.wait(tile_);
-        held_values_.read(shared_.values.get());
+        held_values_.read(*shared_.values);
       }
       for (bool accumulate = false; !run_step(accumulate);) accumulate = true;
       store(tile());
       ++tile_;
     }
-    if constexpr (kFusedDq) {
+    if constexpr (Config::kFusedDq) {
       if (step_ > 0) {
         dq_.start(step_ - 1, keys(tile_ - 1));
         dq_.finish<0>(step_ - 1);
@@ -43,10 +49,18 @@ class Consumer {
       dq_.close(step_);
     }
     ping_pong_.close();
-    if constexpr (kStagesDk || kStagesDv) finish_staged_stores();
+    if constexpr (Config::kStagesDk || Config::kStagesDv) finish_staged_stores();
   }
 
  private:
+  DEVICE const Tile& tile() const { return shared_.tile(tile_); }
+  DEVICE const QueryStep& step() const { return shared_.step(step_); }
+  DEVICE const auto& keys(u32 tile) const { return shared_.keys[tile % Config::kKeyStages]; }
+  DEVICE const auto& queries() const { return shared_.queries[step_ % Config::kStages]; }
+  DEVICE const auto& d_out() const { return shared_.d_out[step_ % Config::kStages]; }
+  DEVICE const auto& step_stats() const { return shared_.stats[step_ % Config::kStages]; }
+  DEVICE Batch batch() const { return Batch(call_, tile().batch); }
+
   DEVICE void await_step() {
     shared_.query_pipeline.wait(step_);
     cover_ = step().cover;
@@ -58,29 +72,29 @@ class Consumer {
     read_ahead(kFirstStat);
     ping_pong_.take();
     start_with_stat<kHeadDim>(scores_, held_keys_, keys(tile_), queries(), offsets_);
-    if constexpr (kDOutApart) shared_.d_out_pipeline.wait(step_);
-    if constexpr (kWithDk) {
-      start_with_stat<kValueDim>(dp_, held_values_, shared_.values.get(), d_out(), deltas_);
+    if constexpr (kDOutApart<Config>) shared_.d_out_pipeline.wait(step_);
+    if constexpr (Config::kWithDk) {
+      start_with_stat<kValueDim>(dp_, held_values_, *shared_.values, d_out(), deltas_);
     }
     ping_pong_.pass();
     bool is_last = warp_any(is_last_);
-    weigh();
-    if (!kFusedDq && is_last) shared_.key_pipeline.release(tile_);
+    find_probabilities();
+    if (!Config::kFusedDq && is_last) shared_.key_pipeline.release(tile_);
 
-    if constexpr (kWithDk) {
+    if constexpr (Config::kWithDk) {
       finish_matmuls<0>(dp_);
       if (is_last) shared_.value_pipeline.release(tile_);
-      if constexpr (!kWithDv) shared_.d_out_pipeline.release(step_);
+      if constexpr (!Config::kWithDv) shared_.d_out_pipeline.release(step_);
       differentiate();
     } else {
       shared_.query_pipeline.release(step_);
     }
-    if constexpr (kWithDv) pack_p();
+    if constexpr (Config::kWithDv) pack_p();
 
-    if constexpr (!kFusedDq) {
+    if constexpr (!Config::kFusedDq) {
       // In this order the packed P can take the registers of dP.
-      if constexpr (kWithDk) start_dk(accumulate);
-      if constexpr (kWithDv) start_dv(accumulate);
+      if constexpr (Config::kWithDk) start_dk(accumulate);
+      if constexpr (Config::kWithDv) start_dv(accumulate);
       finish_step();
     } else if (step_ > 0) {
       add_all<true>(accumulate);
@@ -97,7 +111,7 @@ class Consumer {
     if constexpr (kAddsStats) stat.pin();
     start_matmul<kTerms, !kAddsStats>(result, held, own.rows_from(64 * group_), block.rows_from(0));
     if constexpr (kAddsStats) {
-      stat.add(result, step_stats().terms, shared_.pickers.get());
+      stat.add(result, step_stats().terms, shared_.pickers);
       ptx::wgmma_commit();
     }
   }
@@ -130,19 +144,19 @@ class Consumer {
 
   DEVICE void finish_step() {
     ptx::wgmma_wait<0>();
-    if constexpr (kWithDk) {
+    if constexpr (Config::kWithDk) {
       ptx::pin(dk_), ptx::pin(ds_);
       shared_.query_pipeline.release(step_);
     }
-    if constexpr (kWithDv) {
+    if constexpr (Config::kWithDv) {
       ptx::pin(dv_), ptx::pin(p_);
-      if constexpr (kDOutApart) shared_.d_out_pipeline.release(step_);
+      if constexpr (kDOutApart<Config>) shared_.d_out_pipeline.release(step_);
     }
     ++step_;
     await_step();
   }
 
-  DEVICE void weigh() {
+  DEVICE void find_probabilities() {
     bool partial = warp_any(cover_ != Cover::kFull);
     Bits<kScores> visible;
     if (partial)
@@ -150,11 +164,11 @@ class Consumer {
           tile().visibility.template visible<kScores>(call_, batch(), site().fragment, cover_);
     gradient_.draw_dropout(site());
 
-    finish_matmuls<kWithDk>(scores_);
+    finish_matmuls<Config::kWithDk>(scores_);
     gradient_.to_probabilities(scores_, Scores::of(call_, batch()), site(),
-                               bias_at(site(), tile().visibility, shared_.biases, step_ % kStages),
+                               bias_at<Config::kStagesBias>(site(), tile().visibility, shared_.biases, step_ % Config::kStages),
                                stats());
-    if constexpr (kWithDk) read_ahead(kDelta);
+    if constexpr (Config::kWithDk) read_ahead(kDelta);
     // This branch also keeps ptxas from moving the exponentials below the wait for the next matmul,
     // which they are meant to overlap.
     if (partial) visible.fill_unset(scores_, 0);
@@ -170,7 +184,7 @@ class Consumer {
     pack_values<QElement>(ds_, dp_);
     // The planner asks for this only where dS is the cotangent of the score_mod's result, and the
     // captures' gradients do not depend on the score.
-    if constexpr (kAddsToCaptures) {
+    if constexpr (Config::kAddsToCaptures) {
       capture_sums_.add(
           call_, params_.capture_sums, batch(), site().fragment, dp_, [](int) { return 0.f; },
           tile().gain);
@@ -178,22 +192,22 @@ class Consumer {
   }
 
   DEVICE void store(const Tile& tile) {
-    if constexpr (kAddsToCaptures) capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
-    if constexpr (kWithDv) store<false, kStagesDv>(tile, dv_, shared_.dv, params_.d_value_map);
-    if constexpr (kWithDk) store<true, kStagesDk>(tile, dk_, shared_.dk, params_.d_key_map);
+    if constexpr (Config::kAddsToCaptures) capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
+    if constexpr (Config::kWithDv) store<false, Config::kStagesDv>(tile, dv_, shared_.dv, params_.d_value_map);
+    if constexpr (Config::kWithDk) store<true, Config::kStagesDk>(tile, dk_, shared_.dk, params_.d_key_map);
   }
 
   template <bool kOfKeys, bool kIsStaged, int kCount, class Staged>
-  DEVICE void store(const Tile& tile, const float (&values)[kCount], Staged& staged,
+  DEVICE void store(const Tile& tile, const float (&values)[kCount], Staged* staged,
                     const TensorMap& map) {
     int row = tile.position + consumer_strip();
     if constexpr (kIsStaged) {
       float factor = key_gradient_factor<kOfKeys>(call_, tile);
-      staged.get().template store<kStagesDk && kStagesDv>(values, {factor, factor}, map,
+      staged->template store<Config::kStagesDk && Config::kStagesDv>(values, {factor, factor}, map,
                                                           tile.key_head, row, tile.batch);
     } else if (is_split(tile)) {
       add_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
-    } else if constexpr (kStagesInDq) {
+    } else if constexpr (Config::kStagesInDq) {
       float factor = key_gradient_factor<kOfKeys>(call_, tile);
       strip_in_dq<kOfKeys>().store(values, {factor, factor}, map, tile.key_head, row, tile.batch);
     } else {
@@ -210,14 +224,6 @@ class Consumer {
     if constexpr (kOfKeys && !kBothFit) await_staged_reads();
     return *reinterpret_cast<Strip*>(room + (kOfKeys && kBothFit ? sizeof(Strip) : 0));
   }
-
-  DEVICE const Tile& tile() const { return shared_.tiles[tile_ % kRecords]; }
-  DEVICE const Step& step() const { return shared_.steps[step_ % kRecords]; }
-  DEVICE const KeyTile& keys(u32 tile) const { return shared_.keys[tile % kKeyStages]; }
-  DEVICE const QueryTile& queries() const { return shared_.queries[step_ % kStages]; }
-  DEVICE const OutTile& d_out() const { return shared_.d_out[step_ % kStages]; }
-  DEVICE const StepStats& step_stats() const { return shared_.stats[step_ % kStages]; }
-  DEVICE Batch batch() const { return Batch(call_, tile().batch); }
 
   // Shared memory answers slowly while matmuls run. So where there are registers to spare, the
   // first stat that P needs, and later delta, are read before the wait for their matmul.
@@ -237,12 +243,12 @@ class Consumer {
     };
   }
 
-  DEVICE ScoreSite<true> site() const { return site_of(call_, tile(), step(), consumer_strip()); }
+  DEVICE auto site() const { return Walk::site(call_, tile(), step(), consumer_strip()); }
 
-  static constexpr bool kReadsAhead = kReadAhead && !kFarRows;
-  static constexpr bool kAddsStats = kFoldsStats && !kFarRows;
+  static constexpr bool kReadsAhead = Config::kReadAhead && !kFarRows;
+  static constexpr bool kAddsStats = Config::kFoldsStats && !kFarRows;
   static constexpr Stat kFirstStat = kHugeLogits ? kShift : kOffset;
-  static constexpr int kScores = kBlockQ / 2;
+  static constexpr int kScores = Config::kBlockQ / 2;
 
   const Params& params_;
   const Call& call_;
@@ -252,14 +258,14 @@ class Consumer {
   Cover cover_;
   int is_last_;
   float ahead_[kScores / 2];
-  PingPong<kDOutApart ? kConsumers : 1> ping_pong_;
-  HeldColumns<kFarRows ? 0 : kHeldColumns> held_keys_;
-  HeldColumns<kFarRows ? 0 : kHeldValueColumns> held_values_;
-  StatAdder<kOffset> offsets_;
-  StatAdder<kDelta> deltas_;
-  FusedDq dq_;
-  CaptureSums capture_sums_;
-  ScoreGradient<kScores, kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows> gradient_;
+  PingPong<kDOutApart<Config> ? kKeyConsumers : 1> ping_pong_;
+  HeldColumns<kFarRows ? 0 : Config::kHeldColumns> held_keys_;
+  HeldColumns<kFarRows ? 0 : Config::kHeldValueColumns> held_values_;
+  StatAdder<kOffset, Config::kHoldsPickers> offsets_;
+  StatAdder<kDelta, Config::kHoldsPickers> deltas_;
+  FusedDq<Config> dq_;
+  CaptureSums<Config> capture_sums_;
+  ScoreGradient<kScores, Config::kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows> gradient_;
   float scores_[kScores], dp_[kScores];
   u32 p_[kScores / 2], ds_[kScores / 2];
   float dk_[round_up(kHeadDim, 16) / 2], dv_[round_up(kValueDim, 16) / 2];
@@ -267,36 +273,24 @@ class Consumer {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    constexpr int kWarps = 4 * kConsumers;
-    shared.feed.pipeline.init(1);
-    shared.key_pipeline.init(kWarps);
-    shared.value_pipeline.init(kWarps);
-    shared.query_pipeline.init(kWarps);
-    shared.d_out_pipeline.init(kWarps);
-    shared.ds_pipeline.init(kWarps, kWarps);
-    for (Pipeline<1>& pipeline : shared.dq_pipelines) pipeline.init(1, 4);
-    ptx::fence_async_shared();
-  }
-  if (kFoldsStats && !kHoldsPickers && threadIdx.x < 32) shared.pickers.get().init();
-  __syncthreads();
-  run_roles<kConsumers, kProducerRegisters>(
+  shared.init();
+  run_roles<kKeyConsumers, Config::kProducerRegisters>(
       [&](int warp) {
         if (warp == 0) {
-          Producer(params, shared).run();
+          produce(shared, JudgedBlocks<Walk>{params}, KeyLoads<Config>(params, shared));
         } else if (warp == 3) {
-          shared.feed.run<kClearsAhead>(
-              params.tile_queue, ticket_count(params),
-              [&](Tile& tile, int ticket) { describe(params, tile, ticket); },
+          shared.feed.run<Config::kClearsAhead>(
+              params.tile_queue, Walk::tickets(params),
+              [&](Tile& tile, int ticket) { describe_and_prefetch<Config>(params, shared, tile, ticket); },
               [&](const Tile& tile) {
-                if constexpr (kClearsAhead) clear_ahead(params, tile);
+                if constexpr (Config::kClearsAhead) clear_ahead(params, tile);
               });
-        } else if (kFusedDq) {
-          add_dq_tiles(params, shared, DqTile{warp - 1});
+        } else if constexpr (Config::kFusedDq) {
+          add_dq_tiles<Config>(params, shared, {warp - 1});
         }
       },
       [&](int group) {

@@ -4,23 +4,23 @@
 // That is more arithmetic, but each row is summed in registers: in a fixed order, and with no
 // float32 copy to clear and convert.
 #include "sm90/query_gradient.h"
-#include "sm90/query_producer.h"
+#include "sm90/query_cta.h"
 
 namespace sdpa {
 
 template <bool kFarRows>
-class Consumer : QueryConsumer {
+class Consumer : QueryConsumer<Config> {
  public:
-  DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : QueryConsumer(params.call, shared, group), params_(params), ping_pong_(group) {}
+  DEVICE Consumer(const Params& params, QueryShared<Config>& shared, int group)
+      : QueryConsumer(params.call, shared, group), params_(params) {}
 
   DEVICE void run() {
     for (await_step(); has_step(); ++tile_) {
       gain_ = score_gradient_gain(call_, params_.gradients, tile().batch, tile().key_head);
       stats_.read(params_, tile(), consumer_strip());
       shared_.query_pipeline.wait(tile_);
-      held_queries_.read(shared_.queries[QueryPipeline::stage(tile_)]);
-      held_d_out_.read(shared_.d_out.get()[QueryPipeline::stage(tile_)]);
+      held_queries_.read(shared_.queries[query_stage()]);
+      held_d_out_.read(shared_.d_out[query_stage()]);
       for (bool accumulate = false; !run_step(accumulate); accumulate = true) await_step();
       store();
       await_step();
@@ -31,27 +31,26 @@ class Consumer : QueryConsumer {
  private:
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
-    int held = QueryPipeline::stage(tile_), stage = BlockPipeline::stage(block_);
     ping_pong_.take();
-    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(), shared_.keys[stage].rows_from(0));
+    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(), shared_.keys[stage()].rows_from(0));
     shared_.value_pipeline.wait(block_);
-    start_matmul<kValueDim>(dp_, held_d_out_, shared_.d_out.get()[held].rows_from(64 * group_),
-                            shared_.values[stage].rows_from(0));
+    start_matmul<kValueDim>(dp_, held_d_out_, shared_.d_out[query_stage()].rows_from(64 * group_),
+                            shared_.values[stage()].rows_from(0));
     ping_pong_.pass();
     bool is_last = warp_any(step_.is_last);
-    weigh();
+    find_probabilities();
 
     finish_matmuls<0>(dp_);
     shared_.value_pipeline.release(block_);
     if (is_last) shared_.query_pipeline.release(tile_);
     differentiate();
-    start_matmul(dq_, ds_, shared_.keys[stage].columns_from(0), accumulate);
+    start_matmul(dq_, ds_, shared_.keys[stage()].columns_from(0), accumulate);
     finish_matmuls<0>(dq_, ds_);
     shared_.key_pipeline.release(block_++);
     return is_last;
   }
 
-  DEVICE void weigh() {
+  DEVICE void find_probabilities() {
     bool partial = warp_any(step_.cover != Cover::kFull);
     Bits<kScores> visible;
     if (partial) visible = visible_scores();
@@ -60,7 +59,7 @@ class Consumer : QueryConsumer {
     finish_matmuls<1>(scores_);
     gradient_.to_probabilities(
         scores_, Scores::of(call_, tile().batch), site(),
-        bias_at(site(), tile().visibility, shared_.biases, BlockPipeline::stage(block_)), stats_);
+        biases(), stats_);
     // As in backward.cu, this branch keeps the exponentials beside the matmul.
     if (partial) visible.fill_unset(scores_, 0);
   }
@@ -71,7 +70,7 @@ class Consumer : QueryConsumer {
   }
 
   DEVICE void store() {
-    if constexpr (kStagesResult) {
+    if constexpr (Config::kStagesResult) {
       for_both_rows([&](int r) {
         bool is_live = tile().query(consumer_strip() + strip_row(r)) < tile().visibility.queries;
         if (call_.query_lengths.data && !is_live) clear_row(dq_, r);
@@ -84,10 +83,9 @@ class Consumer : QueryConsumer {
   }
 
   const Params& params_;
-  PingPong<kPingPong ? kConsumers : 1> ping_pong_;
-  HeldColumns<kHeldColumns> held_queries_;
-  HeldColumns<kHeldValueColumns> held_d_out_;
-  RowStats stats_;
+  HeldColumns<Config::kHeldColumns> held_queries_;
+  HeldColumns<Config::kHeldValueColumns> held_d_out_;
+  RowStats<Config::kStatsBlock> stats_;
   float gain_;
   ScoreGradient<kScores, Wanted::kProducts, kFarRows> gradient_;
   float scores_[kScores], dp_[kScores];
@@ -97,10 +95,10 @@ class Consumer : QueryConsumer {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_cta(params, [&](Shared& shared, int group) {
+  run_query_cta<Config, QueryGradientInputs>(params, [&](auto& shared, int group) {
     with_far_rows(has_far_rows(params.call, params.gradients),
                   [&](auto far) { Consumer<decltype(far)::kIsSet>(params, shared, group).run(); });
   });

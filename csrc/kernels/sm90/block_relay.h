@@ -44,4 +44,13 @@ struct BlockRelay {
   };
 };
 
+// The producer's end of a relay, as the `blocks` of sm90/producer.h.
+struct RelayedBlocks {
+  static constexpr bool kComeAhead = true;
+  BlockRelay& relay;
+  u32 received = 0;
+
+  DEVICE BlockRelay::Walk of(const auto&) { return {relay, received}; }
+};
+
 }  // namespace sdpa

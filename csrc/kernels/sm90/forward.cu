@@ -3,16 +3,18 @@
 //
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends.
-#include "sm90/query_producer.h"
+#include "sm90/query_cta.h"
 
 namespace sdpa {
 
-DEVICE void store_empty(const Params& params, const Tile& tile) { store_unseen(params, tile); }
+struct Inputs : ForwardInputs {
+  static constexpr bool kDelaysValues = true;
+};
 
-class Consumer : QueryConsumer {
+class Consumer : QueryConsumer<Config> {
  public:
-  DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : QueryConsumer(params.call, shared, group), params_(params), ping_pong_(group) {}
+  DEVICE Consumer(const Params& params, QueryShared<Config>& shared, int group)
+      : QueryConsumer(params.call, shared, group), params_(params) {}
 
   DEVICE void run() {
     await_step();
@@ -23,7 +25,7 @@ class Consumer : QueryConsumer {
       look_ahead();
       finish_matmuls<0>(scores_);
       prepare_scores();
-      weigh<true>();
+      softmax_step<true>();
       while (run_tile()) {
       }
     }
@@ -37,31 +39,31 @@ class Consumer : QueryConsumer {
     for (; !ends_tile_; accumulate = true) {
       await_step();
       start_both<false>(accumulate);
-      softmax_.prepare(call_);
+      softmax_.row_max.prepare(call_);
       // Or the compiler finds it after the wait, which costs up to 4%. A staged bias leaves no
       // registers for that.
-      if constexpr (!kStagedBias) ptx::pin(softmax_.offset);
+      if constexpr (!Config::kStagesBias) ptx::pin(softmax_.row_max.offset);
       look_ahead();
       finish_both();
-      if (weigh<false>()) scale_rows(output_, factor_);
+      if (softmax_step<false>()) scale_rows(output_, factor_);
     }
     await_step();
     ++tile_;
     if (!has_step()) {
       start_output(accumulate);
-      Ending ending = end_tile();
+      Epilogue epilogue = end_tile();
       finish_matmuls<0>(output_, p_);
-      store(ending);
+      store(epilogue);
       return false;
     }
     start_both<true>(accumulate);
-    Ending ending;
-    if constexpr (!kStagedBias) ending = end_tile();
+    Epilogue epilogue;
+    if constexpr (!Config::kStagesBias) epilogue = end_tile();
     look_ahead();
     finish_both();
-    if constexpr (kStagedBias) ending = end_tile();  // once the weights' registers are free
-    store(ending);
-    weigh<true>();
+    if constexpr (Config::kStagesBias) epilogue = end_tile();  // once the weights' registers are free
+    store(epilogue);
+    softmax_step<true>();
     return true;
   }
 
@@ -77,15 +79,15 @@ class Consumer : QueryConsumer {
   DEVICE void start_scores() {
     if constexpr (kFirst) {
       shared_.query_pipeline.wait(tile_);
-      held_queries_.read(shared_.queries[QueryPipeline::stage(tile_)]);
+      held_queries_.read(shared_.queries[query_stage()]);
     }
     start_matmul<kHeadDim>(scores_, held_queries_, own_queries(),
-                           shared_.keys[BlockPipeline::stage(block_)].rows_from(0));
+                           shared_.keys[stage()].rows_from(0));
   }
 
   DEVICE void start_output(bool accumulate) {
     shared_.value_pipeline.wait(block_ - 1);
-    start_matmul(output_, p_, shared_.values[BlockPipeline::stage(block_ - 1)].columns_from(0),
+    start_matmul(output_, p_, shared_.values[stage(1)].columns_from(0),
                  accumulate);
   }
 
@@ -108,19 +110,19 @@ class Consumer : QueryConsumer {
   DEVICE void prepare_scores() {
     if (ends_tile_) shared_.query_pipeline.release(tile_);
     // A staged bias travels with the keys.
-    if constexpr (!kStagedBias) shared_.key_pipeline.release(block_);
+    if constexpr (!Config::kStagesBias) shared_.key_pipeline.release(block_);
     Scores::of(call_, tile().batch)
         .apply(scores_, site(),
-               bias_at(site(), tile().visibility, shared_.biases, BlockPipeline::stage(block_)));
-    if constexpr (kStagedBias) shared_.key_pipeline.release(block_);
+               biases());
+    if constexpr (Config::kStagesBias) shared_.key_pipeline.release(block_);
     ++block_;
     if (partial_) mask_scores(scores_, visible_, site(), step_.cover);
   }
 
   // Tells whether the output must be scaled by factor_.
   template <bool kFirst>
-  DEVICE bool weigh() {
-    return softmax_.try_update<kFirst>(call_, scores_, factor_, [&](int i, float a, float b) {
+  DEVICE bool softmax_step() {
+    return softmax_.update<kFirst>(call_, scores_, factor_, [&](int i, float a, float b) {
       if (kDropout && !kept_[i]) a = 0;
       if (kDropout && !kept_[i + 1]) b = 0;
       p_[i / 2] = ptx::pack<QElement>(a, b);
@@ -128,43 +130,42 @@ class Consumer : QueryConsumer {
   }
 
   // Writes the previous tile's LSE while its last matmul runs.
-  DEVICE Ending end_tile() {
-    if (is_part(ended())) return {};
-    return Ending::of<kUsedRows, !kStagesResult>(call_, ended(), consumer_strip(), softmax_,
+  DEVICE Epilogue end_tile() {
+    if (ended().is_part()) return {};
+    return Epilogue::of<!Config::kStagesResult>(call_, ended(), consumer_strip(), softmax_,
                                                  unit());
   }
 
-  DEVICE const Tile& ended() const { return shared_.tiles[(tile_ - 1) % kTileRecords]; }
+  DEVICE const Tile& ended() const { return shared_.tile(tile_ - 1); }
 
-  DEVICE void store(const Ending& ending) {
-    if (is_part(ended())) {
-      write_strip(partial_rows<kBlockQ>(params_.partials, ended()) + consumer_strip(),
-                  rows_in(call_, ended()) - consumer_strip(), output_, softmax_, unit());
+  DEVICE void store(const Epilogue& epilogue) {
+    if (ended().is_part()) {
+      write_strip(partial_rows(params_.partials, ended()) + consumer_strip(),
+                  ended().rows(call_) - consumer_strip(), output_, softmax_, unit());
       return;
     }
     // A padded query may be NaN, which a factor of zero would not clear.
     if (call_.query_lengths.data) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (ending.factor[r] == 0) clear_row(output_, r);
+        if (epilogue.factor[r] == 0) clear_row(output_, r);
       }
     }
-    if constexpr (kStagesResult) {
-      store_staged(ended(), output_, ending.factor, params_.result_map);
+    if constexpr (Config::kStagesResult) {
+      store_staged(ended(), output_, epilogue.factor, params_.result_map);
     } else {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) store_out(call_, ending.out[r], output_, r, ending.factor[r]);
+      for (int r = 0; r < 2; ++r) store_out(call_, epilogue.out[r], output_, r, epilogue.factor[r]);
     }
   }
 
   DEVICE float unit() const { return Scores::unit_of(call_); }
 
   const Params& params_;
-  PingPong<kPingPong ? kConsumers : 1> ping_pong_;
   bool ends_tile_, partial_;
   Bits<kScores> visible_, kept_;
-  Softmax softmax_;
-  HeldColumns<kHeldColumns> held_queries_;
+  Softmax<LazyRowMax<true>> softmax_;
+  HeldColumns<Config::kHeldColumns> held_queries_;
   float factor_[2];
   float scores_[kScores];
   u32 p_[kScores / 2];
@@ -173,8 +174,8 @@ class Consumer : QueryConsumer {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_cta(params, [&](Shared& shared, int group) { Consumer(params, shared, group).run(); });
+  run_query_cta<Config, Inputs>(params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

@@ -4,22 +4,22 @@
 // in which a quad's lanes hold their weights, and those past the live length are zeros.
 #include "common/visibility.h"
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   // A thread takes eight columns of 16 keys. A warp then reads whole sectors and writes whole
   // lines.
-  constexpr int kRuns = kBlockKV / 16, kEights = kValueDim / 8;
+  constexpr int kRuns = Config::kBlockKV / 16, kEights = kValueDim / 8;
   const Call& call = params.call;
-  u32 blocks = ceil_div(call.keys, kBlockKV);
+  u32 blocks = ceil_div(call.keys, Config::kBlockKV);
   u64 count = u64(call.batch_size) * blocks * call.key_heads * (kRuns * kEights);
-  for (u64 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+  for (u64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count; i += gridDim.x * Config::kThreads) {
     u32 rest = i / (kRuns * kEights);
     int run = i % kRuns * 16, column = i / kRuns % kEights * 8, head = rest % call.key_heads;
-    int block = rest / call.key_heads % blocks, first = block * kBlockKV + run;
+    int block = rest / call.key_heads % blocks, first = block * Config::kBlockKV + run;
     Batch batch(call, rest / call.key_heads / blocks);
     int live = Visibility::of(call, batch).keys;
-    if (block * kBlockKV >= live) continue;
+    if (block * Config::kBlockKV >= live) continue;
     const u8* source = batch.at<const u8>(call.value, head, first) + column;
     uint2 rows[16] = {};
 #pragma unroll
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       auto four = [&](int key) {
         return __byte_perm(pair(key), pair(key + 8), right & 1 ? 0x7632 : 0x5410);
       };
-      *reinterpret_cast<uint4*>(target + right * kBlockKV) =
+      *reinterpret_cast<uint4*>(target + right * Config::kBlockKV) =
           make_uint4(four(0), four(2), four(4), four(6));
     }
   }

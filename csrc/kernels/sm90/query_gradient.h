@@ -2,26 +2,35 @@
 #pragma once
 
 #include "common/score_gradient.h"
-#include "sm90/query_walk.h"
+#include "sm90/query_inputs.h"
 
 namespace sdpa {
 
-DEVICE void store_empty(const Params& params, const Tile& tile) {
-  store_zeros<QElement, kHeadDim>(params.call, params.gradients.d_query, tile);
-}
+// dO travels with the queries.
+struct QueryGradientInputs : ForwardInputs {
+  static DEVICE void with_queries(const auto& params, auto& shared, auto visit) {
+    ForwardInputs::with_queries(params, shared, visit);
+    visit(shared.d_out, params.d_out_map, params.gradients.d_out);
+  }
+
+  static DEVICE void store_empty(const auto& params, const auto& tile) {
+    store_zeros<QElement, kHeadDim>(params.call, params.gradients.d_query, tile);
+  }
+};
 
 // The stats of a thread's two rows. One that is not live takes those of one that is, and is
-// cleared at the end.
+// cleared at the end. prepare.cu wrote them for blocks of kStatsBlock queries.
+template <int kStatsBlock>
 struct RowStats {
   float values[2][kStats];
 
-  DEVICE void read(const Params& params, const Tile& tile, int strip) {
+  DEVICE void read(const auto& params, const auto& tile, int strip) {
     int live = tile.visibility.queries;
     int origin = origin_of(params.call.query_lengths, live, kStatsBlock);
-    Fragment<false> fragment = tile.fragment(strip, 0);
+    auto fragment = tile.fragment(strip, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float* stats = tile.batch.at<float>(params.gradients.row_stats, fragment.head[r]);
+      const float* stats = tile.batch.template at<float>(params.gradients.row_stats, fragment.head[r]);
       stats += stat_index(u32(min(fragment.row[r], live - 1) - origin), Stat(0));
 #pragma unroll
       for (int stat = 0; stat < kStats; ++stat) {
@@ -36,15 +45,15 @@ struct RowStats {
 // Writes a strip's dQ from column kFirst on, and adds its part of the scale's gradient. No row has
 // more than two such parts, so their order does not matter.
 template <int kFirst = 0, int kCount>
-DEVICE void store_query_gradient(const Params& params, const Tile& tile, int strip,
+DEVICE void store_query_gradient(const auto& params, const auto& tile, int strip,
                                  float (&dq)[kCount], float gain) {
   const Call& call = params.call;
-  const Gradients& gradients = params.gradients;
+  const auto& gradients = params.gradients;
   Batch batch = tile.batch;
   float scale = without_gain(Scores::of(call, batch).scale, gain);
   for_both_rows([&](int r) {
     int row = strip + strip_row(r);
-    int query = row < kUsedRows ? tile.query(row) : call.queries, head = tile.head(row);
+    int query = tile.is_used(row) ? tile.query(row) : call.queries, head = tile.head(row);
     bool live = query < tile.visibility.queries;
     if (call.query_lengths.data && !live) clear_row(dq, r);
     QElement* target = batch.at<QElement>(gradients.d_query, head, query) + kFirst;

@@ -2,6 +2,7 @@
 // which takes much of a short tile's time.
 #pragma once
 
+#include "common/fragment.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {

@@ -14,6 +14,14 @@ DEVICE u64 narrow_descriptor(const void* rows, u32 pitch) {
   return u64(pitch / 16) << 32 | ptx::shared_address(rows) / 16;
 }
 
+// A step's stats. Terms cannot stand for those of far rows, so a call that has any takes the plain
+// ones.
+template <int kQueries, bool kMayHaveTerms>
+union StepStats {
+  BlockStats<kQueries> plain;
+  StatTerms terms[kMayHaveTerms ? kQueries : 1];
+};
+
 // The left operands, which pick the terms of kOffset or of kDelta. Every term comes twice, so they
 // hold halves. This is word `lane` of eight rows, and what that lane has of them in a register.
 DEVICE u32 picker_word(Stat which) { return lane_index() / 2 % 2 == which ? 0x3f003f00 : 0; }
@@ -30,7 +38,7 @@ struct alignas(128) SharedPickers {
   }
 };
 
-template <Stat kWhich>
+template <Stat kWhich, bool kHoldsPickers>
 class StatAdder {
  public:
   DEVICE StatAdder() { words_[0] = words_[1] = words_[2] = words_[3] = picker_word(kWhich); }
@@ -43,7 +51,7 @@ class StatAdder {
   // Joins the matmul that has started on `result`.
   template <int kCount>
   DEVICE void add(float (&result)[kCount], const StatTerms (&terms)[2 * kCount],
-                  const SharedPickers& pickers) {
+                  const auto& pickers) {
     u64 right = narrow_descriptor(terms, 8 * sizeof(StatTerms));
     if constexpr (kHoldsPickers) {
       ptx::wgmma<bf16, false>(result, words_, right, true);

@@ -7,9 +7,11 @@
 // That is five matmuls a block. A consumer starts them all in one turn: two for the previous
 // block's output, and three for this block's S and S'.
 #include "common/epilogue.h"
-#include "sm90/query_producer.h"
+#include "sm90/query_cta.h"
 
 namespace sdpa {
+
+using Tile = QueryWalk<Config>::Tile;
 
 // What the forward pass found for a row. One that saw nothing has a shift of infinity.
 struct RowStats {
@@ -17,7 +19,7 @@ struct RowStats {
 
   static DEVICE RowStats of(const Call& call, const Tile& tile, int row) {
     LseTarget source = LseTarget::of(call, tile, row);
-    float lse = row < rows_in(call, tile) ? __ldg(source.lse) : -infinity();
+    float lse = row < tile.rows(call) ? __ldg(source.lse) : -infinity();
     return lse == -infinity() ? RowStats{infinity(), 0} : RowStats{lse, __ldg(source.error)};
   }
 
@@ -39,20 +41,38 @@ DEVICE void store_lse_tangent(const Params& params, const Tile& tile, int row, f
   *tile.batch.at<float>(params.tangents.residual, tile.head(row), tile.query(row)) = tangent;
 }
 
-DEVICE void store_empty(const Params& params, const Tile& tile) {
-#pragma unroll 1
-  for (int row = lane_index(); row < rows_in(params.call, tile); row += 32) {
-    RowTarget target = RowTarget::of(params.call, tile, row);
-    RowStats stats = RowStats::of(params.call, tile, row);
-    store_lse_tangent(params, tile, row, sink_term(params, tile, row, target, stats));
+// Each tangent travels with the array that it is the tangent of.
+struct Inputs : ForwardInputs {
+  static DEVICE void with_queries(const Params& params, auto& shared, auto visit) {
+    ForwardInputs::with_queries(params, shared, visit);
+    visit(shared.query_tangents, params.query_tangent_map, params.tangents.query);
   }
-  store_zeros<OutElement, kValueDim>(params.call, params.tangents.out, tile);
-}
 
-class Consumer : QueryConsumer {
+  static DEVICE void with_keys(const Params& params, auto& shared, auto visit) {
+    ForwardInputs::with_keys(params, shared, visit);
+    visit(shared.key_tangents, params.key_tangent_map, params.tangents.key);
+  }
+
+  static DEVICE void with_values(const Params& params, auto& shared, auto visit) {
+    ForwardInputs::with_values(params, shared, visit);
+    visit(shared.value_tangents, params.value_tangent_map, params.tangents.value);
+  }
+
+  static DEVICE void store_empty(const Params& params, const Tile& tile) {
+#pragma unroll 1
+    for (int row = lane_index(); row < tile.rows(params.call); row += 32) {
+      RowTarget target = RowTarget::of(params.call, tile, row);
+      RowStats stats = RowStats::of(params.call, tile, row);
+      store_lse_tangent(params, tile, row, sink_term(params, tile, row, target, stats));
+    }
+    store_zeros<OutElement, kValueDim>(params.call, params.tangents.out, tile);
+  }
+};
+
+class Consumer : QueryConsumer<Config> {
  public:
-  DEVICE Consumer(const Params& params, Shared& shared, int group)
-      : QueryConsumer(params.call, shared, group), params_(params), ping_pong_(group) {}
+  DEVICE Consumer(const Params& params, QueryShared<Config>& shared, int group)
+      : QueryConsumer(params.call, shared, group), params_(params) {}
 
   DEVICE void run() {
     for (await_step(); has_step(); await_step()) {
@@ -74,7 +94,7 @@ class Consumer : QueryConsumer {
       sum_[r] = rounded_sum_[r] = 0;
       gain_[r] = kHasGain ? kFirstGain : 1;
     }
-    weigh();
+    softmax_step();
     bool accumulate = false;
     for (; !ends_tile_; accumulate = true) {
       await_step();
@@ -84,7 +104,7 @@ class Consumer : QueryConsumer {
       ping_pong_.pass();
       finish_matmuls<3>(output_, p_, w_);
       shared_.value_pipeline.release(block_ - 1);
-      weigh();
+      softmax_step();
     }
     start_output(accumulate);
     finish_matmuls<0>(output_, p_, w_);
@@ -93,65 +113,62 @@ class Consumer : QueryConsumer {
   }
 
   DEVICE void start_scores() {
-    int held = QueryPipeline::stage(tile_), stage = BlockPipeline::stage(block_);
-    TangentTiles& tangents = shared_.tangents.get();
     auto queries = own_queries();
-    auto keys = shared_.keys[stage].rows_from(0);
+    auto keys = shared_.keys[stage()].rows_from(0);
     start_matmul<kHeadDim>(scores_, queries, keys);
-    start_matmul<kHeadDim>(moves_, tangents.queries[held].rows_from(64 * group_), keys);
-    start_matmul<kHeadDim>(moves_, queries, tangents.keys[stage].rows_from(0), true);
+    start_matmul<kHeadDim>(score_tangents_, shared_.query_tangents[query_stage()].rows_from(64 * group_), keys);
+    start_matmul<kHeadDim>(score_tangents_, queries, shared_.key_tangents[stage()].rows_from(0), true);
   }
 
   DEVICE void start_output(bool accumulate) {
-    int stage = BlockPipeline::stage(block_ - 1);
     shared_.value_pipeline.wait(block_ - 1);
-    start_matmul(output_, w_, shared_.values[stage].columns_from(0), accumulate);
-    start_matmul(output_, p_, shared_.tangents.get().values[stage].columns_from(0), true);
+    start_matmul(output_, w_, shared_.values[stage(1)].columns_from(0), accumulate);
+    start_matmul(output_, p_, shared_.value_tangents[stage(1)].columns_from(0), true);
   }
 
   // From the dot products and their tangents to the packed P and W.
-  DEVICE void weigh() {
+  DEVICE void softmax_step() {
     bool partial = warp_any(step_.cover != Cover::kFull);
     ends_tile_ = warp_any(step_.is_last);
     Bits<kScores> visible, kept;
     if (partial) visible = visible_scores();
     if constexpr (kDropout) kept = kept_by_dropout<kScores>(site());
-    finish_matmuls<0>(scores_, moves_);
+    finish_matmuls<0>(scores_, score_tangents_);
     if (ends_tile_) shared_.query_pipeline.release(tile_);
     shared_.key_pipeline.release(block_++);
 
     to_weights();
-    if (partial) visible.fill_unset(scores_, 0), visible.fill_unset(moves_, 0);
+    if (partial) visible.fill_unset(scores_, 0), visible.fill_unset(score_tangents_, 0);
     if constexpr (kHasGain) apply_gain();
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
-      float2 rounded = as_operand<KVElement>(moves_[i], moves_[i + 1]);
-      sum_[row_of(i)] += moves_[i] + moves_[i + 1];
+      float2 rounded = as_operand<KVElement>(score_tangents_[i], score_tangents_[i + 1]);
+      sum_[row_of(i)] += score_tangents_[i] + score_tangents_[i + 1];
       rounded_sum_[row_of(i)] += rounded.x + rounded.y;
     }
-    if constexpr (kDropout) kept.fill_unset(scores_, 0), kept.fill_unset(moves_, 0);
+    if constexpr (kDropout) kept.fill_unset(scores_, 0), kept.fill_unset(score_tangents_, 0);
     pack_values<KVElement>(p_, scores_);
-    pack_values<KVElement>(w_, moves_);
+    pack_values<KVElement>(w_, score_tangents_);
   }
 
-  // Turns scores_ into P and moves_ into W.
+  // Turns scores_ into P and score_tangents_ into W.
   DEVICE void to_weights() {
     Scores rules = Scores::of(call_, tile().batch);
-    float scale_move = kScaleTangent ? tile().batch.value_or(params_.tangents.scale, 0.f) : 0;
+    float scale_tangent = Config::kScaleTangent ? tile().batch.value_or(params_.tangents.scale, 0.f) : 0;
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      moves_[i] *= rules.scale;
-      if constexpr (kScaleTangent) moves_[i] = fmaf(scores_[i], scale_move, moves_[i]);
+      score_tangents_[i] *= rules.scale;
+      if constexpr (Config::kScaleTangent) score_tangents_[i] = fmaf(scores_[i], scale_tangent, score_tangents_[i]);
     }
     float slope[kScores];
     rules.apply(scores_, site(), BiasReader(site(), tile().visibility), slope);
-    BiasReader bias_move(site(), tile().visibility, params_.tangents.bias);
+    BiasReader bias_tangent(site(), tile().visibility, params_.tangents.bias);
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      if constexpr (kHasSlope) moves_[i] *= slope[i];
-      if constexpr (kBiasTangent) moves_[i] += bias_move(i);
+      if constexpr (kHasSlope) score_tangents_[i] *= slope[i];
+      if constexpr (Config::kBiasTangent) score_tangents_[i] += bias_tangent(i);
       scores_[i] = stats_[row_of(i)].probability(__fmul_rn(scores_[i], rules.unit));
-      moves_[i] = with_slope(scores_[i], moves_[i]);
+      score_tangents_[i] = with_slope(scores_[i], score_tangents_[i]);
     }
   }
 
@@ -161,7 +178,7 @@ class Consumer : QueryConsumer {
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kScores; ++i)
-      largest[row_of(i)] = fmaxf(largest[row_of(i)], fabsf(moves_[i]));
+      largest[row_of(i)] = fmaxf(largest[row_of(i)], fabsf(score_tangents_[i]));
     if (warp_any(fmaxf(largest[0] * gain_[0], largest[1] * gain_[1]) > 2 * kFirstGain)) {
       float factor[2];
 #pragma unroll
@@ -173,7 +190,7 @@ class Consumer : QueryConsumer {
       scale_rows(output_, factor);
     }
     scale_rows(scores_, gain_);
-    scale_rows(moves_, gain_);
+    scale_rows(score_tangents_, gain_);
   }
 
   DEVICE void store() {
@@ -190,7 +207,7 @@ class Consumer : QueryConsumer {
       } else {
         clear_row(output_, r);  // a padded query may be NaN
       }
-      store_row(beside<OutElement>(call_, params_.tangents.out, row.out), output_, r, 1, kValueDim);
+      store_row(matching_place<OutElement>(call_, params_.tangents.out, row.out), output_, r, 1, kValueDim);
       if (row.out && lane_index() % 4 == 0) {
         store_lse_tangent(params_, tile(), row_index(r), row.is_live ? lse : 0);
       }
@@ -206,7 +223,7 @@ class Consumer : QueryConsumer {
     for (int i = 2 * r; i < kValueDim / 2; i += 4) {
       float2 o = unpack<OutElement>(pair_at(out, i));
       if constexpr (kOutError) {
-        float2 error = unpack<bf16>(pair_at(beside<bf16>(call_, call_.out_error, out), i));
+        float2 error = unpack<bf16>(pair_at(matching_place<bf16>(call_, call_.out_error, out), i));
         o = make_float2(o.x + error.x, o.y + error.y);
       }
       output_[i] = fmaf(-weight, o.x, output_[i] * factor);
@@ -216,26 +233,25 @@ class Consumer : QueryConsumer {
 
   DEVICE int row_index(int r) const { return consumer_strip() + strip_row(r); }
   DEVICE RowTarget target(int r) const {
-    return RowTarget::of(call_, tile(), row_index(r), row_index(r) < kUsedRows);
+    return RowTarget::of(call_, tile(), row_index(r), Tile::is_used(row_index(r)));
   }
 
   static constexpr bool kHasGain = kSame<KVElement, f16>;
   static constexpr float kFirstGain = 1 << 14;
 
   const Params& params_;
-  PingPong<kPingPong ? kConsumers : 1> ping_pong_;
   bool ends_tile_;
   RowStats stats_[2];
   float sum_[2], rounded_sum_[2], gain_[2];  // of W, as far as this thread has it
-  float scores_[kScores], moves_[kScores];   // S and S', and then P and W
+  float scores_[kScores], score_tangents_[kScores];   // S and S', and then P and W
   u32 p_[kScores / 2], w_[kScores / 2];
   float output_[round_up(kValueDim, 16) / 2] = {};
 };
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_cta(params, [&](Shared& shared, int group) { Consumer(params, shared, group).run(); });
+  run_query_cta<Config, Inputs>(params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

@@ -48,4 +48,15 @@ struct TileFeed {
   DEVICE void ask_for_next(u32 count) { pipeline.release(count); }
 };
 
+// The descriptions of a CTA's tiles, which outlive the stages that they come with.
+template <class Tile>
+struct TileRecords {
+  static constexpr int kRecords = 8;
+
+  Tile tiles[kRecords];
+  TileFeed<Tile> feed;
+
+  DEVICE Tile& tile(u32 nth) { return tiles[nth % kRecords]; }
+};
+
 }  // namespace sdpa

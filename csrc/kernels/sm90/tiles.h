@@ -1,7 +1,6 @@
 // Tiles in shared memory as TMA writes them and wgmma reads them.
 #pragma once
 
-#include "common/scores.h"
 #include "ptx/tma.h"
 #include "ptx/wgmma.h"
 #include "sm90/pipeline.h"
@@ -106,15 +105,6 @@ struct alignas(1024) SharedTile {
   }
 };
 
-using QueryTile = SharedTile<QElement, kBlockQ, kHeadDim>;
-using OutTile = SharedTile<OutElement, kBlockQ, kValueDim>;
-// Keys and values that are narrower than the queries are widened on their way in.
-using KeyTile = SharedTile<QElement, kBlockKV, kHeadDim>;
-// FP8 values are transposed (fp8_values.cu).
-constexpr bool kFp8 = kSame<QElement, e4m3>;
-using ValueTile = SharedTile<QElement, kFp8 ? kValueDim : kBlockKV, kFp8 ? kBlockKV : kValueDim>;
-using BiasTile = SharedTile<BiasElement, kBlockQ, kBlockKV>;
-
 // A copy in registers of the first columns of a consumer's rows. Narrow matmuls wait on shared
 // memory, and this spares them the part of their left operand that every step would read again.
 template <int kColumns>
@@ -181,35 +171,6 @@ template <int kPending, class... Registers>
 DEVICE void finish_matmuls(Registers&... registers) {
   ptx::wgmma_wait<kPending>();
   (ptx::pin(registers), ...);
-}
-
-// Gives Scores::apply a thread's biases from a tile of queries by keys, in order. The warp's
-// strip starts at query or, if kTransposed, key `strip`.
-template <bool kTransposed, class T = BiasElement>
-struct StagedBias {
-  const SharedTile<T, kBlockQ, kBlockKV>& tile;
-  int strip;
-  u32 words[4];
-
-  DEVICE float operator()(int i) {
-    if (i % 8 == 0) {
-      tile.template read_square<kTransposed>(words, kTransposed ? 2 * i : strip,
-                                             kTransposed ? strip : 2 * i);
-    }
-    float2 pair = unpack<T>(words[i % 8 / 2]);
-    return i % 2 ? pair.y : pair.x;
-  }
-};
-
-// A consumer's biases: from the stage's tile with kStagedBias, and otherwise from global memory.
-template <bool kTransposed, class Tiles>
-DEVICE auto bias_at(const ScoreSite<kTransposed>& site, const Visibility& visibility, Tiles& tiles,
-                    int stage) {
-  if constexpr (kStagedBias) {
-    return StagedBias<kTransposed>{tiles.get()[stage], consumer_strip()};
-  } else {
-    return BiasReader(site, visibility);
-  }
 }
 
 }  // namespace sdpa

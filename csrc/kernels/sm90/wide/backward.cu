@@ -1,75 +1,70 @@
 // dK or dV for head dims above 256. A CTA owns a tile of keys, and its scores are transposed.
-#include "sm90/key_walk.h"
-
-namespace sdpa {
-
-static_assert(kWithDk != kWithDv);
-
-struct Held {
-  [[no_unique_address]] Optional<ValueTile, kWithDk> values;
-  KeyTile keys;
-
-  DEVICE void clear_unused() {}
-};
-
-struct StepData {
-  BlockStats<kBlockQ> stats;
-  Step step;
-};
-
-}  // namespace sdpa
-
+#include "sm90/key_gradient.h"
+#include "sm90/key_inputs.h"
+#include "sm90/stat_source.h"
 #include "sm90/wide/cta.h"
 
 namespace sdpa {
 
+static_assert(Config::kWithDk != Config::kWithDv);
+
+struct StepData {
+  BlockStats<Config::kBlockQ> stats;
+  QueryStep step;
+};
+
 class Loads {
  public:
-  static constexpr int kHeldBytes = KeyTile::kBytes + kWithDk * ValueTile::kBytes;
+  using Walk = KeyWalk<Config>;
+  using Tile = Walk::Tile;
+  using Shared = Config::SharedMemory<WideRecords<Config, Tile, StepData>>;
 
   DEVICE Loads(const Params& params, Shared& shared)
       : params_(params), call_(params.call), shared_(shared) {}
 
-  DEVICE void held(const Tile& tile, ptx::Barrier& full) {
-    Batch batch(call_, tile.batch);
-    shared_.held.keys.load(params_.key_map, 0, tile.key_head, tile.first_key(),
-                           batch.map_index(call_.key), full);
-    if constexpr (kWithDk) {
-      shared_.held.values.get().load(params_.value_map, 0, tile.key_head, tile.first_key(),
-                                     batch.map_index(call_.value), full);
-    }
+  static DEVICE void clear_unused(const Params&, Shared&) {}
+  static DEVICE void copy(const Params&, Shared&, int) {}
+
+  static DEVICE void describe(const Params& params, Shared& shared, Tile& tile, int ticket) {
+    describe_and_prefetch<Config>(params, shared, tile, ticket);
   }
 
-  DEVICE void step(const Tile& tile, Block block, bool is_last, u32 nth) {
-    Visit visit = visit_of(params_, tile, block.index);
-    Step step = {block.cover, is_last, 0, visit.head, tile.query_origin + visit.position};
+  DEVICE void store_empty(const Tile& tile) const { store_empty_keys<Config::kWithDk, Config::kWithDv>(params_, tile); }
+
+  DEVICE void begin_tile(const Tile& tile, u32 nth) {
+    constexpr u32 kBytes = sizeof(*shared_.keys) + Config::kWithDk * sizeof(*shared_.values);
+    shared_.held_pipeline.fill(nth, kBytes, [&](int, ptx::Barrier& full) {
+      load_key_rows(call_, *shared_.keys, params_.key_map, call_.key, tile, full);
+      if constexpr (Config::kWithDk) load_key_rows(call_, *shared_.values, params_.value_map, call_.value, tile, full);
+    });
+  }
+
+  DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
+    Visit visit = Walk::visit_of(params_, tile, block.index);
+    QueryStep step = {block.cover, is_last, 0, visit.head, tile.query_origin + visit.position};
     shared_.step_pipeline.fill(
-        nth, sizeof(BlockStats<kBlockQ>), [&](int stage) { shared_.steps[stage].step = step; },
+        steps_++, sizeof(StepData::stats), [&](int stage) { shared_.steps[stage].step = step; },
         [&](int stage, ptx::Barrier& full) {
-          StatSource(params_.gradients.row_stats)
+          StatSource<Config::kBlockQ>(params_.gradients.row_stats)
               .load(params_, &shared_.steps[stage].stats, tile, step, full);
         });
+    stream<true, false, Parts<Config>::count(kHeadDim)>(tile, step);
+    if constexpr (Config::kWithDk) stream<false, false, Parts<Config>::count(kValueDim)>(tile, step);
+    stream<Config::kWithDk, true, Parts<Config>::kSumRuns>(tile, step);
   }
 
-  DEVICE void parts(const Tile& tile, Block block) {
-    Visit visit = visit_of(params_, tile, block.index);
-    stream<true, false, parts_in(kHeadDim)>(tile, visit);
-    if constexpr (kWithDk) stream<false, false, parts_in(kValueDim)>(tile, visit);
-    stream<kWithDk, true, kSumRuns>(tile, visit);
-  }
-
-  DEVICE void close() {}
+  DEVICE void close() { shared_.close(steps_); }
 
  private:
   template <bool kOfQueries, bool kSummed, int kParts>
-  DEVICE void stream(const Tile& tile, Visit visit) {
+  DEVICE void stream(const Tile& tile, const QueryStep& step) {
     const Tensor& array = kOfQueries ? call_.query : params_.gradients.d_out;
     int entry = Batch(call_, tile.batch).map_index(array);
     for_rolled<kParts>([&](int i) {
-      shared_.products.ring.fill(item_++, Part::kBytes, [&](int stage, ptx::Barrier& full) {
+      shared_.products.ring.fill(item_++, sizeof(*shared_.parts), [&](int stage, ptx::Barrier& full) {
         shared_.parts[stage].load(kOfQueries ? params_.query_map : params_.d_out_map,
-                                  kSummed ? sum_column(i) : kPartColumns * i, visit.head,
-                                  tile.query_origin + visit.position, entry, full);
+                                  Parts<Config>::column<kSummed>(i), step.head, step.first_query,
+                                  entry, full);
       });
     });
   }
@@ -77,48 +72,51 @@ class Loads {
   const Params& params_;
   const Call& call_;
   Shared& shared_;
-  u32 item_ = 0;
+  u32 steps_ = 0, item_ = 0;
 };
+
+using Tile = Loads::Tile;
+using Shared = Loads::Shared;
 
 template <class OwnSum>
 DEVICE void store(const Params& params, const Tile& tile, const OwnSum& sum) {
-  store_key_gradient<kWithDk, OwnSum::kFirstColumn>(params, tile, own_strip(), sum.values);
+  store_key_gradient<Config::kWithDk, OwnSum::kFirstColumn>(params, tile, own_strip(), sum.values);
 }
 
 template <bool kFarRows>
-DEVICE void lead(const Params& params, Shared& shared, Leader& leader) {
+DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
   const Call& call = params.call;
   for (Steps steps(shared); steps.next_tile(); steps.end_tile()) {
     do {
       const Tile& tile = steps.tile();
-      auto site = [&] { return site_of(call, tile, steps.data().step, own_strip()); };
+      auto site = [&] { return Loads::Walk::site(call, tile, steps.data().step, own_strip()); };
       auto stats = [&](Stat which, int i) { return steps.data().stats.of_slot(which, slot_of(i)); };
-      ScoreGradient<kScores, kWithDk ? Wanted::kProducts : Wanted::kProductsAndP, kFarRows>
+      ScoreGradient<kWideScores, Config::kWithDk ? Wanted::kProducts : Wanted::kProductsAndP, kFarRows>
           gradient;
-      float scores[kScores];
-      Bits<kScores> visible;
-      leader.multiply<kHeadDim>(scores, shared.held.keys, [&] {
+      float scores[kWideScores];
+      Bits<kWideScores> visible;
+      leader.multiply<kHeadDim>(scores, *shared.keys, [&] {
         if (steps.is_partial) {
-          visible = tile.visibility.template visible<kScores>(call, site().batch, site().fragment,
+          visible = tile.visibility.template visible<kWideScores>(call, site().batch, site().fragment,
                                                               steps.data().step.cover);
         }
         gradient.draw_dropout(site());
       });
-      auto weigh = [&] {
+      auto find_probabilities = [&] {
         gradient.to_probabilities(scores, Scores::of(call, site().batch), site(),
                                   BiasReader(site(), tile.visibility), stats);
         if (steps.is_partial) visible.fill_unset(scores, 0);
       };
-      u32 weights[kScores / 2];
-      if constexpr (kWithDk) {
-        float dp[kScores];
-        leader.multiply<kValueDim>(dp, shared.held.values.get(), weigh);
+      u32 weights[kWideScores / 2];
+      if constexpr (Config::kWithDk) {
+        float dp[kWideScores];
+        leader.multiply<kValueDim>(dp, *shared.values, find_probabilities);
         steps.release_held();
         gradient.to_gradients(dp, scores, call, stats, tile.gain);
         pack_values<QElement>(weights, dp);
       } else {
         steps.release_held();
-        weigh();
+        find_probabilities();
         gradient.drop(scores);
         pack_values<QElement>(weights, scores);
       }
@@ -131,12 +129,12 @@ DEVICE void lead(const Params& params, Shared& shared, Leader& leader) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_cta<Loads>(
+  run_wide_cta<Config, Loads>(
       params,
-      [&](Shared& shared, Leader& leader) {
+      [&](Shared& shared, Leader<Config>& leader) {
         with_far_rows(has_far_rows(params.call, params.gradients),
                       [&](auto far) { lead<decltype(far)::kIsSet>(params, shared, leader); });
       },

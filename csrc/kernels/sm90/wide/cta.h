@@ -1,64 +1,41 @@
-// A CTA of a kernel for wide heads. The kernel has included sm90/query_walk.h or sm90/key_walk.h,
-// for its Tile and Step, and has declared `Held`, the rows that a tile keeps throughout, and
-// `StepData`, what comes with each step.
+// A CTA of a kernel for wide heads. It holds its tile's rows throughout, and streams the blocks.
 #pragma once
 
-#include "sm90/key_loader.h"
-#include "sm90/tile_feed.h"
+#include "sm90/producer.h"
 #include "sm90/wide/products.h"
 
 namespace sdpa {
 
-constexpr int kRecords = 8, kStepStages = 2;
-
-struct Shared {
-  Held held;
-  Part parts[kStages];
-  Products products;
-  StepData steps[kStepStages];
-  Tile tiles[kRecords];
-  TileFeed<Tile> feed;
-  KeyLoads key_loads;
+// `StepData` is what comes with each step, and has the `step` itself.
+template <class C, class Tile, class StepData>
+struct WideRecords : TileRecords<Tile> {
+  Products<C> products;
+  StepData steps[2];
   Pipeline<1> held_pipeline;
-  Pipeline<kStepStages> step_pipeline;
+  Pipeline<2> step_pipeline;
 
-  DEVICE Tile& tile(u32 nth) { return tiles[nth % kRecords]; }
+  DEVICE void init() {
+    products.init();
+    this->feed.pipeline.init(1);
+    held_pipeline.init(4);
+    step_pipeline.init(4);
+  }
+
+  // The producer calls it after so many steps.
+  DEVICE void close(u32 count) {
+    step_pipeline.fill(
+        count, 0, [&](int stage) { steps[stage].step.cover = Cover::kEmpty; }, [](int, ptx::Barrier&) {});
+  }
 };
 
-// `Loads` has the kernel's own part: `held(tile, barrier)` in one lane, `parts(tile, block)`, and
-// `step(tile, block, is_last, nth)`, which fills a stage of the step pipeline.
-template <class Loads>
-DEVICE void produce(const Params& params, Shared& shared, Loads loads) {
-  u32 tiles = 0, steps = 0;
-  for (u32 drawn = 0; shared.feed.take(drawn, shared.tile(tiles)); ++drawn) {
-    const Tile& tile = shared.tile(tiles);
-    auto walk = walk_of(params, tile);
-    Block block = walk.next();
-    if (!block.exists()) {
-      shared.feed.ask_for_next(drawn);
-      store_empty(params, tile);
-      continue;
-    }
-    shared.held_pipeline.fill(tiles++, Loads::kHeldBytes,
-                              [&](int, ptx::Barrier& full) { loads.held(tile, full); });
-    while (block.exists()) {
-      Block following = walk.next();
-      if (!following.exists()) shared.feed.ask_for_next(drawn);
-      loads.step(tile, block, !following.exists(), steps++);
-      loads.parts(tile, block);
-      block = following;
-    }
-  }
-  shared.step_pipeline.fill(
-      steps, 0, [&](int stage) { shared.steps[stage].step.cover = Cover::kEmpty; },
-      [](int, ptx::Barrier&) {});
-  loads.close();
-}
-
 // The leader's place in the stream of tiles and steps.
+template <class Shared>
 class Steps {
  public:
   DEVICE explicit Steps(Shared& shared) : shared_(shared) { await(); }
+
+  DEVICE const auto& tile() const { return shared_.tile(tiles_ - 1); }
+  DEVICE const auto& data() const { return shared_.steps[steps_ % 2]; }
 
   // Starts the next tile, if there is one.
   DEVICE bool next_tile() {
@@ -80,9 +57,6 @@ class Steps {
   // So it would if the lanes that store a tile's rows did not meet again here.
   DEVICE void end_tile() const { __syncwarp(); }
 
-  DEVICE const Tile& tile() const { return shared_.tile(tiles_ - 1); }
-  DEVICE const StepData& data() const { return shared_.steps[steps_ % kStepStages]; }
-
   // Call both in each step, after its last use of the tile's rows and of its data.
   DEVICE void release_held() {
     if (is_last) shared_.held_pipeline.release(tiles_ - 1);
@@ -102,36 +76,33 @@ class Steps {
   u32 tiles_ = 0, steps_ = 0;
 };
 
-// `lead(shared, leader)` is the leader's loop, and `store(tile, sum, factors)` the follower's end
-// of a tile.
-template <class Loads, class Lead, class Store>
-DEVICE void run_cta(const Params& params, Lead lead, Store store) {
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    shared.products.init();
-    shared.feed.pipeline.init(1);
-    shared.key_loads.init();
-    shared.held_pipeline.init(4);
-    shared.step_pipeline.init(4);
-  }
-  shared.held.clear_unused();
+// `Loads` is the `loads` of sm90/producer.h, and has the CTA's `Walk` and `Shared`, and the work of
+// its other assisting warps. `lead(shared, leader)` is the leader's loop, and
+// `store(tile, sum, factors)` the follower's end of a tile.
+template <class C, class Loads, class Lead, class Store>
+DEVICE void run_wide_cta(const typename C::Params& params, Lead lead, Store store) {
+  using Walk = typename Loads::Walk;
+  auto& shared = shared_memory<typename Loads::Shared>();
+  if (threadIdx.x == 0) shared.init();
+  Loads::clear_unused(params, shared);
   ptx::fence_async_shared();
   __syncthreads();
-  run_roles<2, kProducerRegisters>(
+  run_roles<2, C::kProducerRegisters>(
       [&](int warp) {
         if (warp == 0) {
-          produce(params, shared, Loads(params, shared));
+          produce(shared, JudgedBlocks<Walk>{params}, Loads(params, shared));
         } else if (warp == 1) {
           shared.feed.run(
-              params.tile_queue, ticket_count(params),
-              [&](Tile& tile, int ticket) { describe(params, tile, ticket); }, [](const Tile&) {});
-        } else if constexpr (!kLoadsBoxes) {
-          run_copier<Part, Part>(params, shared.key_loads, warp - 2);
+              params.tile_queue, Walk::tickets(params),
+              [&](auto& tile, int ticket) { Loads::describe(params, shared, tile, ticket); },
+              [](const auto&) {});
+        } else {
+          Loads::copy(params, shared, warp - 2);
         }
       },
       [&](int group) {
         if (group == 0) {
-          Leader leader(shared.products, shared.parts);
+          Leader<C> leader(shared.products, shared.parts);
           lead(shared, leader);
           leader.close();
         } else {

@@ -3,65 +3,74 @@
 
 namespace sdpa {
 
-DEVICE void store_empty(const Params& params, const Tile& tile) { store_unseen(params, tile); }
+struct Inputs : ForwardInputs {
+  static DEVICE void stream_block(auto& loads, const KeyBlock& keys) {
+    loads.template stream<false, Config::kLatent, Parts<Config>::count(kHeadDim)>(keys);
+    if constexpr (!Config::kLatent) loads.template stream<true, true, Parts<Config>::kSumRuns>(keys);
+  }
+};
+
+using Loads = WideQueryLoads<Config, Inputs>;
+using Tile = Loads::Tile;
+using Shared = Loads::Shared;
 
 template <class OwnSum>
 DEVICE void store(const Params& params, const Tile& tile, OwnSum& sum, const float (&factor)[2]) {
-  if (is_part(tile)) {
-    write_values(partial_rows<kBlockQ>(params.partials, tile) + own_strip(),
-                 rows_in(params.call, tile) - own_strip(), sum.values, factor,
+  if (tile.is_part()) {
+    write_values(partial_rows(params.partials, tile) + own_strip(),
+                 tile.rows(params.call) - own_strip(), sum.values, factor,
                  OwnSum::kFirstColumn);
     return;
   }
   for_both_rows([&](int r) {
     int row = own_strip() + strip_row(r);
     if (factor[r] == 0) clear_row(sum.values, r);
-    store_out(params.call, RowTarget::of(params.call, tile, row, row < kUsedRows).out, sum.values,
+    store_out(params.call, RowTarget::of(params.call, tile, row, tile.is_used(row)).out, sum.values,
               r, factor[r], OwnSum::kFirstColumn);
   });
 }
 
 // Stores the rows' logsumexps, or a part's sums, and gives their last factors.
-DEVICE void end_rows(const Params& params, const Tile& tile, const Softmax& softmax,
+DEVICE void end_rows(const Params& params, const Tile& tile, const auto& softmax,
                      float (&factor)[2]) {
   float unit = Scores::unit_of(params.call);
-  if (is_part(tile)) {
-    write_sums(partial_rows<kBlockQ>(params.partials, tile) + own_strip(),
-               rows_in(params.call, tile) - own_strip(), softmax, unit, factor);
+  if (tile.is_part()) {
+    write_sums(partial_rows(params.partials, tile) + own_strip(),
+               tile.rows(params.call) - own_strip(), softmax, unit, factor);
   } else {
-    Ending ending = Ending::of<kUsedRows>(params.call, tile, own_strip(), softmax, unit);
-    factor[0] = ending.factor[0], factor[1] = ending.factor[1];
+    Epilogue epilogue = Epilogue::of(params.call, tile, own_strip(), softmax, unit);
+    factor[0] = epilogue.factor[0], factor[1] = epilogue.factor[1];
   }
 }
 
-DEVICE void lead(const Params& params, Shared& shared, Leader& leader) {
+DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
   const Call& call = params.call;
   for (Steps steps(shared); steps.next_tile(); steps.end_tile()) {
-    Softmax softmax;
+    Softmax<LazyRowMax<true>> softmax;
     softmax.reset();
     Factors factors = {};
     do {
       const Tile& tile = steps.tile();
-      float scores[kScores];
-      Bits<kScores> visible, kept;
-      leader.multiply<kHeadDim>(scores, shared.held.queries, [&] {
+      float scores[kWideScores];
+      Bits<kWideScores> visible, kept;
+      leader.multiply<kHeadDim>(scores, *shared.queries, [&] {
         if (steps.is_partial) {
-          visible = tile.visibility.visible<kScores>(
+          visible = tile.visibility.visible<kWideScores>(
               call, tile.batch, site_of(call, steps).fragment, steps.data().step.cover);
         }
-        softmax.prepare(call);
-        if constexpr (kDropout) kept = kept_by_dropout<kScores>(site_of(call, steps));
+        softmax.row_max.prepare(call);
+        if constexpr (kDropout) kept = kept_by_dropout<kWideScores>(site_of(call, steps));
       });
       if (!steps.is_first) leader.begin_softmax();
       steps.release_held();
-      ScoreSite<false> site = site_of(call, steps);
+      auto site = site_of(call, steps);
       Cover cover = steps.data().step.cover;
       steps.release_data();
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
       if (steps.is_partial) mask_scores(scores, visible, site, cover);
-      u32 weights[kScores / 2];
+      u32 weights[kWideScores / 2];
       bool moved =
-          softmax.try_update<false>(call, scores, factors.before, [&](int i, float a, float b) {
+          softmax.update(call, scores, factors.before, [&](int i, float a, float b) {
             if (kDropout && !kept[i]) a = 0;
             if (kDropout && !kept[i + 1]) b = 0;
             weights[i / 2] = ptx::pack<QElement>(a, b);
@@ -75,10 +84,10 @@ DEVICE void lead(const Params& params, Shared& shared, Leader& leader) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_cta<QueryLoads<Params>>(
-      params, [&](Shared& shared, Leader& leader) { lead(params, shared, leader); },
+  run_wide_cta<Config, Loads>(
+      params, [&](Shared& shared, Leader<Config>& leader) { lead(params, shared, leader); },
       [&](const Tile& tile, auto& sum, auto& factor) { store(params, tile, sum, factor); });
 }

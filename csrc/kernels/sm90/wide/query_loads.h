@@ -1,82 +1,97 @@
 // The producer's loads where a wide kernel's CTAs own tiles of queries.
 #pragma once
 
+#include "sm90/block_loader.h"
+#include "sm90/query_inputs.h"
 #include "sm90/query_walk.h"
-
-namespace sdpa {
-
-struct Held {
-  [[no_unique_address]] Optional<OutTile, kBackward> d_out;
-  QueryTile queries;
-
-  DEVICE void clear_unused() { queries.clear({kUsedRows, kBlockQ}, threadIdx.x, kThreads); }
-};
-
-struct StepData {
-  Step step;
-};
-
-}  // namespace sdpa
-
 #include "sm90/wide/cta.h"
 
 namespace sdpa {
 
-template <class Params>
-class QueryLoads {
+struct KeyStepData {
+  KeyStep step;
+};
+
+template <class C>
+struct WideQueryRecords : WideRecords<C, typename QueryWalk<C>::Tile, KeyStepData> {
+  typename BlockLoader<C>::Records copiers;
+
+  DEVICE void init() {
+    WideQueryRecords::WideRecords::init();
+    if constexpr (!kLoadsBoxes<C>) copiers.init();
+  }
+};
+
+// The `Loads` of sm90/wide/cta.h. The Inputs (sm90/query_inputs.h) also have
+// `stream_block(loads, keys)`, which calls `stream` for each use of a block.
+template <class C, class Inputs>
+class WideQueryLoads {
  public:
-  static constexpr int kHeldBytes =
-      (QueryTile::kSlabs + kBackward * OutTile::kSlabs) * kUsedRows * kRowBytes;
+  using Params = typename C::Params;
+  using Walk = QueryWalk<C>;
+  using Tile = typename Walk::Tile;
+  using Shared = typename C::template SharedMemory<WideQueryRecords<C>>;
 
-  DEVICE QueryLoads(const Params& params, Shared& shared)
-      : params_(params), shared_(shared), loader_(params, shared.key_loads) {}
+  DEVICE WideQueryLoads(const Params& params, Shared& shared)
+      : params_(params), shared_(shared), loader_(params, shared.copiers) {}
 
-  DEVICE void held(const Tile& tile, ptx::Barrier& full) {
-    int row = tile.row_of(tile.queries.begin);
-    shared_.held.queries.load(params_.query_map, 0, tile.first_head, row,
-                              tile.batch.map_index(params_.call.query), full);
-    if constexpr (kBackward) {
-      shared_.held.d_out.get().load(params_.d_out_map, 0, tile.first_head, row,
-                                    tile.batch.map_index(params_.gradients.d_out), full);
-    }
+  static DEVICE void clear_unused(const Params& params, Shared& shared) {
+    Rows::template clear_unused<1, C::kThreads>(params, shared);
   }
 
-  DEVICE void step(const Tile& tile, Block block, bool is_last, u32 nth) {
-    int first = key_of(params_.call, tile, block.index);
-    Step step = {first, cover_of_loaded(params_.call, tile, first, block.cover), is_last};
+  static DEVICE void describe(const Params& params, Shared& shared, Tile& tile, int ticket) {
+    Walk::describe(params, tile, ticket);
+    Rows::prefetch(params, shared, tile);
+  }
+
+  static DEVICE void copy(const Params& params, Shared& shared, int copier) {
+    if constexpr (!kLoadsBoxes<C>) run_copier(params, shared.copiers, copier, shared.parts, shared.parts);
+  }
+
+  DEVICE void store_empty(const Tile& tile) const { Inputs::store_empty(params_, tile); }
+
+  DEVICE void begin_tile(const Tile& tile, u32 nth) {
+    shared_.held_pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int, ptx::Barrier& full) {
+      Rows::load(params_, shared_, tile, tile.batch, 0, full);
+    });
+  }
+
+  DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
+    int first_key = Walk::first_key(params_.call, tile, block.index);
+    KeyStep step = {first_key, loader_.cover_of(tile, first_key, block.cover), is_last};
     shared_.step_pipeline.fill(
-        nth, 0, [&](int stage) { shared_.steps[stage].step = step; }, [](int, ptx::Barrier&) {});
+        steps_++, 0, [&](int stage) { shared_.steps[stage].step = step; }, [](int, ptx::Barrier&) {});
+    Inputs::stream_block(*this, KeyBlock::of(tile, first_key));
   }
 
-  DEVICE void parts(const Tile& tile, Block block) {
-    KeyBlock keys = KeyBlock::of(tile, key_of(params_.call, tile, block.index));
-    stream<false, kLatent, parts_in(kHeadDim)>(keys);
-    if constexpr (kBackward) stream<true, false, parts_in(kValueDim)>(keys);
-    if constexpr (!kLatent) stream<!kBackward, true, kSumRuns>(keys);
+  DEVICE void close() {
+    shared_.close(steps_);
+    loader_.close();
   }
 
-  DEVICE void close() { loader_.close(); }
-
- private:
+  // Loads kParts parts of the block's keys or values. kSummed is whether they go into the sum.
   template <bool kOfValues, bool kSummed, int kParts>
   DEVICE void stream(const KeyBlock& keys) {
     for_rolled<kParts>([&](int i) {
       loader_.template load<kOfValues, kSummed>(
-          shared_.products.ring, item_, shared_.parts[item_ % kStages], keys,
-          kSummed && !kLatent ? sum_column(i) : kPartColumns * i, [](int) {});
+          shared_.products.ring, item_, shared_.parts[item_ % C::kStages], keys,
+          Parts<C>::template column<(kSummed && !C::kLatent)>(i), [](int) {});
       ++item_;
     });
   }
 
+ private:
+  using Rows = QueryRows<Inputs, Tile>;
+
   const Params& params_;
   Shared& shared_;
-  KeyLoader<Params> loader_;
-  u32 item_ = 0;
+  BlockLoader<C> loader_;
+  u32 steps_ = 0, item_ = 0;
 };
 
-DEVICE ScoreSite<false> site_of(const Call& call, const Steps& steps) {
-  const Tile& tile = steps.tile();
-  return {call, tile.batch, tile.fragment(own_strip(), steps.data().step.first_key)};
+// Where the leader's scores of the current step lie.
+DEVICE auto site_of(const Call& call, const auto& steps) {
+  return steps.tile().site(call, own_strip(), steps.data().step.first_key);
 }
 
 }  // namespace sdpa

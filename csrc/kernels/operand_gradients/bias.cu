@@ -2,9 +2,7 @@
 //
 // A CTA takes one tile of the bias, and adds up the gradients of all the blocks of scores that it
 // broadcasts to. Each part of a tile's terms is written apart, and the caller adds them.
-//
-// `Result` is the type written.
-#include "sm80/terms.h"
+#include "operand_gradients/terms.h"
 
 namespace sdpa {
 
@@ -16,16 +14,11 @@ DEVICE TiledAxes tiled_axes(const Params& params) {
   return tiled;
 }
 
-struct Shared {
-  union {
-    struct {
-      TermLoop terms;
-      BiasBlock<true> bias;
-    } loop;
-    float sums[kBlockQ][kBlockKV + 4];  // the padding keeps a warp's writes in different banks
-  };
-  Share share;
-};
+using Shared = Config::SharedMemory<TermRecords>;
+using Loop = TermLoop<Config, Stage>;
+using Grid = Loop::Grid;
+using Result = Config::Result;
+constexpr int kCount = Grid::kWidth / 2;
 
 template <class T>
 DEVICE T from_float(float x) {
@@ -39,11 +32,11 @@ DEVICE T from_float(float x) {
 // Each thread has one column of the tile, and of its first `rows` a share, kAtOnce at a time.
 template <int kAtOnce, class Visit>
 DEVICE void for_own_rows(int rows, Visit visit) {
-  constexpr int kDown = kThreads / kBlockKV;
-  for_rolled<kBlockQ, kAtOnce * kDown>([&](int first) {
+  constexpr int kDown = Config::kThreads / Config::kBlockKV;
+  for_rolled<Config::kBlockQ, kAtOnce * kDown>([&](int first) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (int row = first + i * kDown + threadIdx.x % kThreads / kBlockKV; row < rows) visit(row);
+      if (int row = first + i * kDown + threadIdx.x % Config::kThreads / Config::kBlockKV; row < rows) visit(row);
     }
   });
 }
@@ -53,27 +46,27 @@ class BiasTile {
   DEVICE BiasTile(const Params& params) : params_(params), call_(params.call) {}
 
   DEVICE void run() {
-    shared_.share.find(params_);
-    shared_.loop.terms.run(
-        params_, share_, [&] { load_bias(); },
-        [&](const Term& term, Stage& stage, Grid) { add(term, stage); });
+    Loop(params_, tiled_axes(params_), shared_, shared_.loop.stages)
+        .run([&] { load_bias(); }, [&](const Term& term, Stage& stage, Grid) { add(term, stage); });
     write();
   }
 
  private:
+  DEVICE auto tile() const { return bias_block<true>(&shared_.loop.bias); }
+
   DEVICE void load_bias() {
     auto& [batch, block] = share_.site;
     const Tensor& bias = call_.bias;
-    if constexpr (kStagedBias) {
+    if constexpr (Config::kStagesBias) {
       auto* start = batch.at<BiasElement>(bias, block.head, 0, block.first_key);
-      shared_.loop.bias.load(
+      tile().load<Config::kThreads>(
           call_, block.first_key,
           strided_rows(start, bias.row_stride, block.first_query, call_.queries));
     } else {
-      auto& tile = shared_.loop.bias.tile;
-      u32 j = threadIdx.x % kBlockKV, bytes = j * sizeof(BiasElement);
+      auto& tile = shared_.loop.bias;
+      u32 j = threadIdx.x % Config::kBlockKV, bytes = j * sizeof(BiasElement);
       int key = min(block.first_key + int(j), call_.keys - 1);
-      for_own_rows<16>(kBlockQ, [&](int i) {
+      for_own_rows<16>(Config::kBlockQ, [&](int i) {
         int query = min(block.first_query + i, call_.queries - 1);
         tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) =
             *batch.at<BiasElement>(bias, block.head, query, key);
@@ -83,8 +76,7 @@ class BiasTile {
 
   DEVICE void add(const Term& term, Stage& stage) {
     Derivatives<Wanted::kBias, false, Grid::kStrips, kCount> part(
-        call_, term.site.batch, term.visibility, term.scores, term.site.block, stage.keys,
-        stage.queries, shared_.loop.bias, grid_.row(), grid_.column(), 1);
+        call_, term.site.batch, term.visibility, term.scores, term.site.block, stage, tile(), grid_.row(), grid_.column(), 1);
 #pragma unroll
     for (int strip = 0; strip < Grid::kStrips; ++strip) {
 #pragma unroll
@@ -94,7 +86,7 @@ class BiasTile {
 
   // Adds up the tile along the axes that the bias lacks, and writes it.
   DEVICE void write() {
-    auto& sums = shared_.sums;
+    auto* sums = reinterpret_cast<float (*)[Config::kSumPitch]>(shared_.sums);
     const Tensor& d_bias = params_.d_bias;
     int thread = threadIdx.x;
     if (grid_.has_part()) {
@@ -109,21 +101,21 @@ class BiasTile {
     }
     __syncthreads();
     if (d_bias.rows == 1) {
-      if (thread < kBlockKV)
-        for_rolled<kBlockQ - 1>([&](int i) { sums[0][thread] += sums[i + 1][thread]; });
+      if (thread < Config::kBlockKV)
+        for_rolled<Config::kBlockQ - 1>([&](int i) { sums[0][thread] += sums[i + 1][thread]; });
       __syncthreads();
     }
     if (d_bias.columns == 1) {
-      if (thread < kBlockQ)
-        for_rolled<kBlockKV - 1>([&](int j) { sums[thread][0] += sums[thread][j + 1]; });
+      if (thread < Config::kBlockQ)
+        for_rolled<Config::kBlockKV - 1>([&](int j) { sums[thread][0] += sums[thread][j + 1]; });
       __syncthreads();
     }
     auto& [batch, block] = share_.site;
-    int j = thread % kBlockKV;
+    int j = thread % Config::kBlockKV;
     if (block.first_key + j >= d_bias.columns) return;
     Result* column = batch.at<Result>(d_bias, share_.part * call_.bias.heads + block.head,
                                       block.first_query, block.first_key + j);
-    int rows = min(kBlockQ, d_bias.rows - block.first_query);
+    int rows = min(Config::kBlockQ, d_bias.rows - block.first_query);
     for_own_rows<8>(rows,
                     [&](int i) { column[i * d_bias.row_stride] = from_float<Result>(sums[i][j]); });
   }
@@ -138,7 +130,7 @@ class BiasTile {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   sdpa::BiasTile(params).run();
 }

@@ -14,9 +14,12 @@
 
 namespace sdpa {
 
-constexpr bool kLoadsBoxes = kPieceRows == 0 && !kCopiesKeys;
+// C has kBlockKV, kPieceRows and kCopiesKeys.
+template <class C>
+constexpr bool kLoadsBoxes = C::kPieceRows == 0 && !C::kCopiesKeys;
+template <class C>
+constexpr int kPieces = C::kPieceRows ? C::kBlockKV / C::kPieceRows : 1;
 constexpr int kCopiers = 2;
-constexpr int kPieces = kPieceRows ? kBlockKV / kPieceRows : 1;
 
 // A block of kBlockKV keys.
 struct KeyBlock {
@@ -25,8 +28,9 @@ struct KeyBlock {
   Span live;
 
   // Whether one of its pieces ends with keys past the length.
+  template <class C>
   DEVICE bool has_tail() const {
-    return live.end - first < kBlockKV && live.end % max(kPieceRows, 1);
+    return live.end - first < C::kBlockKV && live.end % max(C::kPieceRows, 1);
   }
 
   template <class Item>
@@ -34,11 +38,6 @@ struct KeyBlock {
     return {item.batch, item.key_head, first, item.visibility.live_keys()};
   }
 };
-
-template <class Item>
-DEVICE Cover cover_of_loaded(const Call& call, const Item& item, int first, Cover cover) {
-  return with_missing_pages<kBlockKV, kPieceRows ? kPieceRows : 1>(call, item, first, cover);
-}
 
 // A tile for a copier to fill.
 struct CopyOrder {
@@ -54,10 +53,11 @@ struct alignas(8) Piece {
   int row, entry;
 };
 
-// The loader's part of shared memory.
-struct KeyLoads {
+// The copiers' part of shared memory.
+template <class C>
+struct CopierRecords {
   CopyOrder orders[kCopiers];
-  alignas(16) Piece pieces[kCopiers][kPieces];
+  alignas(16) Piece pieces[kCopiers][kPieces<C>];
   Pipeline<1> pipelines[kCopiers];
   ptx::Barrier tails[kCopiers];
 
@@ -68,10 +68,18 @@ struct KeyLoads {
 };
 
 // The producer's warp calls its functions.
-template <class Params>
-class KeyLoader {
+template <class C>
+class BlockLoader {
  public:
-  DEVICE KeyLoader(const Params& params, KeyLoads& shared) : params_(params), shared_(shared) {}
+  using Params = typename C::Params;
+  using Records = OnlyIf<!kLoadsBoxes<C>, CopierRecords<C>>;
+
+  DEVICE BlockLoader(const Params& params, Records& shared) : params_(params), shared_(shared) {}
+
+  // The cover to give a tile's block that starts at key `first`.
+  DEVICE Cover cover_of(const auto& tile, int first, Cover cover) const {
+    return with_missing_pages<C::kBlockKV, C::kPieceRows ? C::kPieceRows : 1>(params_.call, tile, first, cover);
+  }
 
   // Fills `tile`, the stage of a pipeline's item, from `column` on. One lane runs `write(stage)`
   // first. kSummed is whether a matmul sums over its keys, where even a weight of 0 keeps a NaN.
@@ -82,14 +90,14 @@ class KeyLoader {
     const TensorMap& map = kOfValues ? params_.value_map : params_.key_map;
     int entry = block.batch.map_index(kOfValues ? call.value : call.key);
     ptx::Barrier& full = pipeline.full[pipeline.stage(item)];
-    if constexpr (kLoadsBoxes) {
+    if constexpr (kLoadsBoxes<C>) {
       pipeline.fill(item, Tile::kBytes, write, [&](int, ptx::Barrier&) {
         tile.load(map, column, block.key_head, block.first, entry, full);
       });
     } else {
-      Piece piece = kCopiesKeys ? Piece{} : piece_of(block, entry);
+      Piece piece = C::kCopiesKeys ? Piece{} : piece_of(block, entry);
       // Handing over takes longer than one piece does.
-      if (!kCopiesKeys && kPieces == 1 && !warp_any(kSummed && block.has_tail())) {
+      if (!C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
         piece = {uniform(piece.row), uniform(piece.entry)};
         pipeline.fill(item, Tile::kBytes, write, [&](int, ptx::Barrier&) {
           tile.load(map, column, block.key_head, piece.row, piece.entry, full);
@@ -103,19 +111,22 @@ class KeyLoader {
   }
 
   DEVICE void close() {
-    for (int i = 0; i < kCopiers * !kLoadsBoxes; ++i) post({}, {}, [] {});
+    if constexpr (!kLoadsBoxes<C>) {
+#pragma unroll
+      for (int i = 0; i < kCopiers; ++i) post({}, {}, [] {});
+    }
   }
 
  private:
   // This lane's. One with no live key, or with no page, lies where TMA reads zeros.
   DEVICE Piece piece_of(const KeyBlock& block, int entry) const {
     const Call& call = params_.call;
-    int key = block.first + lane_index() * kPieceRows;
-    if (lane_index() >= kPieces || key >= block.live.end || key + kPieceRows <= block.live.begin) {
-      return {-kPieceRows, 0};
+    int key = block.first + lane_index() * C::kPieceRows;
+    if (lane_index() >= kPieces<C> || key >= block.live.end || key + C::kPieceRows <= block.live.begin) {
+      return {-C::kPieceRows, 0};
     }
     PageSlot slot = PageSlot::of(call, block.batch, key);
-    if (slot.is_missing(call)) return {-kPieceRows, 0};
+    if (slot.is_missing(call)) return {-C::kPieceRows, 0};
     return {slot.place, kPaged ? entry * call.key.batch[kPageAxis] + slot.entry : entry};
   }
 
@@ -123,44 +134,44 @@ class KeyLoader {
   DEVICE void post(const CopyOrder& order, Piece piece, Write write) {
     u32 copier = count_ % kCopiers, nth = count_++ / kCopiers;
     shared_.pipelines[copier].wait_until_free(nth);
-    if (!kCopiesKeys && lane_index() < kPieces) shared_.pieces[copier][lane_index()] = piece;
+    if (!C::kCopiesKeys && lane_index() < kPieces<C>) shared_.pieces[copier][lane_index()] = piece;
     if (ptx::elect_one()) write(), shared_.orders[copier] = order;
     shared_.pipelines[copier].hand_in(nth);
   }
 
   const Params& params_;
-  KeyLoads& shared_;
+  Records& shared_;
   u32 count_ = 0;
 };
 
 // Fills one tile in pieces. One with a tail lands on the copier's own
 // barrier, which has had `tails` such, and is cleared there before the consumers hear of it.
-template <class Tile, class Params>
-DEVICE void load_pieces(const Params& params, KeyLoads& shared, int copier, u32& tails) {
+template <class Tile, class C>
+DEVICE void load_pieces(const auto& params, CopierRecords<C>& shared, int copier, u32& tails) {
   const CopyOrder& order = shared.orders[copier];
   Tile& tile = *reinterpret_cast<Tile*>(order.tile);
   int live_rows = order.block.live.end - order.block.first;
-  bool has_tail = order.is_summed && order.block.has_tail();
+  bool has_tail = order.is_summed && order.block.has_tail<C>();
   if (ptx::elect_one()) {
     const TensorMap& map = order.of_values ? params.value_map : params.key_map;
     ptx::Barrier& landed = has_tail ? shared.tails[copier] : *order.full;
     int column = order.column, head = order.block.key_head;
     landed.arrive_expecting(Tile::kBytes);
-    constexpr int kAtOnce = kPieces % 4 ? 1 : 4;
-    for_rolled<kPieces, kAtOnce>([&](int first) {
+    constexpr int kAtOnce = kPieces<C> % 4 ? 1 : 4;
+    for_rolled<kPieces<C>, kAtOnce>([&](int first) {
       Piece pieces[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) pieces[i] = shared.pieces[copier][first + i];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         tile.load(map, column, head, pieces[i].row, pieces[i].entry, landed,
-                  (first + i) * kPieceRows);
+                  (first + i) * C::kPieceRows);
       }
     });
   }
   if (warp_any(has_tail)) {
     shared.tails[copier].wait(tails++ % 2);
-    tile.clear({live_rows, round_up(live_rows, max(kPieceRows, 1))}, lane_index(), 32);
+    tile.clear({live_rows, round_up(live_rows, max(C::kPieceRows, 1))}, lane_index(), 32);
     ptx::fence_async_shared();
     __syncwarp();
     if (ptx::elect_one()) order.full->arrive();
@@ -169,7 +180,7 @@ DEVICE void load_pieces(const Params& params, KeyLoads& shared, int copier, u32&
 
 // Fills one tile. Eight lanes share a row, and each takes 16 stored bytes at a time. Eight-bit
 // ones land in half of the room that they will need, and the same lane widens them there.
-template <class Tile, class Stored = KVElement>
+template <class C, class Tile, class Stored = KVElement>
 class TileCopy {
  public:
   DEVICE TileCopy(const Call& call, const CopyOrder& order)
@@ -221,7 +232,7 @@ class TileCopy {
 
  private:
   static constexpr bool kScales = kKeyScale || kValueScale;
-  static constexpr int kRounds = ceil_div(kBlockKV, 32), kPerChunk = 16 / sizeof(Stored),
+  static constexpr int kRounds = ceil_div(C::kBlockKV, 32), kPerChunk = 16 / sizeof(Stored),
                        kAtOnce = 4;
 
   // Half of a row's lanes land in the second of their two chunks, so that all use other banks.
@@ -244,7 +255,7 @@ class TileCopy {
   template <class OfRow, class Visit>
   DEVICE void for_own_chunks(const OfRow (&of_rows)[kRounds], Visit visit) {
     constexpr int kWidth = Tile::kSlabs * Tile::kSlabColumns;
-    for_rolled<kBlockKV, 4 * kAtOnce>([&](int first) {
+    for_rolled<C::kBlockKV, 4 * kAtOnce>([&](int first) {
       OfRow own = of_rows[0], found[kAtOnce];
 #pragma unroll
       for (int round = 1; round < kRounds; ++round)
@@ -264,18 +275,18 @@ class TileCopy {
   float scales_[kRounds];
 };
 
-// The whole work of a copier's warp.
-template <class Keys, class Values, class Params>
-DEVICE void run_copier(const Params& params, KeyLoads& shared, int copier) {
+// The whole work of a copier's warp. The pointers give the tiles' types.
+template <class C, class Keys, class Values>
+DEVICE void run_copier(const auto& params, CopierRecords<C>& shared, int copier, Keys*, Values*) {
   Pipeline<1>& pipeline = shared.pipelines[copier];
   const CopyOrder& order = shared.orders[copier];
   for (u32 count = 0, tails = 0;; ++count) {
     pipeline.wait(count);
     if (warp_any(!order.tile)) return;
     auto fill = [&]<class Tile>(Tile*) {
-      if constexpr (kCopiesKeys) {
+      if constexpr (C::kCopiesKeys) {
         ptx::Barrier* full = order.full;
-        TileCopy<Tile> copy(params.call, order);
+        TileCopy<C, Tile> copy(params.call, order);
         pipeline.release(count);
         copy.finish();
         __syncwarp();

@@ -3,29 +3,28 @@
 // A CTA takes one head's block of keys, and its terms are the blocks of queries. Where the Hopper
 // backward kernel has all that is needed, it does this work instead.
 #include "common/capture_sums.h"
-#include "sm80/terms.h"
+#include "operand_gradients/terms.h"
 
 namespace sdpa {
 
-DEVICE TiledAxes tiled_axes(const Params&) {
+DEVICE TiledAxes tiled_axes() {
   TiledAxes tiled = {true, false, true, {}};
 #pragma unroll
   for (int i = 0; i < kBatchAxes; ++i) tiled.batch[i] = true;
   return tiled;
 }
 
-struct Shared {
-  TermLoop loop;
-  Share share;
-};
+using Shared = Config::SharedMemory<TermRecords>;
+using Loop = TermLoop<Config, Stage>;
+using Grid = Loop::Grid;
 
 DEVICE void add_term(const Params& params, const Term& term, Stage& stage, Grid grid,
-                     CaptureSums& sums) {
+                     CaptureSums<Config>& sums) {
   const Call& call = params.call;
   const Batch& batch = term.site.batch;
-  BiasBlock<false> bias;
-  Derivatives<Wanted::kModResults, false, Grid::kStrips, kCount> part(
-      call, batch, term.visibility, term.scores, term.site.block, stage.keys, stage.queries, bias,
+  BiasBlock<false, void> bias = {};
+  Derivatives<Wanted::kModResults, false, Grid::kStrips, Grid::kWidth / 2> part(
+      call, batch, term.visibility, term.scores, term.site.block, stage, bias,
       grid.row(), grid.column(), 1);
 #pragma unroll
   for (int strip = 0; strip < Grid::kStrips; ++strip) {
@@ -38,14 +37,13 @@ DEVICE void add_term(const Params& params, const Term& term, Stage& stage, Grid 
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   Shared& shared = shared_memory<Shared>();
-  shared.share.find(params);
-  CaptureSums sums;
-  shared.loop.run(
-      params, shared.share, [] {},
+  Loop loop(params, tiled_axes(), shared, shared.stages);
+  CaptureSums<Config> sums;
+  loop.run([] {},
       [&](const Term& term, Stage& stage, Grid grid) {
         add_term(params, term, stage, grid, sums);
       });
