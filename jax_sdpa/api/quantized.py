@@ -36,7 +36,8 @@ def quantize(
 ) -> Quantized:
     """Rounds `x` to eight bits, scaled so that its largest finite magnitude is the dtype's.
 
-    Infinities saturate. NaN stays NaN, but in int8, which has none, it becomes 0.
+    NaN and infinities become NaN. int8 has none, so there their scale does, and with it all that
+    shares that scale.
 
     Args:
       x: Floats.
@@ -60,8 +61,11 @@ def quantize(
     largest = jnp.max(abs(x), axes, keepdims=True, initial=0, where=jnp.isfinite(x))
     # A subnormal scale would be flushed to zero.
     scale = jnp.where(largest == 0, 1, jnp.maximum(largest / most, jnp.finfo(jnp.float32).tiny))
-    values = jnp.clip(x / scale, -most, most)
-    return Quantized((jnp.round(values) if is_integer else values).astype(dtype), scale)
+    values, is_finite = jnp.clip(x / scale, -most, most), jnp.isfinite(x)
+    if not is_integer:
+        return Quantized(jnp.where(is_finite, values, jnp.nan).astype(dtype), scale)
+    scale = jnp.where(is_finite.all(axes, keepdims=True), scale, jnp.nan)
+    return Quantized(jnp.round(values).astype(dtype), scale)
 
 
 def check_vectors(name: str, x: Any) -> tuple[Shaped, Shaped]:

@@ -48,7 +48,8 @@ def quantize_row(dtype, row, transform):
     x[0] = np.resize(np.float32(row), 8)
     found = jax.device_get(transform(quantize)(x, dtype))
     np.testing.assert_allclose(widen(found)[1:], 1, rtol=1e-6)
-    assert FLOAT32.tiny <= found.scale[0, 0] < np.inf
+    if dtype != INT8 or np.isfinite(row).all():
+        assert FLOAT32.tiny <= found.scale[0, 0] < np.inf
     return Quantized(found.values[0, : len(row)], found.scale[0])
 
 
@@ -57,17 +58,13 @@ def quantize_row(dtype, row, transform):
     "transform", [lambda f: f, lambda f: jax.jit(f, static_argnums=1)], ids=["eager", "jit"]
 )
 class TestExtremeRows:
-    def test_infinities_saturate_and_leave_the_scale_alone(self, dtype, transform):
-        found = quantize_row(dtype, [np.inf, -np.inf, -2, 0], transform)
-        np.testing.assert_allclose(widen(found), [2, -2, -2, 0], rtol=1e-6)
-        found = quantize_row(dtype, [np.inf, -np.inf], transform)
-        assert np.float32(found.values).tolist() == [MOST[dtype], -MOST[dtype]]
-
-    def test_nan_stays_but_in_int8(self, dtype, transform):
-        nan = 0 if dtype == INT8 else np.nan
-        found = quantize_row(dtype, [np.nan, 3], transform)
-        np.testing.assert_allclose(widen(found), [nan, 3], rtol=1e-6)
-        np.testing.assert_array_equal(widen(quantize_row(dtype, [np.nan], transform)), [nan])
+    @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+    def test_what_is_not_finite_becomes_nan(self, dtype, transform, bad):
+        found = quantize_row(dtype, [bad, 3], transform)
+        np.testing.assert_allclose(
+            widen(found), [np.nan, np.nan if dtype == INT8 else 3], rtol=1e-6
+        )
+        np.testing.assert_array_equal(widen(quantize_row(dtype, [bad], transform)), [np.nan])
 
     def test_zeros(self, dtype, transform):
         assert widen(quantize_row(dtype, [0, -0.0], transform)).tolist() == [0, 0]
