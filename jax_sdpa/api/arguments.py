@@ -65,7 +65,8 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
     operands = map_present(convert, a._replace(**captures.pack(problem, arguments.captures)))
     if arguments.dropout_key is not None:
         *batch, _, heads, _ = operands.query.shape
-        seeds = dropout.make_seeds(arguments.dropout_key, tuple(batch), heads)
+        key = dropout.for_this_device(arguments.dropout_key, jax.tree.leaves(operands))
+        seeds = dropout.make_seeds(key, tuple(batch), heads)
         operands = operands._replace(dropout_seeds=seeds)
     if paged:
         operands = _at_sequence_ends(operands)

@@ -4,9 +4,33 @@ It needs no state, so any back end regenerates any part of it in any order. The 
 the same function.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+def for_this_device(key: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
+    """Inside a shard_map or pmap, a key that differs wherever the operands do and `key` does not.
+
+    Positions there are each device's own, so one key would drop the same elements on all.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    indices = {x: jax.lax.axis_index(x) for x in mesh.manual_axes if mesh.shape[x] > 1}
+    axes = _varying(*operands) - _varying(key)
+    # pmap and check_vma=False record nothing of what varies, not even of an axis's index. A lone
+    # axis is there to split the work. Of several, any may hold replicas, which must agree.
+    if len(indices) == 1 and not _varying(*indices.values()):
+        axes = frozenset(indices)
+    for name, index in indices.items():
+        if name in axes:
+            key = jax.random.fold_in(key, index)
+    return key
+
+
+def _varying(*arrays: jax.Array) -> frozenset[object]:
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
 
 
 def make_seeds(key: jax.Array, batch: tuple[int, ...], heads: int) -> jax.Array:
