@@ -105,7 +105,33 @@ def attention(
       TypeError, ValueError: An argument is wrong, or `implementation` or `config` asks for what
         cannot be done.
     """
-    problem, arguments = check_call(**locals())
+    problem, arguments = check_call(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        residual_layout=residual_layout,
+        residual_out=residual_out,
+        residual_start=residual_start,
+        config=config,
+        return_max_logits=return_max_logits,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+    )
     return _attention(problem, bool(return_residual), arguments)
 
 

@@ -77,6 +77,12 @@ def to_int32(x: Shaped) -> Shaped:
     return x.clip(max(limits.min, INT32.min), min(limits.max, INT32.max)).astype(np.int32)
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """For a table that a mod reads: indexing refuses an array that Explicit axes split."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def counts(name: str, x: Any, shapes: Sequence[tuple[int, ...]], meaning: str) -> Shaped:
     """Like `integers`, for lengths, offsets and page numbers, which may be clamped."""
     x = integers(name, x, shapes, meaning)

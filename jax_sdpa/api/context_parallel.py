@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Window
 from jax_sdpa.api.checks import describe
+from jax_sdpa.api.mod_calls import Placement
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.context_parallel import gathering, ring, sequence
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
@@ -62,7 +63,8 @@ def context_parallel_attention(
         "all_gather" gives each device all of them. "all_to_all" gives each device the whole
         sequence for some of the heads.
       token_order: "contiguous", or "zigzag" if the arrays and `segment_ids` are in the order that
-        `jax_sdpa.zigzag` makes. The results have the same order.
+        `jax_sdpa.zigzag` makes. The results have the same order. The arrays that a mod reads keep
+        the original order, which is that of its `q_idx` and `kv_idx`.
 
     Returns:
       The output [B, T, N, V], or with `return_residual` a pair of it and the logsumexp [B, T, N].
@@ -70,6 +72,8 @@ def context_parallel_attention(
     Raises:
       TypeError, ValueError: An argument is wrong, or an axis does not divide over the devices.
     """
+    if isinstance(axis_name, tuple) or not isinstance(axis_name, Hashable):
+        raise TypeError(f"axis_name must be the name of one axis, got {axis_name!r}")
     problem, arguments = check_call(
         query,
         key,
@@ -85,6 +89,7 @@ def context_parallel_attention(
         config=config,
         score_mod=score_mod,
         mask_mod=mask_mod,
+        placement=Placement(shards=sequence.bound_size(axis_name) or 1),
     )
     _check_choice("strategy", strategy, tuple(STRATEGIES))
     _check_choice("token_order", token_order, _TOKEN_ORDERS)
@@ -103,8 +108,6 @@ def _check_choice(name: str, given: Any, choices: tuple[str, ...]) -> None:
 
 def _find_axis(axis_name: Any, arguments: Arguments) -> tuple[int, AbstractMesh | None]:
     """The number of devices along the axis, and its mesh unless it is bound."""
-    if isinstance(axis_name, tuple) or not isinstance(axis_name, Hashable):
-        raise TypeError(f"axis_name must be the name of one axis, got {axis_name!r}")
     if (count := sequence.bound_size(axis_name)) is not None:
         return count, None
     arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
@@ -143,8 +146,8 @@ def _check_sizes(
             whose = f"over {count} devices" if is_global else "on each device"
             raise ValueError(
                 f"{name}'s sequence length must be a multiple of {chunks} in {order} order "
-                f"{whose}, got {length}: pad it to {-(-length // chunks) * chunks}, and give the "
-                "padding a segment id of its own"
+                f"{whose}, got {length}: pad it to {-(-length // chunks) * chunks} with zeros, "
+                "and give the padding a segment id of its own"
             )
     if sequence.has_band(problem) and query.shape[-3] != key.shape[-3]:
         raise ValueError(

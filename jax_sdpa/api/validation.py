@@ -1,5 +1,6 @@
 """Checks a call's arguments against each other and sorts them into static and traced ones."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sdpa import trace
-from jax_sdpa.api import checks, quantized
+from jax_sdpa.api import checks, mod_calls, quantized, xla_flags
 from jax_sdpa.api.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core.config import Config
@@ -54,6 +55,7 @@ def check_call(
     return_max_logits: Any = False,
     score_mod: Any = None,
     mask_mod: Any = None,
+    placement: mod_calls.Placement | None = None,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
     (query, key, value), scales = quantized.check_dtypes(query=query, key=key, value=value)
@@ -64,17 +66,41 @@ def check_call(
     left, right, traced_window = _check_window(local_window_size)
     if checks.flag("is_causal", is_causal):
         right = min(right, 0)
-    score_program, of_score = (None, ()) if score_mod is None else trace.score_mod(score_mod)
-    mask_program, of_mask = (None, ()) if mask_mod is None else trace.mask_mod(mask_mod)
+    query_segments, key_segments = _check_segments(segment_ids, sizes)
+    arrays = Operands(
+        query,
+        key,
+        value,
+        bias=None if bias is None else _check_pairwise("bias", checks.reals("bias", bias), sizes),
+        mask=_check_mask(mask, sizes),
+        scale=scale,
+        query_offset=query_offset,
+        query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, sizes),
+        key_lengths=_check_lengths("key_value_seq_lengths", key_value_seq_lengths, sizes),
+        query_segments=query_segments,
+        key_segments=key_segments,
+        sinks=_check_sinks(sinks, sizes),
+        **scales,
+    )
+    call = mod_calls.Call(
+        mod_calls.Extent(sizes, static_offset, arrays, placement or mod_calls.Placement())
+    )
+    score_program, of_score = (
+        (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod))
+    )
+    mask_program, of_mask = (None, ()) if mask_mod is None else trace.mask_mod(call.watch(mask_mod))
+    call.check_draft(has_window=left < FAR or right < 0 or traced_window is not None)
     if any(x and "q" in x.uses for x in (score_program, mask_program)):
-        if abs(static_offset) > checks.INT32.max:
-            raise ValueError(f"query_offset must fit q_idx, an int32, got {static_offset}")
+        rows = sizes.queries if isinstance(sizes.queries, int) else 1
+        if not -checks.INT32.max <= static_offset <= checks.INT32.max - max(rows - 1, 0):
+            raise ValueError(
+                f"query_offset must fit q_idx, an int32, in all {rows} rows, got {static_offset}"
+            )
     elif left == right == math.inf and traced_window is None:
         static_offset, query_offset = 0, None
     # How far from key 0 a query or a key can be.
     horizon = FAR + (abs(static_offset) if query_offset is None else 2**31)
     dropout_rate, dropout_key = _check_dropout(dropout_rate, dropout_key)
-    query_segments, key_segments = _check_segments(segment_ids, sizes)
     if not isinstance(residual_layout, str) or residual_layout not in _LAYOUTS:
         raise ValueError(f"residual_layout must be one of {_LAYOUTS}, got {residual_layout!r}")
     if not checks.flag("return_residual", return_residual) and residual_out is not None:
@@ -99,22 +125,7 @@ def check_call(
         score_mod=score_program,
         mask_mod=mask_program,
     )
-    arrays = Operands(
-        query,
-        key,
-        value,
-        bias=None if bias is None else _check_pairwise("bias", checks.reals("bias", bias), sizes),
-        mask=_check_mask(mask, sizes),
-        scale=scale,
-        query_offset=query_offset,
-        query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, sizes),
-        key_lengths=_check_lengths("key_value_seq_lengths", key_value_seq_lengths, sizes),
-        query_segments=query_segments,
-        key_segments=key_segments,
-        sinks=_check_sinks(sinks, sizes),
-        residual_out=residual_out,
-        **scales,
-    )
+    arrays = arrays._replace(query_offset=query_offset, residual_out=residual_out)
     if sum(x.size for x in (*of_score, *of_mask)) > checks.INT32.max:
         raise ValueError("score_mod and mask_mod may read at most 2**31 - 1 elements between them")
     return problem, Arguments(arrays, traced_window, dropout_key, (*of_score, *of_mask))
@@ -360,4 +371,7 @@ def _check_implementation(implementation: Any) -> str | None:
 def _check_config(config: Any) -> Config:
     if not isinstance(config, Config | None):
         raise TypeError(f"config must be a jax_sdpa.Config or None, got {config!r}")
-    return config or Config()
+    config = config or Config()
+    if xla_flags.ask_for_determinism():
+        return dataclasses.replace(config, deterministic=True)
+    return config
