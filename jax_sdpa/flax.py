@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sdpa.api import checks
+from jax_sdpa.api import checks, jax_nn
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, attention
 from jax_sdpa.api.validation import check_call
@@ -25,12 +26,12 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
     """An `attention_fn` for a `flax.linen` or `flax.nnx` layer, with any of `attention`'s keywords.
 
     Unlike with `functools.partial`, the layer cannot undo them. What it asks for applies too: its
-    mask, its bias and its `is_causal`. A layer that has dropout decides when to drop, at the
-    options' rate if they have one. A causal layer can decode from its cache.
+    mask, its bias and its `is_causal`. A layer that has dropout decides when to drop and
+    gives the key, at the options' rate if they have one. A causal layer can decode from its cache.
 
     Raises:
       TypeError: An option is not a keyword of `attention`.
-      ValueError: An option asks for more results than the output.
+      ValueError: An option asks for more results than the output, or is a `dropout_key`.
     """
     for name in options:
         if name not in _OPTIONS:
@@ -44,6 +45,11 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
                 f"a Flax layer takes only the output, and {name}=True adds a result: "
                 "call jax_sdpa.attention in an attention_fn of your own"
             )
+    if options.get("dropout_key") is not None:
+        raise ValueError(
+            "a dropout_key given to make_attention_fn would drop the same elements at every step: "
+            "give the layer the dropout_rate, and it draws a new key for each step of training"
+        )
     # It needs attention_fn's signature, which flax.linen reads. The annotations would not pickle.
     function = functools.partial(_with_options, options)
     return functools.update_wrapper(function, attention_fn, assigned=["__name__"])
@@ -76,12 +82,31 @@ def attention_fn(
 
     The arguments mean what they mean in Flax, and `implementation` and `config` what they mean in
     `attention`. A mask of any dtype hides the keys where it is 0. The softmax is always in float32
-    or wider. Unlike in Flax, a query that sees no key gives 0.
+    or wider. As in Flax, a query whose keys are all masked gives the mean of the values.
 
     Raises:
       ValueError: The layer asks for the attention weights (`sow_weights`) or for its own einsums.
     """
-    return _attend(locals(), {})
+    layer = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "bias": bias,
+        "mask": mask,
+        "broadcast_dropout": broadcast_dropout,
+        "dropout_rng": dropout_rng,
+        "dropout_rate": dropout_rate,
+        "deterministic": deterministic,
+        "dtype": dtype,
+        "precision": precision,
+        "module": module,
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+        "is_causal": is_causal,
+        "implementation": implementation,
+        "config": config,
+    }
+    return _attend(layer, {})
 
 
 def _with_options(options: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> jax.Array:
@@ -116,14 +141,37 @@ def _attend(layer: Mapping[str, Any], options: Mapping[str, Any]) -> jax.Array:
         "implementation": layer["implementation"] or options.get("implementation"),
         "config": layer["config"] or options.get("config"),
     }
-    if query.shape[-3:-2] == (1,) and key.shape[-3:-2] > (1,) and "query_offset" not in options:
-        if options.get("is_causal") and mask is not None:
-            keywords["is_causal"] = False  # a layer that decodes masks the later keys itself
-        _check_position_is_unused(query, key, value, keywords)
+    if query.shape[-3:-2] == (1,) and key.shape[-3:-2] > (1,):
+        decodes, offset = _layer_decodes(), options.get("query_offset")
+        # A number on the host cannot follow the cache's index from step to step.
+        if offset is None or (decodes and not checks.is_on_device(offset)):
+            if decodes and options.get("is_causal"):
+                keywords["is_causal"] = False  # the layer masks the later keys itself
+            _check_position_is_unused(query, key, value, keywords)
+    # Sequence lengths promise that padding enters no result, and so no mean either.
+    has_lengths = any(options.get(f"{x}_seq_lengths") is not None for x in ("query", "key_value"))
+    fills_rows = mask is not None and not has_lengths
+    keywords |= {"return_residual": fills_rows, "residual_layout": "BNT"}
     with _matmul_precision(layer["precision"]):
-        if layer["dropout_rate"] and layer["broadcast_dropout"] and keywords["dropout_rate"]:
-            return _with_one_dropout_pattern(*check_call(query, key, value, **keywords))
-        return attention(query, key, value, **keywords)
+        if layer["broadcast_dropout"] and keywords["dropout_rate"]:
+            results = _with_one_dropout_pattern(*check_call(query, key, value, **keywords))
+        else:
+            results = attention(query, key, value, **keywords)
+    out, *residual = jax.tree.leaves(results)
+    return jax_nn.with_mean_value(out, value, residual[0].mT == -jnp.inf) if fills_rows else out
+
+
+def _layer_decodes() -> bool:
+    """Whether the Flax layer that is calling decodes from its cache.
+
+    Its arguments do not say: the mask of a cache looks like one of padding. So this reads `decode`
+    from the layer's own frame, where nnx has it as a variable and linen as a field.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") in ("flax.linen.attention", "flax.nnx.nn.attention"):
+            variables = frame.f_locals
+            return bool(variables.get("decode", getattr(variables.get("self"), "decode", False)))
+    return False
 
 
 def _combine(operation: Callable[..., jax.Array], first: Any, second: Any) -> Any:
@@ -133,16 +181,18 @@ def _combine(operation: Callable[..., jax.Array], first: Any, second: Any) -> An
 
 
 def _dropout(layer: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    # A layer with no dropout says `deterministic=True` in training too.
-    if layer["dropout_rate"] and layer["deterministic"]:
+    rate = options.get("dropout_rate") or layer["dropout_rate"]
+    if rate and not layer["dropout_rate"]:
+        # Such a layer has no key, and says `deterministic=True` in training too.
+        raise ValueError(
+            f"make_attention_fn has dropout_rate={rate}, but the layer has none, and so does not "
+            "say when it trains: give the layer the dropout_rate"
+        )
+    if not rate or layer["deterministic"]:
         return {"dropout_rate": 0.0, "dropout_key": None}
-    rate = options.get("dropout_rate") or layer["dropout_rate"] or 0.0
-    key = options.get("dropout_key")
-    if key is None and rate:
-        key = layer["dropout_rng"]
-    if key is None and layer["dropout_rate"]:
+    if layer["dropout_rng"] is None:
         raise ValueError(f"dropout_rate={rate} needs a dropout_rng, got None")
-    return {"dropout_rate": rate, "dropout_key": key}
+    return {"dropout_rate": rate, "dropout_key": layer["dropout_rng"]}
 
 
 def _check_position_is_unused(
@@ -152,7 +202,8 @@ def _check_position_is_unused(
     if keywords["is_causal"]:
         raise ValueError(
             "is_causal=True would let a single query see only the first key: "
-            "leave it out when decoding, where the layer masks its cache itself"
+            "leave it out when decoding, where the layer masks its cache itself, or give "
+            "make_attention_fn the query's position as query_offset"
         )
     problem, _ = check_call(query, key, value, **keywords)
     for name, reads_position in (
@@ -163,7 +214,7 @@ def _check_position_is_unused(
         if reads_position:
             raise ValueError(
                 f"{name} needs the query's position, which a Flax layer does not pass on when it "
-                "decodes: give make_attention_fn the cache's index as query_offset"
+                "decodes: give make_attention_fn the cache's index, a JAX array, as query_offset"
             )
 
 
@@ -181,10 +232,11 @@ def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _with_one_dropout_pattern(problem: Problem, arguments: Arguments) -> jax.Array:
+def _with_one_dropout_pattern(problem: Problem, arguments: Arguments) -> tuple[jax.Array, ...]:
     """Flax's default: every example and head drops the same elements, so they share their seeds."""
     operands = to_operands(problem, arguments)
     seeds = dropout.make_seeds(arguments.dropout_key, (), 1)
     shared = jnp.broadcast_to(seeds, operands.dropout_seeds.shape)
-    out, _ = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
-    return out.reshape(out.shape[-arguments.arrays.query.ndim :])
+    out, residual = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
+    added = out.ndim - arguments.arrays.query.ndim
+    return tuple(x.reshape(x.shape[added:]) for x in (out, residual))

@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from jax_sdpa.api.attention import attention
+from jax_sdpa.api import jax_nn
 from jax_sdpa.core.config import Config
 
 _logger = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ _lock = threading.Lock()
 _open_overrides = 0  # in all threads, which share jax.nn
 _original: Callable[..., Any]
 
-# JAX sends it as each outermost trace starts and ends.
+# JAX sends it as each outermost trace starts.
 _TRACE_EVENT = "/jax/core/compile/jaxpr_trace_duration"
 # Outside jit, JAX traces each operation under its own name. Of those, only a product can be a part
 # of an attention that was missed.
@@ -37,31 +39,24 @@ class _History(threading.local):
         self.calls = 0
         self.traces = 0
         self.last_traced = ""
-        self.before: list[tuple[int, int]] = []  # both counts, at the start of each running trace
-
-    def trace_starts(self, event: str, _: float, /, **details: Any) -> None:
-        if event == _TRACE_EVENT:
-            self.before.append((self.calls, self.traces))
-            if details["fun_name"].lstrip("_") not in _SMALL_OPERATIONS:
-                self.traces += 1
-                self.last_traced = details["fun_name"]
-
-    def trace_ends(self, event: str, _: float, /, **details: Any) -> None:
-        if event == _TRACE_EVENT:
-            del self.before[-1:]  # empty if this module was imported during the trace
+        self.intercepted_in: object = None  # the last trace in which an override intercepted
 
 
 _history = _History()
-jax.monitoring.register_scalar_listener(_history.trace_starts)  # type: ignore[arg-type]
-jax.monitoring.register_event_duration_secs_listener(_history.trace_ends)  # type: ignore[arg-type]
+
+
+def _trace_starts(event: str, value: float, **details: Any) -> None:
+    if event == _TRACE_EVENT and details["fun_name"].lstrip("_") not in _SMALL_OPERATIONS:
+        _history.traces += 1
+        _history.last_traced = details["fun_name"]
 
 
 def override(config: Config | None = None) -> contextlib._GeneratorContextManager[None]:
     """Makes `jax.nn.dot_product_attention` run `attention`, in this thread.
 
     Use it as a context manager or as a decorator. It nests. Jitted functions are traced again
-    inside it. The residual has the output's dtype, as `jax.nn`'s has. `implementation="xla"` leaves
-    the choice to jax_sdpa, and forward-mode derivatives need no switch.
+    inside it. Rows that see no key, and the residual, are as in `jax.nn`. `implementation="xla"`
+    leaves the choice to jax_sdpa, and forward-mode derivatives need no switch.
 
     It does not reach a program that was lowered or compiled ahead of time, or a reference to the
     function taken outside any override, as by `from jax.nn import dot_product_attention`. If it
@@ -82,21 +77,30 @@ def override(config: Config | None = None) -> contextlib._GeneratorContextManage
 @contextlib.contextmanager
 def _override(config: Config | None, settled: threading.Event) -> Iterator[None]:
     """`settled` is set once the override has intercepted a call, or reported that it did not."""
-    # Inside a trace, all of it counts: later layers may reuse what the first one traced.
-    calls, traces = min(_history.before, default=(_history.calls, _history.traces))
+    calls, traces = _history.calls, _history.traces
     with _patched_jax_nn(), _config(config or _config.value or Config()):
         yield
     if _history.calls > calls:
+        _history.intercepted_in = get_opaque_trace_state()
         settled.set()
-    elif _history.traces > traces and not settled.is_set():
+    elif not settled.is_set() and (traced := _what_was_traced(traces)):
         settled.set()
         _logger.warning(
             "jax_sdpa.override() intercepted no call of jax.nn.dot_product_attention while JAX "
             "traced %s. Unless that reuses a function traced in an earlier override, its attention "
             "is unchanged: it may use einsums of its own, or a reference taken outside the "
             "override. A Flax layer can take jax_sdpa.flax.make_attention_fn() instead.",
-            _history.last_traced,
+            traced,
         )
+
+
+def _what_was_traced(earlier_traces: int) -> str | None:
+    # A trace that began before the override was not announced to it, but stages every operation.
+    if not isinstance(jax.lax.iota(np.int32, 0), jax.core.Tracer):
+        return _history.last_traced if _history.traces > earlier_traces else None
+    # Later layers may reuse what the first one traced.
+    is_reused = _history.intercepted_in == get_opaque_trace_state()
+    return None if is_reused else "the function around it"
 
 
 @contextlib.contextmanager
@@ -106,6 +110,7 @@ def _patched_jax_nn() -> Iterator[None]:
         if not _open_overrides:
             _original = jax.nn.dot_product_attention
             jax.nn.dot_product_attention = _routed(_original)
+            jax.monitoring.register_scalar_listener(_trace_starts)
         _open_overrides += 1
     try:
         yield
@@ -114,6 +119,7 @@ def _patched_jax_nn() -> Iterator[None]:
             _open_overrides -= 1
             if not _open_overrides:
                 jax.nn.dot_product_attention = _original
+                jax.monitoring.unregister_scalar_listener(_trace_starts)
 
 
 def _routed(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,16 +128,13 @@ def _routed(original: Callable[..., Any]) -> Callable[..., Any]:
         if _config.value is None:
             return original(*args, **kwargs)
         _history.calls += 1
+        if np.size(kwargs.get("scale", 1)) != 1:  # `attention` takes one number
+            return original(*args, **kwargs)
         # Libraries ask for "xla" wherever cuDNN would refuse the call.
         if kwargs.get("implementation") == "xla":
             kwargs["implementation"] = None
         # jax.nn's function has a forward mode, and its caller has no way to ask for ours.
-        if isinstance(config := kwargs.get("config") or _config.value, Config):
-            kwargs["config"] = dataclasses.replace(config, forward_mode=True)
-        result = attention(*args, **kwargs)
-        if not isinstance(result, tuple):
-            return result
-        out, residual = result
-        return out, residual.astype(out.dtype)
+        config = dataclasses.replace(kwargs.pop("config", None) or _config.value, forward_mode=True)
+        return jax_nn.dot_product_attention(*args, **kwargs, config=config)
 
     return dot_product_attention

@@ -194,7 +194,6 @@ def as_nnx_calls(function, *arrays, **changes):
         {"local_window_size": (2, 1), "query_offset": 1, "sinks": np.ones(4, np.float32)},
         {"segment_ids": np.int32([[0, 0, 0, 1, 1, 2]] * 2), "key_value_seq_lengths": [4, 6]},
         {"score_mod": lambda s, b, h, i, j: s + h * j, "mask_mod": lambda b, h, i, j: i != j},
-        {"dropout_rate": 0.5, "dropout_key": np.uint32([0, 1])},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -216,8 +215,10 @@ def test_a_layer_with_dropout_still_decides_when_to_drop():
     expected = as_nnx_calls(attention_fn, **layer | {"dropout_rate": 0.5})
     assert_close(as_nnx_calls(ours, **layer), expected)
     assert_close(as_nnx_calls(ours, dropout_rate=0.1), jax_sdpa.attention(*QKV))
-    with pytest.raises(ValueError, match="needs a dropout_key"):
+    with pytest.raises(ValueError, match="give the layer the dropout_rate"):
         as_nnx_calls(ours)
+    with pytest.raises(ValueError, match="the same elements at every step"):
+        make_attention_fn(dropout_rate=0.5, dropout_key=jax.random.key(0))
 
 
 def test_a_factorys_config_and_implementation_arrive_and_pickle():
@@ -239,6 +240,40 @@ def test_options_that_read_the_querys_position_need_it_when_decoding():
     assert_close(halved, jax_sdpa.attention(arrays[0] / 2, *QKV[1:, :, :4]))
     with pytest.raises(ValueError, match="leave it out when decoding"):
         as_nnx_calls(make_attention_fn(is_causal=True), *arrays)
+
+
+def test_one_masked_query_stays_causal_in_a_layer_that_does_not_decode(variables):
+    """Its mask looks like that of a cache."""
+    causal, arrays = make_attention_fn(is_causal=True), (X[:, :, :1], X)
+    with pytest.raises(ValueError, match="only the first key"):
+        traced(nnx_layer(attention_fn=causal), *arrays, mask=PADDING)
+    with pytest.raises(ValueError, match="only the first key"):
+        traced(linen_layer(attention_fn=causal).apply, variables, *arrays, mask=PADDING)
+
+
+def test_a_causal_linen_layer_decodes_but_not_from_a_fixed_offset(variables):
+    def second_step(function):
+        layer = linen_layer(decode=True, attention_fn=function)
+        cache = {"cache": jax.jit(layer.init)(jax.random.key(0), X)["cache"]}
+        step = jax.jit(functools.partial(layer.apply, mutable="cache"))
+        _, cache = step(variables | cache, X[:, :, :1])
+        return step(variables | cache, X[:, :, 1:2])[0]
+
+    expected = second_step(linen.dot_product_attention)
+    assert_close(second_step(make_attention_fn(is_causal=True, query_offset=0)), expected)
+    with pytest.raises(ValueError, match="the cache's index, a JAX array"):
+        second_step(make_attention_fn(local_window_size=1, query_offset=3))
+
+
+def test_a_wholly_masked_query_gives_what_flax_gives(variables):
+    @functools.partial(jax.jit, static_argnums=0)
+    def out_and_gradients(function):
+        mask = PADDING * PADDING.swapaxes(-1, -2)
+        apply = functools.partial(linen_layer(attention_fn=function).apply, mask=mask)
+        out, backward = jax.vjp(apply, variables, X)
+        return out, backward(X)
+
+    assert_close(out_and_gradients(attention_fn), out_and_gradients(linen.dot_product_attention))
 
 
 def test_a_factory_refuses_what_it_cannot_pass_on():

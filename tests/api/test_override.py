@@ -20,13 +20,28 @@ ORIGINAL = jax.nn.dot_product_attention
 X = np.ones((1, 2, 1, 8), jnp.bfloat16)
 
 
-def model(x):
-    """0 here and 1 in jax.nn: they differ, by design, on a row that sees no key."""
-    return jax.nn.dot_product_attention(x, x, x, mask=np.zeros((2, 2), bool))[0, 0, 0, 0]
+def model(x, attend=None):
+    """1 here and NaN in jax.nn, which lets a NaN in the padding spread."""
+    padded = jnp.asarray(x).at[:, 1].set(np.nan)
+    attend = attend or jax.nn.dot_product_attention
+    return attend(x, x, padded, key_value_seq_lengths=np.int32([1]))[0, 0, 0, 0]
 
 
 def is_routed(function=model):
-    return {0.0: True, 1.0: False}[float(function(X))]
+    return {"1.0": True, "nan": False}[str(float(function(X)))]
+
+
+def test_it_listens_to_jax_only_while_it_is_open():
+    from jax._src import monitoring
+
+    def ours():
+        every = monitoring.get_scalar_listeners() + monitoring.get_event_duration_listeners()
+        return [x for x in every if x.__module__.startswith("jax_sdpa")]
+
+    assert not ours()
+    with jax_sdpa.override(), jax_sdpa.override():
+        assert len(ours()) == 1
+    assert not ours()
 
 
 def test_it_nests_and_restores():
@@ -79,7 +94,7 @@ def test_a_name_imported_inside_follows_later_overrides():
         from jax.nn import dot_product_attention
 
     def imported(x):
-        return dot_product_attention(x, x, x, mask=np.zeros((2, 2), bool))[0, 0, 0, 0]
+        return model(x, dot_product_attention)
 
     assert not is_routed(imported)
     with jax_sdpa.override():
@@ -196,16 +211,19 @@ def missed():
 
 
 @pytest.mark.parametrize(
-    "wrap",
-    [lambda f: jax_sdpa.override()(jax.jit(f)), lambda f: jax.jit(jax_sdpa.override()(f))],
+    ("wrap", "name"),
+    [
+        (lambda f: jax_sdpa.override()(jax.jit(f)), "holds_the_original"),
+        (lambda f: jax.jit(jax_sdpa.override()(f)), "the function around it"),
+    ],
     ids=["outside jit", "inside jit"],
 )
-def test_it_says_once_that_it_intercepted_nothing(wrap, missed, reports):
+def test_it_says_once_that_it_intercepted_nothing(wrap, name, missed, reports):
     function = wrap(missed)
     function(X)
     function(np.float32(X))
     (report,) = reports()
-    assert "intercepted no call" in report and "holds_the_original" in report
+    assert "intercepted no call" in report and name in report
 
 
 def test_it_says_so_for_a_model_that_runs_without_jit(reports):
