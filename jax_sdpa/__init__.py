@@ -15,4 +15,4 @@ from jax_sdpa.api.ragged_paged import ragged_paged_attention as ragged_paged_att
 from jax_sdpa.api.zigzag import unzigzag as unzigzag
 from jax_sdpa.api.zigzag import zigzag as zigzag
 from jax_sdpa.core.config import Config as Config
-from jax_sdpa.core.derivatives import CHECKPOINT_NAMES as CHECKPOINT_NAMES
+from jax_sdpa.primitives.derivatives import CHECKPOINT_NAMES as CHECKPOINT_NAMES

@@ -15,9 +15,10 @@ from jax_sdpa.api import checks, jax_nn
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, attention
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.core import autodiff, dropout
+from jax_sdpa.core import dropout
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.primitives import autodiff
 
 _OPTIONS = tuple(inspect.signature(attention).parameters)[3:]  # all but the query, key and value
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.quantized import Quantized
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.core import autodiff
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.primitives import autodiff
 
 Implementation = Literal["cuda", "cudnn", "xla"] | None
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]

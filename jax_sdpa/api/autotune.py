@@ -1,18 +1,24 @@
 """`autotune`, which finds a call's fastest plan by timing."""
 
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
 import jax
 
+from jax_sdpa.api import samples
 from jax_sdpa.api.arguments import abstract_operands
 from jax_sdpa.api.attention import forget_compiled
 from jax_sdpa.api.explain import device_of, platform_of
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.core import lowering
 from jax_sdpa.core.config import Config
+from jax_sdpa.core.entry import Choice
+from jax_sdpa.core.passes import Forward
+from jax_sdpa.core.task import Placement, Task
+from jax_sdpa.cuda.kernels.planner import KernelPlan
 from jax_sdpa.cuda.runtime import device as cuda_device
+from jax_sdpa.dispatch import autotune_cache, choice, tuner
 
 
 def autotune(*args: Any, **kwargs: Any) -> Config:
@@ -35,35 +41,34 @@ def autotune(*args: Any, **kwargs: Any) -> Config:
       RuntimeError: No plan gave the right result.
     """
     problem, arguments = check_call(*args, **kwargs)
-    operands = abstract_operands(problem, arguments)
     device = device_of(arguments)
-
-    def tune(backend: Any) -> Config:
-        from jax_sdpa.cuda import cudnn
-        from jax_sdpa.cuda.tuning import autotune_cache, tuner
-
-        if backend is cudnn:
-            return skip("cuDNN runs this call, and makes its own plans", False, stacklevel=5)
-        if not autotune_cache.is_in_use():
-            return skip(
-                "each process of this job would find its own winner, and all must compile the same "
-                "program. Tune in a single process, and give every process that Config",
-                False,
-                stacklevel=5,
+    arrays = Forward(abstract_operands(problem, arguments))
+    task = Task(problem, arrays, Placement(platform_of(device)))
+    with jax.core.eval_context(), jax.default_device(device):
+        chosen = choice.choose(task)
+        if reason := _obstacle(chosen):
+            warnings.warn(f"jax_sdpa has nothing to tune: {reason}", RuntimeWarning, stacklevel=2)
+            return problem.config
+        at_hand = cuda_device.current_target()
+        if dataclasses.replace(chosen.plan.job.target, name=at_hand.name) != at_hand:
+            raise ValueError(
+                f"autotune times the card at hand, {at_hand.name}, so it cannot tune for "
+                f"Config(target={problem.config.target!r})"
             )
-        with jax.core.eval_context(), jax.default_device(device):
-            target, at_hand = backend.target_of(problem), cuda_device.current_target()
-            if dataclasses.replace(target, name=at_hand.name) != at_hand:
-                raise ValueError(
-                    f"autotune times the card at hand, {at_hand.name}, so it cannot tune for "
-                    f"Config(target={problem.config.target!r})"
-                )
-            config = tuner.tune(problem, arguments, target)
-        forget_compiled()
-        return config
+        timed = samples.make_samples(dataclasses.replace(problem, residual_start=None), arguments)
+        config = tuner.tune(task, timed, functools.partial(samples.normal, seed=100))
+    forget_compiled()
+    return config
 
-    def skip(reason: str, _: bool, stacklevel: int = 4) -> Config:
-        warnings.warn(f"jax_sdpa has nothing to tune: {reason}", RuntimeWarning, stacklevel)
-        return problem.config
 
-    return lowering.choose(problem, operands, platform_of(device), tune, skip)
+def _obstacle(chosen: Choice) -> str | None:
+    if chosen.is_xla:
+        return chosen.reason
+    if not isinstance(chosen.plan, KernelPlan):
+        return "cuDNN runs this call, and makes its own plans"
+    if not autotune_cache.is_in_use():
+        return (
+            "each process of this job would find its own winner, and all must compile the same "
+            "program. Tune in a single process, and give every process that Config"
+        )
+    return None

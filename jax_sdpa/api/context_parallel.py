@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Window
 from jax_sdpa.api.checks import describe
-from jax_sdpa.api.mod_calls import Placement
+from jax_sdpa.api.mod_calls import Arrangement
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.context_parallel import gathering, ring, sequence
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
-from jax_sdpa.core import autodiff
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.primitives import autodiff
 
 STRATEGIES = {
     "ring": ring.attend,
@@ -89,7 +89,7 @@ def context_parallel_attention(
         config=config,
         score_mod=score_mod,
         mask_mod=mask_mod,
-        placement=Placement(shards=sequence.bound_size(axis_name) or 1),
+        arrangement=Arrangement(shards=sequence.bound_size(axis_name) or 1),
     )
     _check_choice("strategy", strategy, tuple(STRATEGIES))
     _check_choice("token_order", token_order, _TOKEN_ORDERS)

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from jax_sdpa import xla
 from jax_sdpa.api.arguments import Arguments, abstract_operands
 from jax_sdpa.api.paged import check_paged_call
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.core import lowering
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.core.task import Placement
+from jax_sdpa.dispatch import description
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -20,17 +20,18 @@ class Explanation:
 
     Attributes:
       backend: "cuda" or "xla".
-      details: The kernel, tile, packing, splits, scratch bytes and why, as far as they apply. They
-        are for people to read, and their names may change.
+      details: The kernel, tile, packing, splits, scratch bytes and why, as far as they apply, and
+        each refusal of another entry. They are for people to read, and their names may change.
     """
 
     backend: str
     details: Mapping[str, object]
 
     def __repr__(self) -> str:
-        rows = {"back end": self.backend} | {
-            name.replace("_", " "): value for name, value in self.details.items()
-        }
+        details: dict[str, Any] = dict(self.details)
+        refusals = {f"not {entry}": reason for entry, reason in details.pop("refusals").items()}
+        rows = {name.replace("_", " "): value for name, value in details.items()}
+        rows = {"back end": self.backend, **rows, **refusals}
         width = max(map(len, rows))
         return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
 
@@ -45,14 +46,8 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     problem, arguments = check(*args, **kwargs)
     operands = abstract_operands(problem, arguments)
     platform = "cuda" if problem.config.target else platform_of(device_of(arguments))
-    problem = lowering.placed(problem, platform)
-    return lowering.choose(
-        problem,
-        operands,
-        platform,
-        lambda backend: Explanation("cuda", backend.describe(problem, operands)),
-        lambda reason, _: Explanation("xla", xla.describe(problem, operands) | {"why": reason}),
-    )
+    is_xla, details = description.describe(problem, operands, Placement(platform))
+    return Explanation("xla" if is_xla else "cuda", details)
 
 
 def _check_paged(query: Any, key: Any, value: Any, **options: Any) -> tuple[Problem, Arguments]:

@@ -22,7 +22,7 @@ from jax_sdpa.core.operands import Operands, Shaped
 from jax_sdpa.core.problem import Sizes
 
 
-class Placement(NamedTuple):
+class Arrangement(NamedTuple):
     """Where a call's queries and keys lie, beyond what `attention`'s arguments say."""
 
     shards: int = 1  # the arrays are one of this many shards of the sequence
@@ -37,21 +37,21 @@ class Extent:
     sizes: Sizes
     static_offset: int
     arrays: Operands
-    placement: Placement
+    arrangement: Arrangement
 
     @property
     def queries(self) -> int:
-        return self.sizes.queries * self.placement.shards
+        return self.sizes.queries * self.arrangement.shards
 
     @property
     def keys(self) -> int:
-        return self.sizes.keys * self.placement.shards
+        return self.sizes.keys * self.arrangement.shards
 
     @property
     def known_offset(self) -> np.ndarray | None:
         """The position of row 0, as [1] or flat [B], unless only the device knows it."""
         offset = self.arrays.query_offset
-        if self.placement.is_paged or checks.is_on_device(offset):
+        if self.arrangement.is_paged or checks.is_on_device(offset):
             return None
         return np.ravel(self.static_offset if offset is None else offset.astype(np.int64))
 
@@ -62,11 +62,11 @@ class Extent:
 
     def position_minus_row(self) -> jax.Array:
         """Int32 [] or flat [B]. The rows of a ragged call count through all its sequences."""
-        if not self.placement.is_paged:
+        if not self.arrangement.is_paged:
             offset = _as_int32(self.arrays.query_offset)
             return offset.reshape(-1) if offset.ndim else offset
         ends: Any = self.queries
-        if (starts := self.placement.query_starts) is not None:
+        if (starts := self.arrangement.query_starts) is not None:
             rows = Operands(self.arrays.query, query_starts=_as_int32(starts)[None])
             ends = jnp.add(*ragged.rows_of(rows))
         lengths = jnp.broadcast_to(_as_int32(self.arrays.key_lengths), self.sizes.batch)
@@ -188,7 +188,7 @@ class Call:
                     "tells: pass q_idx on unchanged, and not through jit, cond or vmap"
                 )
             return q_idx
-        is_ragged = extent.placement.query_starts is not None
+        is_ragged = extent.arrangement.query_starts is not None
         # Under an offset, a longer table was probably meant to be indexed by position.
         misfits = shape[1] != extent.queries if is_shifted else _is_below(shape[1], extent.queries)
         if misfits or (is_ragged and shape[0] != 1):

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_sdpa.api import checks, known_pages, quantized, validation
+from jax_sdpa.api import checks, known_pages, mod_calls, quantized, validation
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window
 from jax_sdpa.api.checks import describe
-from jax_sdpa.core import autodiff
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Shaped
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.primitives import autodiff
 
 
 def paged_attention(
@@ -64,7 +64,25 @@ def paged_attention(
       The output, shaped like `query` with V for H, or with `return_residual` a pair of it and each
       row's float32 logsumexp.
     """
-    problem, arguments = check_paged_call(**locals())
+    problem, arguments = check_paged_call(
+        query,
+        key_pages,
+        value_pages,
+        page_table,
+        key_value_seq_lengths,
+        scale=scale,
+        local_window_size=local_window_size,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        return_residual=return_residual,
+        implementation=implementation,
+        config=config,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        query_starts=query_starts,
+        value_dim=value_dim,
+        is_causal=is_causal,
+    )
     return attend(problem, bool(return_residual), arguments)
 
 
@@ -108,8 +126,14 @@ def check_paged_call(
         jax.ShapeDtypeStruct((*tokens, value_dim), query.dtype),
         is_causal=True if is_causal is None else is_causal,
         key_value_seq_lengths=key_value_seq_lengths,
+        arrangement=mod_calls.Arrangement(is_paged=True, query_starts=query_starts),
         **options,
     )
+    if is_causal is None and (name := mod_calls.look_ahead_mask(options.get("mask_mod"))):
+        raise ValueError(
+            f"mods.{name} may show a query keys after its own, but paged_attention is causal by "
+            "default. Pass is_causal=False to let it, or is_causal=True to hide them."
+        )
     arguments = arguments.replace(
         query=query, key=keys, value=values, page_table=table, query_starts=query_starts, **scales
     )

@@ -55,7 +55,7 @@ def check_call(
     return_max_logits: Any = False,
     score_mod: Any = None,
     mask_mod: Any = None,
-    placement: mod_calls.Placement | None = None,
+    arrangement: mod_calls.Arrangement | None = None,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
     (query, key, value), scales = quantized.check_dtypes(query=query, key=key, value=value)
@@ -83,7 +83,7 @@ def check_call(
         **scales,
     )
     call = mod_calls.Call(
-        mod_calls.Extent(sizes, static_offset, arrays, placement or mod_calls.Placement())
+        mod_calls.Extent(sizes, static_offset, arrays, arrangement or mod_calls.Arrangement())
     )
     score_program, of_score = (
         (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod))

@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec
 
 from jax_sdpa.context_parallel import sequence
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
-from jax_sdpa.core import autodiff
 from jax_sdpa.core.operands import SPECS, Operands, map_present
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.primitives import autodiff
 
 _SEQUENCE = -3
 

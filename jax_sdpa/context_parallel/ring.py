@@ -12,11 +12,11 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax_sdpa.context_parallel import packing, sequence
 from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
 from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
-from jax_sdpa.core import autodiff, derivatives, guards, primitives
 from jax_sdpa.core.merging import join_out, merge_results, split_out
 from jax_sdpa.core.operands import Operands, Results
 from jax_sdpa.core.passes import Backward, Forward
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.primitives import autodiff, definitions, derivatives, guards
 from jax_sdpa.sharding.shard import widen
 
 Pair = tuple[jax.Array, jax.Array]  # an output and a residual, or their cotangents
@@ -36,7 +36,6 @@ _NO_SECOND_DERIVATIVE = _LACKS.format("second derivative", _OTHERS)
 
 
 def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
-    problem = dataclasses.replace(problem, spare_multiprocessors=SPARE_MULTIPROCESSORS)
     schedule = Schedule(ranks, problem, operands.query.shape[-3], operands.key.shape[-3])
     if schedule.chunks_are_batch:
         operands = sequence.halves_as_batch(operands, ROW_AXES | KEY_AXES)
@@ -47,16 +46,20 @@ def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
     return sequence.join_halves(*results) if schedule.chunks_are_batch else results
 
 
+def _run(problem: Problem, arrays: Forward | Backward) -> Any:
+    return definitions.run(problem, arrays, SPARE_MULTIPROCESSORS)
+
+
 def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Results:
     def run(visit: Visit, call: Operands) -> Results:
         def nothing() -> Results:
             zeros = jax.tree.map(jnp.zeros_like, own)
             return zeros._replace(residual=jnp.full_like(own.residual, -jnp.inf))
 
-        return _if_needed(visit, lambda: primitives.run(visit.problem, Forward(call)), nothing)
+        return _if_needed(visit, lambda: _run(visit.problem, Forward(call)), nothing)
 
     ring = _Ring(schedule, rank, operands)
-    own = primitives.run(schedule.problem, Forward(operands))
+    own = _run(schedule.problem, Forward(operands))
     total = _swap_rows(schedule, join_out(own))
     total = ring.add_other_visits(total, run, lambda x, part: merge_results([x, join_out(part)]))
     return _swap_rows(schedule, split_out(total, own.out.dtype, own.out_error is not None))
@@ -69,13 +72,13 @@ def _backward(
 
     def run(visit: Visit, call: Operands) -> Operands:
         def gradients() -> Operands:
-            part = primitives.run(visit.problem, Backward(call, *swapped))
+            part = _run(visit.problem, Backward(call, *swapped))
             return _cross(part, ("key", "value")) if visit.crossed else part
 
         return _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, summed))
 
     ring = _Ring(schedule, rank, operands, travelling=("key", "value"))
-    own = primitives.run(schedule.problem, Backward(operands, results, cotangents))
+    own = _run(schedule.problem, Backward(operands, results, cotangents))
     swapped = _swap_rows(schedule, results), _swap_rows(schedule, cotangents)
     summed = own._replace(query=_swap(schedule, own.query, -3), sinks=None)
     add = functools.partial(jax.tree.map, jnp.add)
@@ -85,7 +88,7 @@ def _backward(
 
 
 def _before_backward(schedule: Schedule) -> Schedule:
-    return dataclasses.replace(schedule, problem=derivatives.before_backward(schedule.problem))
+    return dataclasses.replace(schedule, problem=schedule.problem.before_backward())
 
 
 def _forward_rule(schedule: Schedule, primals: Operands, rank: Any) -> tuple[Pair, Any]:

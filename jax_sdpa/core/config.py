@@ -2,9 +2,10 @@
 
 import dataclasses
 
-from jax_sdpa.cuda.runtime.cards import CARDS
+from jax_sdpa.core.cards import CARDS
 
-KERNEL_FAMILIES = ("sm90", "sm80", "cudnn")
+# The values of Config.kernel. The registry (dispatch/registry.py) adds those of its entries.
+KERNEL_FAMILIES: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.kernel is not None and self.kernel not in KERNEL_FAMILIES:
             raise ValueError(
-                f"Config.kernel must be one of {KERNEL_FAMILIES} or None, got {self.kernel!r}"
+                f"Config.kernel must be one of {tuple(KERNEL_FAMILIES)} or None, "
+                f"got {self.kernel!r}"
             )
         if self.target not in (None, *CARDS):
             raise ValueError(

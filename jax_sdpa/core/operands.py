@@ -137,3 +137,18 @@ def along(letter: str) -> dict[str, int]:
         for name, spec in found.items()
         if not spec.layout and not {"T", "S"} <= set(spec.axes)
     }
+
+
+def obstacle_to_derivatives(operands: Operands) -> str | None:
+    """Why a call has no derivatives, if it has none."""
+    if operands.page_table is not None:
+        return (
+            "jax_sdpa.paged_attention is forward only and cannot be differentiated. Train with "
+            "jax_sdpa.attention, or wrap the inputs in jax.lax.stop_gradient."
+        )
+    if operands.key.dtype.itemsize == 1:
+        return (
+            "jax_sdpa.attention with eight-bit inputs is forward only and cannot be "
+            "differentiated. Widen them first, or wrap the inputs in jax.lax.stop_gradient."
+        )
+    return None

@@ -1,8 +1,4 @@
-"""The passes of attention. Each is the arrays that it takes, under a name.
-
-A back end runs one by its traceable function of that name, which takes the Problem and then these
-fields. Only the XLA path has the last two.
-"""
+"""The passes of attention. Each is the arrays that it takes, under a name."""
 
 from typing import Any, NamedTuple, get_args
 

@@ -34,7 +34,7 @@ def result_dtype(name: str, dtype: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Everything about a call that is known while tracing, shapes aside."""
+    """What a call computes, as far as that is known while tracing, shapes aside."""
 
     scale: float | None
     # Row i sees key j when -window_left <= j - (i + query_offset) <= window_right. None is no
@@ -55,15 +55,12 @@ class Problem:
     implementation: str | None = None  # None, "cuda" or "xla"
     config: Config = dataclasses.field(default_factory=Config)
     residual_error_layout: str | None = None  # None where no derivative will read the results
-    spare_multiprocessors: int = 0  # left free for a collective that runs beside the call
     max_logits: bool = False
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     capture_gradient: bool = False
     # Where the values are a range of the key operand's columns. The keys are its first ones.
     value_columns: tuple[int, int] | None = None
-    on_accelerator: bool = False  # known once the call is lowered for one device
-    self_contained: bool = False  # whether it must not take cuDNN unless it asks to
 
     @property
     def mod_arguments(self) -> frozenset[str]:
@@ -81,6 +78,16 @@ class Problem:
         """The problem of a pass that gives those costly gradients that are named."""
         flags: dict[str, Any] = {flag: name in names for name, flag in COSTLY_GRADIENTS.items()}
         return dataclasses.replace(self, **flags)
+
+    def before_backward(self) -> "Problem":
+        """The problem of a forward pass whose results a derivative will read."""
+        layout = self.residual_error_layout or self.residual_layout
+        return dataclasses.replace(self, residual_error_layout=layout)
+
+    def of_derivative(self) -> "Problem":
+        """Without what concerns the forward pass alone."""
+        config = dataclasses.replace(self.config, batch_invariant=False)
+        return dataclasses.replace(self, max_logits=False, config=config)
 
     @property
     def is_precise(self) -> bool:

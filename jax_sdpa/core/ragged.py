@@ -6,6 +6,7 @@ The sequences are the last batch axis. The queries and the results have size 1 o
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def rows_of(operands: Operands) -> tuple[jax.Array, jax.Array]:
 
 
 def one_by_one(
-    run: Callable[[Problem, Operands], Results], problem: Problem, operands: Operands
+    run: Callable[[Problem, Operands], Any], problem: Problem, operands: Operands
 ) -> Results:
     """Runs each of the calls that `vmap` has stacked, since back ends plan one at a time."""
     mapped = Sizes.of(operands).batch[: problem.mapped_axes]

@@ -22,14 +22,15 @@ from jax.interpreters import mlir
 
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.task import Placement
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.grid import DeviceGrid, HloSharding
 from jax_sdpa.sharding.labels import GROUP
 from jax_sdpa.sharding.placeholder import TARGET_NAME, Placeholder
 
 Shape = Any
-# Runs a pass on one device's arrays, for a platform.
-LocalPass = Callable[[Problem, str | None, Pass], Outputs]
+# Runs a pass on one device's arrays, where they are placed.
+LocalPass = Callable[[Problem, Placement, Pass], Outputs]
 
 _CAPSULE_NAME = b"pjrt_c_api"  # a capsule only borrows its name
 
@@ -154,13 +155,13 @@ def _device_program(
     def on_device(*arrays: jax.Array) -> list[jax.Array]:
         *own, key_head_of = arrays[: _own_inputs(call)]
         shards = jax.tree.unflatten(jax.tree.structure(call.arguments), own)
-        run_pass = functools.partial(local_pass, call.problem, call.platform)
+        run_pass = functools.partial(local_pass, call.problem, call.placement)
         partials = shard.run(run_pass, shards, key_head_of, grid.count(GROUP))
         return jax.tree.leaves(jax.tree.map(complete, partials, call.output_labels))
 
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in types)):
         traced = jax.jit(on_device, keep_unused=True).trace(*types)
-        lowered = traced.lower(lowering_platforms=(call.platform,))
+        lowered = traced.lower(lowering_platforms=(str(call.placement.platform),))
     return mlir.module_to_bytecode(lowered.compiler_ir("stablehlo"))
 
 

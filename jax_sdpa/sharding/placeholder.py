@@ -27,7 +27,9 @@ from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Shaped, present
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.cuda.runtime import compiler, device
+from jax_sdpa.dispatch import autotune_cache
 from jax_sdpa.sharding import labels, shard
 from jax_sdpa.sharding.labels import HEADS, KEY_HEADS, WHOLE
 from jax_sdpa.trace import Mod
@@ -37,6 +39,8 @@ from jax_sdpa.trace import Mod
 TARGET_NAME = "jax_sdpa_partition_v1"
 
 _RULER = "r"
+# The format keeps these fields of the Placement among the Problem's.
+_PLACED = ("self_contained", "spare_multiprocessors")
 _MODS = ("score_mod", "mask_mod")
 
 
@@ -50,7 +54,7 @@ class Placeholder:
     """
 
     problem: Problem
-    platform: str
+    placement: Placement
     arguments: Pass
     output_labels: Outputs
     device_groups: list[list[int]] | None  # the devices in mesh order, for each manual position
@@ -64,10 +68,11 @@ class Placeholder:
     def to_json(self) -> str:
         mods = {name: x.to_json() for name in _MODS if (x := getattr(self.problem, name))}
         plain = dataclasses.replace(self.problem, score_mod=None, mask_mod=None)
+        placed = {name: getattr(self.placement, name) for name in _PLACED}
         return json.dumps(
             {
-                "problem": dataclasses.asdict(plain) | mods,
-                "platform": self.platform,
+                "problem": dataclasses.asdict(plain) | mods | placed,
+                "platform": self.placement.platform,
                 "pass": passes.name_of(self.arguments),
                 **{
                     field: [name for name, _ in present(table)]
@@ -81,17 +86,14 @@ class Placeholder:
         )
 
     def _kernel_facts(self) -> tuple[str, ...]:
-        if self.platform != "cuda":
+        if self.placement.platform != "cuda":
             return ()
-        from jax_sdpa.cuda.kernels import plan
-        from jax_sdpa.cuda.tuning import autotune_cache  # which needs a POSIX system
-
         try:
-            target = device.target_named(self.problem.config.target)
+            card = device.target_named(self.problem.config.target)
         except device.Unavailable as error:
             return (str(error),)
-        job = plan.job_for(self.problem, self.arguments.operands, target)
-        return repr(target), compiler.fingerprint(), autotune_cache.digest(job)
+        task = Task(self.problem, self.arguments, self.placement, card)
+        return repr(card), compiler.fingerprint(), autotune_cache.digest(task)
 
     @classmethod
     def from_json(cls, text: bytes, arrays: Iterator[Shaped]) -> "Placeholder":
@@ -99,6 +101,9 @@ class Placeholder:
         if "pass" not in fields:
             fields = _from_first_release(fields)
         problem = fields["problem"]
+        placed = {name: problem.pop(name) for name in _PLACED if name in problem}
+        placement = Placement(fields["platform"], **placed)
+        problem.pop("on_accelerator", None)  # release 326b7a3 wrote what follows from the platform
         problem.update({name: tuple(x) for name, x in problem.items() if isinstance(x, list)})
         problem.update(config=Config(**problem["config"]))
         problem.update({name: Mod.from_json(x) for name in _MODS if (x := problem.get(name))})
@@ -108,22 +113,21 @@ class Placeholder:
             for field, table in typing.get_type_hints(kind).items()
         )
         outputs = typing.get_type_hints(kind.output_types)["return"](**fields["outputs"])
-        return cls(
-            Problem(**problem), fields["platform"], kind(*tables), outputs, fields["device_groups"]
-        )
+        return cls(Problem(**problem), placement, kind(*tables), outputs, fields["device_groups"])
 
 
 def _from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
     """Adds the fields that release 490aa71 left to be inferred."""
     error_layout = "BTN" if "bias" in fields["operands"] else None
+    config = fields["problem"]["config"] | {"precise_gradients": False}
     return fields | {
         "pass": "backward" if fields["results"] else "forward",
         "cotangents": ["out", "residual"][: 1 + fields["d_residual"]],
-        "problem": fields["problem"] | {"residual_error_layout": error_layout},
+        "problem": fields["problem"] | {"residual_error_layout": error_layout, "config": config},
     }
 
 
-def run(problem: Problem, platform: str, arguments: Pass) -> Outputs:
+def run(problem: Problem, placement: Placement, arguments: Pass) -> Outputs:
     """Traces the placeholder of a pass."""
     types = jax.tree.map(jax.typeof, arguments).output_types(problem)
     mesh = jax.sharding.get_abstract_mesh()
@@ -138,7 +142,7 @@ def run(problem: Problem, platform: str, arguments: Pass) -> Outputs:
         one_each = NamedSharding(mesh, PartitionSpec(tuple(free)))
         inputs.append(jax.lax.with_sharding_constraint(jnp.arange(len(groups[0])), one_each))
     output_labels = labels.of(problem, arguments.operands, types)
-    call = Placeholder(problem, platform, arguments, output_labels, groups)
+    call = Placeholder(problem, placement, arguments, output_labels, groups)
     flat_types, structure = jax.tree.flatten(types)
     rule = _sharding_rule(
         sizes, [(inputs, call.input_labels), (flat_types, jax.tree.leaves(output_labels))]

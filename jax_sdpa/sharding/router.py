@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from jax_sdpa.core import residuals
 from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.task import Placement
 from jax_sdpa.cuda.runtime import device
 from jax_sdpa.sharding import explicit, labels, partitioner, placeholder
 
@@ -29,22 +30,22 @@ class Router:
     def run(
         self,
         problem: Problem,
-        platform: str | None,
+        placement: Placement,
         arguments: Pass,
         module: mlir.ModuleContext,
         uses_kernels: bool,
     ) -> Outputs:
         """Traces a pass from within its lowering rule."""
-        sizes = Sizes.of(arguments.operands)
+        sizes, platform = Sizes.of(arguments.operands), placement.platform
         mesh = explicit.mesh_of(arguments)
         # A function that only JAX can run has no stored form, so XLA splits that call itself.
         is_split = _auto_devices(module, mesh) > 1 and not problem.unsupported_mod
         partitioned = is_split and self._can_partition(platform, sizes, module, uses_kernels)
 
         def on_auto_axes(problem: Problem, shards: Pass) -> Outputs:
-            if partitioned and platform is not None:
-                return placeholder.run(problem, platform, shards)
-            return self._local_pass(problem, platform, shards)
+            if partitioned:
+                return placeholder.run(problem, placement, shards)
+            return self._local_pass(problem, placement, shards)
 
         def on_all_axes(problem: Problem, arguments: Pass) -> Outputs:
             run_pass = functools.partial(on_auto_axes, problem)

@@ -1,8 +1,60 @@
-"""The back end in plain JAX: every feature on every platform, in memory linear in length."""
+"""The back end in plain JAX: every pass on every platform, in memory linear in the length."""
 
-from jax_sdpa.xla.blocks import describe
-from jax_sdpa.xla.derivatives import curvature, hessian, tangent
-from jax_sdpa.xla.passes import backward
-from jax_sdpa.xla.ragged import forward
+from typing import Any
 
-__all__ = ["backward", "curvature", "describe", "forward", "hessian", "tangent"]
+from jax_sdpa.core.entry import Choose, Entry
+from jax_sdpa.core.features import DTYPES
+from jax_sdpa.core.operands import DIFFERENTIABLE
+from jax_sdpa.core.passes import Outputs
+from jax_sdpa.core.task import Task
+from jax_sdpa.xla import blocks, derivatives, passes, ragged
+
+_PASSES: dict[str, Any] = {
+    "forward": ragged.forward,
+    "backward": passes.backward,
+    "tangent": derivatives.tangent,
+    "curvature": derivatives.curvature,
+    "hessian": derivatives.hessian,
+}
+
+_FEATURES = frozenset(
+    {
+        *(*DTYPES, "full_precision", "symbolic_shapes", "mapped_axes"),
+        *("residual_layout", "residual_out", "residual_start", "max_logits"),
+        *("window", "band", "query_offset", "query_lengths", "key_lengths"),
+        *("query_segments", "key_segments", "mask", "bias", "scale", "soft_cap", "sinks"),
+        *("dropout_rate", "dropout_seeds", "page_table", "query_starts", "value_columns"),
+        *("eight_bit_keys", "query_scale", "key_scale", "value_scale"),
+        *("score_mod", "mask_mod", "opaque_mod", "float_captures", "word_captures"),
+        *("bool_captures", "capture_bounds", "batch_ids", "head_ids", "query_origin", "key_origin"),
+        *("precise_gradients", "residual_cotangent", "bias_gradient", "capture_gradient"),
+        *(*(f"{name}_tangent" for name in DIFFERENTIABLE), "bias_tangent_through_mod"),
+        # It is always deterministic, and the tuning fields of a Config are for the kernels.
+        *("deterministic", "block_q", "block_kv", "pack_gqa", "num_splits"),
+    }
+)
+
+
+class _Planner:
+    def plans(self, task: Task) -> list[None]:
+        return [None]
+
+    def defers(self, task: Task, plan: None) -> None:
+        return None
+
+    def run(self, task: Task, plan: None, choose: Choose) -> Outputs:
+        return run(task)
+
+    def describe(self, task: Task, plan: None, choose: Choose) -> dict[str, object]:
+        rows, keys = (
+            x.block_size for x in blocks.axes_of(task.sizes, task.placement.on_accelerator)
+        )
+        return {"kernel": "blockwise attention in plain JAX", "tile": f"{rows} x {keys}"}
+
+
+def run(task: Task) -> Outputs:
+    """Traces the pass."""
+    return _PASSES[task.pass_name](task.problem, task.placement.on_accelerator, *task.arrays)
+
+
+ENTRIES = tuple(Entry(f"xla/{name}", name, (), None, _FEATURES, _Planner()) for name in _PASSES)

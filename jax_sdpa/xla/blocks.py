@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.problem import Sizes
 
 Carry = TypeVar("Carry")
 
@@ -94,20 +93,15 @@ class Axis:
         return lax.fori_loop(first, last, body, carry)
 
 
-def axes_of(problem: Problem, sizes: Sizes) -> tuple[Axis, Axis]:
+def axes_of(sizes: Sizes, on_accelerator: bool) -> tuple[Axis, Axis]:
     """The queries and the keys."""
     largest, blocks = LARGEST_BLOCK, _BLOCKS_PER_AXIS
     matrices = math.prod(sizes.batch) * sizes.heads
-    if problem.on_accelerator and isinstance(matrices, int):
+    if on_accelerator and isinstance(matrices, int):
         side = math.isqrt(_ACCELERATOR_SCORES // max(matrices, 1))
         if side >= 2 * largest:
             largest, blocks = 1 << (side.bit_length() - 1), _ACCELERATOR_BLOCKS_PER_AXIS
     return Axis.cut(sizes.queries, largest, blocks), Axis.cut(sizes.keys, largest, blocks)
-
-
-def describe(problem: Problem, operands: Operands) -> dict[str, object]:
-    rows, keys = (axis.block_size for axis in axes_of(problem, Sizes.of(operands)))
-    return {"kernel": "blockwise attention in plain JAX", "tile": f"{rows} x {keys}"}
 
 
 def _ceil_div(x: Any, divisor: int) -> Any:

@@ -12,30 +12,40 @@ from jax_sdpa.core.problem import Problem, accumulator_dtype
 from jax_sdpa.xla.passes import backward, forward
 
 
-def tangent(problem: Problem, operands: Operands, results: Results, tangents: Operands) -> Results:
+def tangent(
+    problem: Problem, on_accelerator: bool, operands: Operands, results: Results, tangents: Operands
+) -> Results:
     """It finds the results again, unrounded."""
-    return _rounded(_derivative(_outputs(problem), tangents)(operands), operands)
+    return _rounded(_derivative(_outputs(problem, on_accelerator), tangents)(operands), operands)
 
 
 def curvature(
-    problem: Problem, operands: Operands, tangents: Operands, others: Operands
+    problem: Problem, on_accelerator: bool, operands: Operands, tangents: Operands, others: Operands
 ) -> Results:
-    first = _derivative(_outputs(problem), tangents)
+    first = _derivative(_outputs(problem, on_accelerator), tangents)
     return _rounded(_derivative(first, others)(operands), operands)
 
 
 def hessian(
-    problem: Problem, operands: Operands, cotangents: Results, tangents: Operands
+    problem: Problem,
+    on_accelerator: bool,
+    operands: Operands,
+    cotangents: Results,
+    tangents: Operands,
 ) -> Operands:
     def gradients(point: Operands) -> Operands:
-        return backward(problem, point, forward(problem, point), cotangents)
+        return backward(
+            problem, on_accelerator, point, forward(problem, on_accelerator, point), cotangents
+        )
 
     products = _derivative(gradients, tangents)(operands)
     return map_present(lambda name, x: x.astype(getattr(operands, name).dtype), products)
 
 
-def _outputs(problem: Problem) -> Callable[[Operands], Results]:
-    return lambda point: forward(dataclasses.replace(problem, residual_error_layout=None), point)
+def _outputs(problem: Problem, on_accelerator: bool) -> Callable[[Operands], Results]:
+    is_full = problem.full_precision or problem.is_precise
+    plain = dataclasses.replace(problem, residual_error_layout=None, full_precision=is_full)
+    return lambda point: forward(plain, on_accelerator, point)
 
 
 def _rounded(results: Results, operands: Operands) -> Results:

@@ -14,8 +14,8 @@ from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.scores import Scorer
 
 
-def forward(problem: Problem, operands: Operands) -> Results:
-    scorer = Scorer(problem, operands)
+def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Results:
+    scorer = Scorer(problem, on_accelerator, operands)
     sizes = scorer.sizes
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
 
@@ -89,11 +89,12 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
 
 def backward(
     problem: Problem,
+    on_accelerator: bool,
     operands: Operands,
     results: Results,
     cotangents: Results,
 ) -> Operands:
-    scorer = Scorer(problem, operands)
+    scorer = Scorer(problem, on_accelerator, operands)
     sizes = scorer.sizes
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
     logsumexp = residuals.load(problem, results.residual, row_shape)

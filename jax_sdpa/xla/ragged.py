@@ -12,10 +12,10 @@ from jax_sdpa.xla import passes
 _ROWS = 32  # few, since most sequences of a step have one
 
 
-def forward(problem: Problem, operands: Operands) -> Results:
+def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Results:
     """The forward pass of any call."""
     if operands.query_starts is None:
-        return passes.forward(problem, operands)
+        return passes.forward(problem, on_accelerator, operands)
     sizes, dtype = Sizes.of(operands), operands.query.dtype
     rows = (1, sizes.queries, sizes.heads)
     results = Results(
@@ -37,7 +37,7 @@ def forward(problem: Problem, operands: Operands) -> Results:
             first = starts[b] + index * size
             count = jnp.minimum(counts[b] - index * size, size)
             at = first + jnp.arange(size)
-            found = passes.forward(problem, _block(own, at, index * size, count))
+            found = passes.forward(problem, on_accelerator, _block(own, at, index * size, count))
             at = jnp.where(at < first + count, at, sizes.queries)
             return jax.tree.map(lambda x, y: x.at[:, at].set(y, mode="drop"), results, found)
 

@@ -36,13 +36,13 @@ def _take(tokens: Block, x: Any) -> Any:
 class Scorer:
     """What the forward and backward passes both compute."""
 
-    def __init__(self, problem: Problem, operands: Operands) -> None:
+    def __init__(self, problem: Problem, on_accelerator: bool, operands: Operands) -> None:
         self._problem = problem
         self._operands = operands
         is_precise = problem.full_precision or problem.is_precise
         self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
-        self.query_axis, self.key_axis = axes_of(problem, self.sizes)
+        self.query_axis, self.key_axis = axes_of(self.sizes, on_accelerator)
         self.visibility = Visibility(problem, operands)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
         self.dtype = accumulator_dtype(operands.query.dtype)
@@ -51,9 +51,7 @@ class Scorer:
             self.scale = operands.scale[..., None, None, None].astype(self.dtype)
         # An accelerator multiplies bfloat16 twice as fast. The scale then comes after the product,
         # so that the queries stay exact.
-        self._narrows = (
-            problem.on_accelerator and not is_precise and operands.query.dtype == jnp.bfloat16
-        )
+        self._narrows = on_accelerator and not is_precise and operands.query.dtype == jnp.bfloat16
         self.query_scale: Any = 1 if self._narrows else self.scale
         self.product_scale: Any = self.scale if self._narrows else 1
         self._float_captures = operands.float_captures

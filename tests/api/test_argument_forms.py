@@ -31,7 +31,7 @@ def test_signature_extends_jax_nn_and_matches_the_checks():
 
     theirs = parameters(jax.nn.dot_product_attention)
     assert parameters(jax_sdpa.attention)[: len(theirs)] == theirs
-    assert parameters(jax_sdpa.attention) == parameters(check_call)[:-1]  # but `placement`
+    assert parameters(jax_sdpa.attention) == parameters(check_call)[:-1]  # but `arrangement`
 
 
 @pytest.mark.parametrize(

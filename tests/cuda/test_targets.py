@@ -7,8 +7,8 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
+from jax_sdpa.core.cards import CARDS
 from jax_sdpa.cuda.runtime import compiler, device, ffi
-from jax_sdpa.cuda.runtime.cards import CARDS
 from tests.cuda.calls import Call, dense, lower
 from tests.harness import inputs
 from tests.sharding import support

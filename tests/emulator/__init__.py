@@ -10,8 +10,9 @@ from unittest import mock
 import jax
 import numpy as np
 
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import device, encode, ffi
-from jax_sdpa.cuda.runtime.program import Target
+from jax_sdpa.dispatch import choice
 
 from . import build
 
@@ -71,11 +72,9 @@ def activate(family, seed=None):
 
     `family` is "sm90", "sm80" or a Target.
     """
-    from jax_sdpa.core import lowering
-
     target = TARGETS[family] if isinstance(family, str) else family
     with (
-        mock.patch.object(lowering, "KERNEL_PLATFORMS", {*lowering.KERNEL_PLATFORMS, "cpu"}),
+        mock.patch.object(choice, "KERNEL_PLATFORMS", {*choice.KERNEL_PLATFORMS, "cpu"}),
         mock.patch.object(ffi, "run", functools.partial(call, seed=seed)),
         mock.patch.object(device, "current_target", lambda: target),
         jax.default_device(jax.devices("cpu")[0]),

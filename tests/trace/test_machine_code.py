@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from jax_sdpa import trace
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import compiler, device, nvrtc
-from jax_sdpa.cuda.runtime.program import Target
 from tests.trace import generated, patterns, test_derivatives
 
 H100 = Target("H100", (9, 0), 132, 232448)

@@ -22,7 +22,8 @@ constexpr bool kSegments = kQuerySegments, kDropout = kDropoutSeeds, kPaged = kP
 // The CTA's dynamic shared memory, which the planner has laid out (cuda/kernels/shared_memory.py).
 template <class Layout>
 DEVICE Layout& shared_memory() {
-  static_assert(sizeof(Layout) <= Layout::kBytes, "the planner leaves too little room for the records");
+  static_assert(sizeof(Layout) <= Layout::kBytes,
+                "the planner leaves too little room for the records");
   return ptx::shared_memory<Layout>();
 }
 

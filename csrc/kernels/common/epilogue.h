@@ -7,7 +7,8 @@ namespace sdpa {
 
 // The place in another result that matches `out`. Its rows are `narrower` times narrower.
 template <class T>
-DEVICE T* matching_place(const Call& call, const Tensor& result, OutElement* out, int narrower = 1) {
+DEVICE T* matching_place(const Call& call, const Tensor& result, OutElement* out,
+                         int narrower = 1) {
   if (!out || !result.data) return nullptr;
   return static_cast<T*>(result.data) + (out - static_cast<OutElement*>(call.out.data)) / narrower;
 }
@@ -58,7 +59,8 @@ struct LseTarget {
   DEVICE void store(const Call& call, const RowTotal& total, OutElement* out) const {
     *lse = total.lse;
     if (call.residual_error.data) *error = total.lse_error;
-    if constexpr (kMaxLogit) *matching_place<float>(call, call.max_logit, out, kValueDim) = total.max_logit;
+    if constexpr (kMaxLogit)
+      *matching_place<float>(call, call.max_logit, out, kValueDim) = total.max_logit;
   }
 };
 
@@ -108,7 +110,7 @@ struct Epilogue {
   // Unless kWithOut, `out` is left null.
   template <bool kWithOut = true, class Item, class Rows>
   static DEVICE Epilogue of(const Call& call, const Item& item, int strip, const Rows& softmax,
-                          float unit) {
+                            float unit) {
     int row = strip + strip_row(lane_index() % 2);
     bool is_used = item.is_used(row);
     auto find = [&] { return RowTarget::of<false>(call, item, row, is_used); };
@@ -131,7 +133,8 @@ struct Epilogue {
     for (int r = 0; r < 2; ++r) {
       epilogue.factor[r] = __shfl_sync(kAllLanes, factor, r, 4);
       if constexpr (!kWithOut) continue;
-      epilogue.out[r] = reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
+      epilogue.out[r] =
+          reinterpret_cast<OutElement*>(__shfl_sync(kAllLanes, u64(target.out), r, 4));
     }
     return epilogue;
   }

@@ -5,7 +5,8 @@
 
 namespace sdpa {
 
-// cuda/kernels/common/gradients.py declares `Gradients`, with those of these tensors that a kernel uses:
+// cuda/kernels/common/gradients.py declares `Gradients`, with those of these tensors that a kernel
+// uses:
 //
 //   d_out, d_residual, d_query, d_key, d_value
 //   row_stats    [head, strip of 16 positions, Stat, position]. One outside the live queries has

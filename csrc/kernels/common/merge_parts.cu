@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     if (!target.out) continue;
     Merged merged;
     merged.absorb_all<Config::kPartsAtOnce>(partial_rows(params.partials, item) + row,
-                                    ticket.stride * Config::kBlockQ, ticket.split.after + 1);
+                                            ticket.stride * Config::kBlockQ,
+                                            ticket.split.after + 1);
     merged.finish(call, target);
   }
 }

@@ -95,7 +95,8 @@ struct ModIndices {
 template <bool kTransposed, int kAlignment>
 class ModSite {
  public:
-  DEVICE ModSite(const Call& call, const Batch& batch, const Fragment<kTransposed, kAlignment>& fragment)
+  DEVICE ModSite(const Call& call, const Batch& batch,
+                 const Fragment<kTransposed, kAlignment>& fragment)
       : indices_{call, batch}, fragment_(fragment), b(indices_.b()) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) h[r] = indices_.h(fragment.head[r]);

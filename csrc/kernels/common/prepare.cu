@@ -159,7 +159,8 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
 DEVICE void clear(const Tensor& sum, u32 strips) {
   if (!sum.data) return;
   i64 count = i64(strips) * (sum.columns / 4);
-  for (i64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count; i += gridDim.x * Config::kThreads) {
+  for (i64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count;
+       i += gridDim.x * Config::kThreads) {
     static_cast<uint4*>(sum.data)[count - 1 - i] = make_uint4(0, 0, 0, 0);
   }
 }
@@ -171,10 +172,10 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   using namespace sdpa;
   const Call& call = params.call;
   for_each_strip<Config::kThreads>(call, params.gradients.row_stats.rows, call.heads,
-                 [&](const StripItem& item) { write_stats(params, item); });
+                                   [&](const StripItem& item) { write_stats(params, item); });
   if constexpr (kHasGain) {
     for_each_strip<Config::kThreads>(call, ceil_div(call.keys, 16), call.key_heads,
-                   [&](const StripItem& item) { measure_values(params, item); });
+                                     [&](const StripItem& item) { measure_values(params, item); });
   }
   const Gradients& gradients = params.gradients;
   clear(gradients.query_sum, u32(params.cleared_heads) * gradients.query_sum.rows);

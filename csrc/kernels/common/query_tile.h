@@ -5,7 +5,8 @@
 
 namespace sdpa {
 
-// C has kBlockQ, kBlockKV, kPack and kSplitsKeys. Of the kBlockQ rows, the first kUsed hold queries.
+// C has kBlockQ, kBlockKV, kPack and kSplitsKeys. Of the kBlockQ rows, the first kUsed hold
+// queries.
 template <class C, int kUsed = C::kBlockQ, int kAlignment = 1>
 struct QueryTile : WorkItem<FixedPack<C::kPack, kUsed>, kAlignment> {
   static constexpr int kRows = C::kBlockQ, kUsedRows = kUsed;

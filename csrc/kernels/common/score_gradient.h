@@ -28,7 +28,8 @@ class ScoreGradient {
   // they are multiplied by the slope at once, which frees its registers.
   template <bool kTransposed, int kAlignment, class Bias, class Stats>
   DEVICE void to_probabilities(float (&values)[kCount], const Scores& scores,
-                               const ScoreSite<kTransposed, kAlignment>& site, Bias&& bias, Stats stat) {
+                               const ScoreSite<kTransposed, kAlignment>& site, Bias&& bias,
+                               Stats stat) {
     scores.apply<kAuxiliary>(values, site, bias, auxiliary_);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -68,8 +69,8 @@ class ScoreGradient {
 
  private:
   static constexpr Auxiliary kAuxiliary = kWanted == Wanted::kModResults ? Auxiliary::kModInput
-                                    : kWanted == Wanted::kBias     ? Auxiliary::kBiasSlope
-                                                                   : Auxiliary::kSlope;
+                                          : kWanted == Wanted::kBias     ? Auxiliary::kBiasSlope
+                                                                         : Auxiliary::kSlope;
   static constexpr bool kSlopeComesFirst =
       kWanted == Wanted::kProducts ? kHasSlope : kWanted == Wanted::kBias && kScoreModHasSlope;
 

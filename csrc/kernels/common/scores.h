@@ -51,15 +51,17 @@ struct Scores {
 
   // The scale, the soft cap, the bias and the score_mod, in that order. `bias(i)` gives the bias of
   // value i.
-  template <Auxiliary kAuxiliary = Auxiliary::kSlope, int kCount, bool kTransposed, int kAlignment, class Bias>
-  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& site, Bias&& bias,
-                    float (&auxiliary)[kCount]) const {
+  template <Auxiliary kAuxiliary = Auxiliary::kSlope, int kCount, bool kTransposed, int kAlignment,
+            class Bias>
+  DEVICE void apply(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& site,
+                    Bias&& bias, float (&auxiliary)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       auxiliary[i] = 1;
       if constexpr (kSoftCap) {
         values[i] = tanh(values[i] * over_cap);
-        if constexpr (kAuxiliary == Auxiliary::kSlope) auxiliary[i] = fmaf(-values[i], values[i], 1);
+        if constexpr (kAuxiliary == Auxiliary::kSlope)
+          auxiliary[i] = fmaf(-values[i], values[i], 1);
       }
       if constexpr (kBias) {
         values[i] = fmaf(values[i], kSoftCap ? cap : scale, bias(i));
@@ -80,8 +82,10 @@ struct Scores {
   }
 
  private:
-  template <Auxiliary kAuxiliary, int kCount, bool kTransposed, int kAlignment, class Places = ScoreCaptures>
-  static DEVICE void modify(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& scores,
+  template <Auxiliary kAuxiliary, int kCount, bool kTransposed, int kAlignment,
+            class Places = ScoreCaptures>
+  static DEVICE void modify(float (&values)[kCount],
+                            const ScoreSite<kTransposed, kAlignment>& scores,
                             float (&auxiliary)[kCount]) {
     ModSite site(scores.call, scores.batch, scores.fragment);
     Captures<Places> captures = {scores.call, scores.batch};

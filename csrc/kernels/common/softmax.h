@@ -63,8 +63,9 @@ class Softmax {
   template <int kCount>
   DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2]) {
     static_assert(!RowMax::kIsOptimistic);
-    return update(call, values, factor,
-                  [&](int i, float first, float second) { values[i] = first, values[i + 1] = second; });
+    return update(call, values, factor, [&](int i, float first, float second) {
+      values[i] = first, values[i + 1] = second;
+    });
   }
 
   // The whole warp calls these three. Even lanes get the upper row's, and odd lanes the lower's.

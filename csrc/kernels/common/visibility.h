@@ -101,7 +101,8 @@ struct alignas(16) Visibility {
   // `fill_unset(scores, -infinity())`.
   template <int kCount, bool kTransposed, int kAlignment>
   DEVICE Bits<kCount> visible(const Call& call, const Batch& batch,
-                              const Fragment<kTransposed, kAlignment>& fragment, Cover cover) const {
+                              const Fragment<kTransposed, kAlignment>& fragment,
+                              Cover cover) const {
     Bits<kCount> bits;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -40,9 +40,12 @@ DEVICE void clamp_starts(const Call& call, Shared& shared) {
 
 // The blocks of keys that one of a sequence's tiles visits.
 DEVICE int blocks_of(const Params& params, const Visibility& visibility, u32 tile) {
-  int first = tile * Config::kUsedRows / params.pack, last = ((tile + 1) * Config::kUsedRows - 1) / params.pack;
+  int first = tile * Config::kUsedRows / params.pack,
+      last = ((tile + 1) * Config::kUsedRows - 1) / params.pack;
   Span keys = visibility.keys_seen_by({first, last + 1});
-  return keys.empty() ? 0 : u32(keys.end + Config::kBlockKV - 1) / Config::kBlockKV - u32(keys.begin) / Config::kBlockKV;
+  return keys.empty() ? 0
+                      : u32(keys.end + Config::kBlockKV - 1) / Config::kBlockKV -
+                            u32(keys.begin) / Config::kBlockKV;
 }
 
 // A sequence's tiles. One that the decode kernel takes has none.
@@ -57,7 +60,8 @@ struct Sequence {
     if (index >= call.batch_size) return {};
     Visibility visibility = Visibility::of(call, Batch(call, index));
     if (visibility.queries <= params.few_queries) return {};
-    int tiles = (u32(visibility.queries) * params.pack.value + Config::kUsedRows - 1) / Config::kUsedRows;
+    int tiles =
+        (u32(visibility.queries) * params.pack.value + Config::kUsedRows - 1) / Config::kUsedRows;
     return {visibility, index, tiles, blocks_of(params, visibility, 0),
             blocks_of(params, visibility, tiles - 1)};
   }

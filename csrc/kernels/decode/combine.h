@@ -90,7 +90,8 @@ DEVICE void combine(const Call& call, const SplitItem& item, const Target* targe
     before = children ? before / tree.fan_in : 0, after = after / tree.fan_in;
     bool goes_on = is_parent();
     PartialRow* theirs = parts + kOwn * rows;
-    if (children) exchange.template fetch<kWorkers / 32>(theirs, rows, children, stride, worker / 32);
+    if (children)
+      exchange.template fetch<kWorkers / 32>(theirs, rows, children, stride, worker / 32);
     ptx::barrier_sync(kBarrier, kWorkers);
 
 #pragma unroll 1

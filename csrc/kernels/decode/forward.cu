@@ -193,7 +193,8 @@ struct Attention {
 
 template <class Queries>
 DEVICE auto hold_if_small(const Queries& queries) {
-  if constexpr (Config::kSplitsTerms || (!kWidens && 4 * Queries::kSteps + kOutputs + kScores <= 128)) {
+  if constexpr (Config::kSplitsTerms ||
+                (!kWidens && 4 * Queries::kSteps + kOutputs + kScores <= 128)) {
     return hold<1>(queries);
   } else {
     return queries;
@@ -209,7 +210,8 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
   int first_key = item.keys.begin + role.split * Config::kWarpKeys;
   constexpr int kRound = kWarpSplits * Config::kWarpKeys;
   auto walk = walk_blocks(ceil_div(item.keys.size(), kRound), [&](int first, int last) {
-    return item.cover(call, {first_key + first * kRound, first_key + last * kRound + Config::kWarpKeys});
+    return item.cover(call,
+                      {first_key + first * kRound, first_key + last * kRound + Config::kWarpKeys});
   });
   Loader loader(call, item, first_key, role.thread, walk);
   Block queue[Config::kStages] = {};  // the slices in the pipeline, oldest first
@@ -258,9 +260,9 @@ DEVICE void attend(const Params& params, const SplitItem& item, const WarpRole& 
   __syncthreads();  // the partial results take the tiles' place
   write_strip(shared.parts + role.split * rows + 16 * role.strip, rows - 16 * role.strip,
               attention.out[0], attention.softmax, attention.rules.unit, role.first_column);
-  combine<Config::kThreads, 0, kWarpSplits, Config::kRowLanes>(call, item, shared.targets, shared.parts,
-                                               Exchange<Config::kFlagBytes>(params.partials, cta), params.tree,
-                                               threadIdx.x);
+  combine<Config::kThreads, 0, kWarpSplits, Config::kRowLanes>(
+      call, item, shared.targets, shared.parts, Exchange<Config::kFlagBytes>(params.partials, cta),
+      params.tree, threadIdx.x);
 }
 
 }  // namespace sdpa
@@ -269,8 +271,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, sdpa::Confi
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   int warp = warp_index();
-  WarpRole role = {warp / (kSplitThreads / 32), warp / Config::kColumnParts % (Config::kBlockQ / 16),
-                   warp % Config::kColumnParts * Config::kOwnColumns, int(threadIdx.x % kSplitThreads)};
+  WarpRole role = {
+      warp / (kSplitThreads / 32), warp / Config::kColumnParts % (Config::kBlockQ / 16),
+      warp % Config::kColumnParts * Config::kOwnColumns, int(threadIdx.x % kSplitThreads)};
   int cta = blockIdx.x;
   if constexpr (Config::kDrawsTickets) {
     int& drawn = ptx::shared_memory<int>();
@@ -280,7 +283,6 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, sdpa::Confi
     cta = drawn;
     __syncthreads();
   }
-  SplitScheduler<Config>(params.call, params.schedule, cta).for_each_item([&](const SplitItem& item) {
-    attend(params, item, role, cta);
-  });
+  SplitScheduler<Config>(params.call, params.schedule, cta)
+      .for_each_item([&](const SplitItem& item) { attend(params, item, role, cta); });
 }

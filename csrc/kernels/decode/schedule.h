@@ -69,7 +69,8 @@ class SplitScheduler {
 
   static DEVICE SplitItem cut(SplitItem item, Span steps, Split split) {
     int first = item.keys.begin;
-    item.keys = Span{first + steps.begin * C::kStep, first + steps.end * C::kStep}.within(item.keys.end);
+    item.keys =
+        Span{first + steps.begin * C::kStep, first + steps.end * C::kStep}.within(item.keys.end);
     item.visibility.keys = item.keys.end;
     item.split = split;
     return item;

@@ -36,7 +36,9 @@ DEVICE void for_own_rows(int rows, Visit visit) {
   for_rolled<Config::kBlockQ, kAtOnce * kDown>([&](int first) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (int row = first + i * kDown + threadIdx.x % Config::kThreads / Config::kBlockKV; row < rows) visit(row);
+      if (int row = first + i * kDown + threadIdx.x % Config::kThreads / Config::kBlockKV;
+          row < rows)
+        visit(row);
     }
   });
 }
@@ -76,7 +78,8 @@ class BiasTile {
 
   DEVICE void add(const Term& term, Stage& stage) {
     Derivatives<Wanted::kBias, false, Grid::kStrips, kCount> part(
-        call_, term.site.batch, term.visibility, term.scores, term.site.block, stage, tile(), grid_.row(), grid_.column(), 1);
+        call_, term.site.batch, term.visibility, term.scores, term.site.block, stage, tile(),
+        grid_.row(), grid_.column(), 1);
 #pragma unroll
     for (int strip = 0; strip < Grid::kStrips; ++strip) {
 #pragma unroll

@@ -24,8 +24,8 @@ DEVICE void add_term(const Params& params, const Term& term, Stage& stage, Grid 
   const Batch& batch = term.site.batch;
   BiasBlock<false, void> bias = {};
   Derivatives<Wanted::kModResults, false, Grid::kStrips, Grid::kWidth / 2> part(
-      call, batch, term.visibility, term.scores, term.site.block, stage, bias,
-      grid.row(), grid.column(), 1);
+      call, batch, term.visibility, term.scores, term.site.block, stage, bias, grid.row(),
+      grid.column(), 1);
 #pragma unroll
   for (int strip = 0; strip < Grid::kStrips; ++strip) {
     sums.add(
@@ -43,9 +43,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   Shared& shared = shared_memory<Shared>();
   Loop loop(params, tiled_axes(), shared, shared.stages);
   CaptureSums<Config> sums;
-  loop.run([] {},
-      [&](const Term& term, Stage& stage, Grid grid) {
-        add_term(params, term, stage, grid, sums);
-      });
+  loop.run([] {}, [&](const Term& term, Stage& stage,
+                      Grid grid) { add_term(params, term, stage, grid, sums); });
   sums.flush(params.capture_sums, shared.share.site.batch, 1);
 }

@@ -36,7 +36,8 @@ struct Numbering {
     }
   }
 
-  // Sets the coordinates that a tile's or a term's number names. Returns how often it wrapped round.
+  // Sets the coordinates that a tile's or a term's number names. Returns how often it wrapped
+  // round.
   template <bool kOfTile>
   DEVICE u32 locate(u32 number, Site& site) const {
     for_axes(site, [&](int& coordinate, bool is_tiled, u32 count, int unit) {

@@ -46,7 +46,8 @@ struct KeyTile {
 
   DEVICE Cover cover(const Call& call, const ScoreBlock& step, int key) const {
     return visibility.cover(call, batch, {step.head, step.head + 1},
-                            {step.first_query, step.first_query + Config::kBlockQ}, {key, key + Config::kBlockKV});
+                            {step.first_query, step.first_query + Config::kBlockQ},
+                            {key, key + Config::kBlockKV});
   }
 };
 
@@ -77,17 +78,18 @@ class Worker {
     // Ordered adds need every tile to judge a block as await_turn does.
     constexpr bool kSkips = kSkipsStretches && !Config::kDeterministic;
     auto walk = walk_blocks<kSkips>(tile_.steps, [&](int first, int last) {
-          if (first == last) return tile_.cover(call_, tile_.step({first}), tile_.first_key);
-          Span rows = {tile_.step({last}).first_query, tile_.step({first}).first_query + Config::kBlockQ};
-          return tile_.visibility.cover(call_, batch_,
-                                        {tile_.first_head, tile_.first_head + tile_.heads}, rows,
-                                        {tile_.first_key, tile_.first_key + Config::kBlockKV});
-        });
+      if (first == last) return tile_.cover(call_, tile_.step({first}), tile_.first_key);
+      Span rows = {tile_.step({last}).first_query,
+                   tile_.step({first}).first_query + Config::kBlockQ};
+      return tile_.visibility.cover(call_, batch_,
+                                    {tile_.first_head, tile_.first_head + tile_.heads}, rows,
+                                    {tile_.first_key, tile_.first_key + Config::kBlockKV});
+    });
     ScoreBlock step = tile_.step(walk.next());
     if (step.cover == Cover::kEmpty) return;
     load_keys<Config::kThreads>(shared_, call_, batch_.at<KVElement>(call_.key, tile_.key_head),
-                      batch_.at<KVElement>(call_.value, tile_.key_head), tile_.first_key,
-                      tile_.visibility.keys);
+                                batch_.at<KVElement>(call_.value, tile_.key_head), tile_.first_key,
+                                tile_.visibility.keys);
     load(step);
     ptx::wait_copies<0>();
     round_tiles<Config::kThreads>(shared_.keys, shared_.values);
@@ -127,8 +129,8 @@ class Worker {
   DEVICE void load(const ScoreBlock& step) const {
     int live = tile_.visibility.queries;
     load_queries<Config::kThreads>(shared_, call_, batch_.at<QElement>(call_.query, step.head),
-                         batch_.at<OutElement>(gradients_.d_out, step.head), step.first_query,
-                         live);
+                                   batch_.at<OutElement>(gradients_.d_out, step.head),
+                                   step.first_query, live);
     bias().load<Config::kThreads>(
         call_, tile_.first_key,
         strided_rows(batch_.at<BiasElement>(call_.bias, step.head, 0, tile_.first_key),
@@ -148,7 +150,8 @@ class Worker {
     int row = score_grid_.row(), column = score_grid_.column();
     step.first_key = tile_.first_key;
     Derivatives<Wanted::kProductsAndP, kFarRows, ScoreGrid::kStrips, ScoreGrid::kWidth / 2> part(
-        call_, batch_, tile_.visibility, tile_.scores, step, shared_, bias(), row, column, tile_.gain);
+        call_, batch_, tile_.visibility, tile_.scores, step, shared_, bias(), row, column,
+        tile_.gain);
 #pragma unroll
     for (int strip = 0; strip < ScoreGrid::kStrips; ++strip) {
       shared_.p.store(row + 16 * strip, column, part.p[strip]);
@@ -194,10 +197,12 @@ class Worker {
   DEVICE void await_turn(const ScoreBlock& step) {
     if (!Config::kDeterministic || warp_ != 0) return;
     int key = tile_.first_key;
-    Span seen = tile_.visibility.keys_seen_by({step.first_query, step.first_query + Config::kBlockQ});
-    auto earlier = walk_blocks<false>(key / Config::kBlockKV - seen.begin / Config::kBlockKV, [&](int back, int) {
-      return tile_.cover(call_, step, key - (back + 1) * Config::kBlockKV);
-    });
+    Span seen =
+        tile_.visibility.keys_seen_by({step.first_query, step.first_query + Config::kBlockQ});
+    auto earlier = walk_blocks<false>(
+        key / Config::kBlockKV - seen.begin / Config::kBlockKV, [&](int back, int) {
+          return tile_.cover(call_, step, key - (back + 1) * Config::kBlockKV);
+        });
     Block previous = earlier.next();
     if (lane_index() != 0) return;
     u32 expected = previous.exists() ? key - previous.index * Config::kBlockKV : 0;

@@ -1,5 +1,5 @@
-// What the backward kernel and those in operand_gradients/ share: the derivatives of a block of scores.
-// Keys are rows and queries columns.
+// What the backward kernel and those in operand_gradients/ share: the derivatives of a block of
+// scores. Keys are rows and queries columns.
 #pragma once
 
 #include "common/score_gradient.h"
@@ -40,21 +40,25 @@ struct WarpGrid {
 };
 
 // `tiles` holds a block's `keys`, `values`, `queries`, `d_out` and `stats` in shared memory. These
-// load the rows from `first` on of one head's arrays, which have `live` rows. Kernels fill the stats
-// themselves.
+// load the rows from `first` on of one head's arrays, which have `live` rows. Kernels fill the
+// stats themselves.
 template <int kThreads>
 DEVICE void load_keys(auto& tiles, const Call& call, const KVElement* key, const KVElement* value,
                       int first, int live) {
-  tiles.keys.template load<kThreads>(threadIdx.x, strided_rows(key, call.key.row_stride, first, live));
-  tiles.values.template load<kThreads>(threadIdx.x, strided_rows(value, call.value.row_stride, first, live));
+  tiles.keys.template load<kThreads>(threadIdx.x,
+                                     strided_rows(key, call.key.row_stride, first, live));
+  tiles.values.template load<kThreads>(threadIdx.x,
+                                       strided_rows(value, call.value.row_stride, first, live));
 }
 
 template <int kThreads>
 DEVICE void load_queries(auto& tiles, const Call& call, const QElement* query,
                          const OutElement* d_out, int first, int live) {
-  tiles.queries.template load<kThreads>(threadIdx.x, strided_rows(query, call.query.row_stride, first, live));
+  tiles.queries.template load<kThreads>(threadIdx.x,
+                                        strided_rows(query, call.query.row_stride, first, live));
   // The output and its cotangent have one shape.
-  tiles.d_out.template load<kThreads>(threadIdx.x, strided_rows(d_out, call.out.row_stride, first, live));
+  tiles.d_out.template load<kThreads>(threadIdx.x,
+                                      strided_rows(d_out, call.out.row_stride, first, live));
 }
 
 template <int kThreads>
@@ -82,7 +86,8 @@ struct Derivatives {
 
   template <class Tiles, class Bias>
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
-                     const Scores& scores, const ScoreBlock& block, Tiles& tiles, const Bias& bias, int row, int column, float gain) {
+                     const Scores& scores, const ScoreBlock& block, Tiles& tiles, const Bias& bias,
+                     int row, int column, float gain) {
     multiply(p, rows_of(tiles.keys, row), rows_of(tiles.queries, column));
     multiply(ds, rows_of(tiles.values, row), rows_of(tiles.d_out, column));
     auto stat = [&](Stat which, int i) { return tiles.stats.of_slot(which, slot_of(i), column); };

@@ -74,9 +74,10 @@ class Rows {
   }
 
   DEVICE void attend() {
-    auto walk = walk_blocks(ceil_div(tile_.keys.size(), Config::kBlockKV), [&](int first, int last) {
-      return tile_.cover(call_, {tile_.first_key(first), tile_.first_key(last + 1)});
-    });
+    auto walk =
+        walk_blocks(ceil_div(tile_.keys.size(), Config::kBlockKV), [&](int first, int last) {
+          return tile_.cover(call_, {tile_.first_key(first), tile_.first_key(last + 1)});
+        });
     Block block = walk.next();
     if (!block.exists()) return;
     shared_.queries.load<Config::kThreads>(threadIdx.x, tile_.rows_in<QElement>(call_.query));
@@ -163,8 +164,7 @@ class Rows {
     for (int strip = 0; strip < kStrips; ++strip) {
       int row = first_row + 16 * strip;
       auto site = [&] { return tile_.site(call_, row, tile_.first_key(block.index)); };
-      tile_.scores.apply(values[strip], site(),
-                         bias().strip<kCount>(site(), visibility, row, 0));
+      tile_.scores.apply(values[strip], site(), bias().strip<kCount>(site(), visibility, row, 0));
       if (block.cover != Cover::kFull) {
         auto visible = visibility.visible<kCount>(call_, batch, site().fragment, block.cover);
         mask_scores(values[strip], visible, site(), block.cover);
@@ -196,7 +196,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   const Call& call = params.call;
   if (kRagged && blockIdx.x >= ticket_count(call, params.schedule)) return;
   if (threadIdx.x == 0) {
-    shared_memory<Shared>().tile = Work(call, QueryTile<Config>::at(call, params.schedule, blockIdx.x));
+    shared_memory<Shared>().tile =
+        Work(call, QueryTile<Config>::at(call, params.schedule, blockIdx.x));
   }
   __syncthreads();
   Rows rows(call);

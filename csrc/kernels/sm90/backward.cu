@@ -165,9 +165,11 @@ class Consumer {
     gradient_.draw_dropout(site());
 
     finish_matmuls<Config::kWithDk>(scores_);
-    gradient_.to_probabilities(scores_, Scores::of(call_, batch()), site(),
-                               bias_at<Config::kStagesBias>(site(), tile().visibility, shared_.biases, step_ % Config::kStages),
-                               stats());
+    gradient_.to_probabilities(
+        scores_, Scores::of(call_, batch()), site(),
+        bias_at<Config::kStagesBias>(site(), tile().visibility, shared_.biases,
+                                     step_ % Config::kStages),
+        stats());
     if constexpr (Config::kWithDk) read_ahead(kDelta);
     // This branch also keeps ptxas from moving the exponentials below the wait for the next matmul,
     // which they are meant to overlap.
@@ -192,9 +194,12 @@ class Consumer {
   }
 
   DEVICE void store(const Tile& tile) {
-    if constexpr (Config::kAddsToCaptures) capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
-    if constexpr (Config::kWithDv) store<false, Config::kStagesDv>(tile, dv_, shared_.dv, params_.d_value_map);
-    if constexpr (Config::kWithDk) store<true, Config::kStagesDk>(tile, dk_, shared_.dk, params_.d_key_map);
+    if constexpr (Config::kAddsToCaptures)
+      capture_sums_.flush(params_.capture_sums, batch(), tile.gain);
+    if constexpr (Config::kWithDv)
+      store<false, Config::kStagesDv>(tile, dv_, shared_.dv, params_.d_value_map);
+    if constexpr (Config::kWithDk)
+      store<true, Config::kStagesDk>(tile, dk_, shared_.dk, params_.d_key_map);
   }
 
   template <bool kOfKeys, bool kIsStaged, int kCount, class Staged>
@@ -203,8 +208,8 @@ class Consumer {
     int row = tile.position + consumer_strip();
     if constexpr (kIsStaged) {
       float factor = key_gradient_factor<kOfKeys>(call_, tile);
-      staged->template store<Config::kStagesDk && Config::kStagesDv>(values, {factor, factor}, map,
-                                                          tile.key_head, row, tile.batch);
+      staged->template store<Config::kStagesDk && Config::kStagesDv>(
+          values, {factor, factor}, map, tile.key_head, row, tile.batch);
     } else if (is_split(tile)) {
       add_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
     } else if constexpr (Config::kStagesInDq) {
@@ -265,7 +270,8 @@ class Consumer {
   StatAdder<kDelta, Config::kHoldsPickers> deltas_;
   FusedDq<Config> dq_;
   CaptureSums<Config> capture_sums_;
-  ScoreGradient<kScores, Config::kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows> gradient_;
+  ScoreGradient<kScores, Config::kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows>
+      gradient_;
   float scores_[kScores], dp_[kScores];
   u32 p_[kScores / 2], ds_[kScores / 2];
   float dk_[round_up(kHeadDim, 16) / 2], dv_[round_up(kValueDim, 16) / 2];
@@ -285,7 +291,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
         } else if (warp == 3) {
           shared.feed.run<Config::kClearsAhead>(
               params.tile_queue, Walk::tickets(params),
-              [&](Tile& tile, int ticket) { describe_and_prefetch<Config>(params, shared, tile, ticket); },
+              [&](Tile& tile, int ticket) {
+                describe_and_prefetch<Config>(params, shared, tile, ticket);
+              },
               [&](const Tile& tile) {
                 if constexpr (Config::kClearsAhead) clear_ahead(params, tile);
               });

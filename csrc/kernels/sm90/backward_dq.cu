@@ -3,8 +3,8 @@
 //
 // That is more arithmetic, but each row is summed in registers: in a fixed order, and with no
 // float32 copy to clear and convert.
-#include "sm90/query_gradient.h"
 #include "sm90/query_cta.h"
+#include "sm90/query_gradient.h"
 
 namespace sdpa {
 
@@ -32,7 +32,8 @@ class Consumer : QueryConsumer<Config> {
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
     ping_pong_.take();
-    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(), shared_.keys[stage()].rows_from(0));
+    start_matmul<kHeadDim>(scores_, held_queries_, own_queries(),
+                           shared_.keys[stage()].rows_from(0));
     shared_.value_pipeline.wait(block_);
     start_matmul<kValueDim>(dp_, held_d_out_, shared_.d_out[query_stage()].rows_from(64 * group_),
                             shared_.values[stage()].rows_from(0));
@@ -57,9 +58,7 @@ class Consumer : QueryConsumer<Config> {
     gradient_.draw_dropout(site());
 
     finish_matmuls<1>(scores_);
-    gradient_.to_probabilities(
-        scores_, Scores::of(call_, tile().batch), site(),
-        biases(), stats_);
+    gradient_.to_probabilities(scores_, Scores::of(call_, tile().batch), site(), biases(), stats_);
     // As in backward.cu, this branch keeps the exponentials beside the matmul.
     if (partial) visible.fill_unset(scores_, 0);
   }

@@ -78,7 +78,8 @@ class BlockLoader {
 
   // The cover to give a tile's block that starts at key `first`.
   DEVICE Cover cover_of(const auto& tile, int first, Cover cover) const {
-    return with_missing_pages<C::kBlockKV, C::kPieceRows ? C::kPieceRows : 1>(params_.call, tile, first, cover);
+    return with_missing_pages<C::kBlockKV, C::kPieceRows ? C::kPieceRows : 1>(params_.call, tile,
+                                                                              first, cover);
   }
 
   // Fills `tile`, the stage of a pipeline's item, from `column` on. One lane runs `write(stage)`
@@ -122,7 +123,8 @@ class BlockLoader {
   DEVICE Piece piece_of(const KeyBlock& block, int entry) const {
     const Call& call = params_.call;
     int key = block.first + lane_index() * C::kPieceRows;
-    if (lane_index() >= kPieces<C> || key >= block.live.end || key + C::kPieceRows <= block.live.begin) {
+    if (lane_index() >= kPieces<C> || key >= block.live.end ||
+        key + C::kPieceRows <= block.live.begin) {
       return {-C::kPieceRows, 0};
     }
     PageSlot slot = PageSlot::of(call, block.batch, key);

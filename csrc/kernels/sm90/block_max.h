@@ -1,5 +1,5 @@
-// The RowMax (common/softmax.h) for weights in e4m3, which spans a factor of only 2^18: each block's
-// weights are relative to the block's own maximum.
+// The RowMax (common/softmax.h) for weights in e4m3, which spans a factor of only 2^18: each
+// block's weights are relative to the block's own maximum.
 #pragma once
 
 #include "common/row_max.h"
@@ -76,7 +76,8 @@ class BlockMax {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       int r = row_of(i);
-      values[i] = (__fmul_rn(values[i], scale_log2[r]) - exponent[r]) * ptx::reciprocal(scale_log2[r]);
+      values[i] =
+          (__fmul_rn(values[i], scale_log2[r]) - exponent[r]) * ptx::reciprocal(scale_log2[r]);
     }
     offset_[0] = offset_[1] = kGain;
   }

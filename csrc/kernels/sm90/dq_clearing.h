@@ -1,9 +1,9 @@
 // With kClearsAhead, tiles clear dQ's sum a little before it is needed. That spares a pass over
 // memory, and the first additions find the zeros in L2.
 //
-// Heads are numbered through the batch. prepare.cu clears the first `lead` of them, and a key head's
-// first `parts` tiles each clear a part of the heads `lead` after their own. Those have later
-// tickets, and tickets go out in order, so nobody waits for a CTA that has not started.
+// Heads are numbered through the batch. prepare.cu clears the first `lead` of them, and a key
+// head's first `parts` tiles each clear a part of the heads `lead` after their own. Those have
+// later tickets, and tickets go out in order, so nobody waits for a CTA that has not started.
 #pragma once
 
 #include "ptx/tma.h"

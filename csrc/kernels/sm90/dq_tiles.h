@@ -36,7 +36,8 @@ template <class C>
 class FusedDq {
  public:
   static_assert(!C::kFusedDq || (C::kWithDk && C::kWithDv && C::kKeyStages > 1));
-  static_assert(!C::kFusedDq || (C::kBlockQ % 64 == 0 && C::kBlockQ * ceil_div(kHeadDim, 64) <= 128));
+  static_assert(!C::kFusedDq ||
+                (C::kBlockQ % 64 == 0 && C::kBlockQ * ceil_div(kHeadDim, 64) <= 128));
 
   DEVICE FusedDq(KeyShared<C>& shared, int group) : shared_(shared), part_{group} {}
 
@@ -54,7 +55,7 @@ class FusedDq {
     shared_.ds_pipeline.wait(step);
     const auto& ds = shared_.ds[step % kDsStages];
     start_matmul<C::kBlockKV>(values_, ds.rows_from(part_.first_row()),
-                           keys.columns_from(part_.first_column()));
+                              keys.columns_from(part_.first_column()));
   }
 
   // Waits until at most kPending matmuls run, and writes the dQ tile for add_dq_tiles.
@@ -68,8 +69,7 @@ class FusedDq {
     for (int run = 0; run < 8; ++run) {
       const float* four = values_ + 4 * run;
       if (run >= part_.runs()) continue;
-      strip[32 * run + lane_index()] =
-          make_float4(four[0], four[1], four[2], four[3]);
+      strip[32 * run + lane_index()] = make_float4(four[0], four[1], four[2], four[3]);
     }
   }
 
@@ -110,8 +110,8 @@ DEVICE void add_dq_tiles(const auto& params, KeyShared<C>& shared, DqTile<C::kBl
       await_clearing(params, tile);
     }
     int strip = u32(step.first_query - tile.query_origin) / 16 + first_strip;
-    float* target =
-        Batch(params.call, tile.batch).template at<float>(params.gradients.query_sum, step.head, strip);
+    float* target = Batch(params.call, tile.batch)
+                        .template at<float>(params.gradients.query_sum, step.head, strip);
     pipeline.wait(index);
     __syncwarp();
     if (ptx::elect_one()) {

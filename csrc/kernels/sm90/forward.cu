@@ -61,7 +61,8 @@ class Consumer : QueryConsumer<Config> {
     if constexpr (!Config::kStagesBias) epilogue = end_tile();
     look_ahead();
     finish_both();
-    if constexpr (Config::kStagesBias) epilogue = end_tile();  // once the weights' registers are free
+    if constexpr (Config::kStagesBias)
+      epilogue = end_tile();  // once the weights' registers are free
     store(epilogue);
     softmax_step<true>();
     return true;
@@ -87,8 +88,7 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void start_output(bool accumulate) {
     shared_.value_pipeline.wait(block_ - 1);
-    start_matmul(output_, p_, shared_.values[stage(1)].columns_from(0),
-                 accumulate);
+    start_matmul(output_, p_, shared_.values[stage(1)].columns_from(0), accumulate);
   }
 
   // What can be done for a block before its scores arrive.
@@ -111,9 +111,7 @@ class Consumer : QueryConsumer<Config> {
     if (ends_tile_) shared_.query_pipeline.release(tile_);
     // A staged bias travels with the keys.
     if constexpr (!Config::kStagesBias) shared_.key_pipeline.release(block_);
-    Scores::of(call_, tile().batch)
-        .apply(scores_, site(),
-               biases());
+    Scores::of(call_, tile().batch).apply(scores_, site(), biases());
     if constexpr (Config::kStagesBias) shared_.key_pipeline.release(block_);
     ++block_;
     if (partial_) mask_scores(scores_, visible_, site(), step_.cover);
@@ -132,8 +130,7 @@ class Consumer : QueryConsumer<Config> {
   // Writes the previous tile's LSE while its last matmul runs.
   DEVICE Epilogue end_tile() {
     if (ended().is_part()) return {};
-    return Epilogue::of<!Config::kStagesResult>(call_, ended(), consumer_strip(), softmax_,
-                                                 unit());
+    return Epilogue::of<!Config::kStagesResult>(call_, ended(), consumer_strip(), softmax_, unit());
   }
 
   DEVICE const Tile& ended() const { return shared_.tile(tile_ - 1); }
@@ -177,5 +174,6 @@ class Consumer : QueryConsumer<Config> {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_query_cta<Config, Inputs>(params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
+  run_query_cta<Config, Inputs>(
+      params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

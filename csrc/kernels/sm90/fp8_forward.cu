@@ -14,7 +14,9 @@ struct Inputs : ForwardInputs {
     visit(shared.values, params.value_map, params.transposed);
   }
 
-  static DEVICE int value_row(int first_key) { return u32(first_key) / Config::kBlockKV * kValueDim; }
+  static DEVICE int value_row(int first_key) {
+    return u32(first_key) / Config::kBlockKV * kValueDim;
+  }
 };
 
 class Consumer : QueryConsumer<Config> {
@@ -49,7 +51,9 @@ class Consumer : QueryConsumer<Config> {
   // product. Done for each block, beside its matmul, this holds no registers in between.
   DEVICE bool fold_scales() {
     float scale_log2 = Scores::scale_log2_of(call_);
-    auto is_plain = [&](float scale) { return scale * scale_log2 > 1e-25f && scale * scale_log2 < 1e25f; };
+    auto is_plain = [&](float scale) {
+      return scale * scale_log2 > 1e-25f && scale * scale_log2 < 1e25f;
+    };
     bool scales_first = (kQueryScale || kKeyScale) &&
                         (kSoftCap || warp_any(!is_plain(scales_.x) || !is_plain(scales_.y)));
     softmax_.row_max.scale_log2[0] = scale_log2 * (scales_first ? 1 : scales_.x);
@@ -92,7 +96,8 @@ class Consumer : QueryConsumer<Config> {
   }
 
   // A word of a matmul's left operand has the thread's columns of one row among 16.
-  DEVICE void softmax_step(float (&scores)[kScores], float (&factor)[2], u32 (&weights)[kScores / 4]) {
+  DEVICE void softmax_step(float (&scores)[kScores], float (&factor)[2],
+                           u32 (&weights)[kScores / 4]) {
     float2 earlier[2];
     softmax_.update(call_, scores, factor, [&](int i, float first, float second) {
       float2& pair = earlier[row_of(i)];
@@ -159,5 +164,6 @@ class Consumer : QueryConsumer<Config> {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_query_cta<Config, Inputs>(params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
+  run_query_cta<Config, Inputs>(
+      params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   const Call& call = params.call;
   u32 blocks = ceil_div(call.keys, Config::kBlockKV);
   u64 count = u64(call.batch_size) * blocks * call.key_heads * (kRuns * kEights);
-  for (u64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count; i += gridDim.x * Config::kThreads) {
+  for (u64 i = blockIdx.x * Config::kThreads + threadIdx.x; i < count;
+       i += gridDim.x * Config::kThreads) {
     u32 rest = i / (kRuns * kEights);
     int run = i % kRuns * 16, column = i / kRuns % kEights * 8, head = rest % call.key_heads;
     int block = rest / call.key_heads % blocks, first = block * Config::kBlockKV + run;

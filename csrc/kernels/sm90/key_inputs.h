@@ -23,7 +23,8 @@ DEVICE void describe_and_prefetch(const auto& params, auto& shared, auto& tile, 
 // One lane calls it.
 DEVICE void load_key_rows(const Call& call, auto& target, const TensorMap& map, const Tensor& array,
                           const auto& tile, auto& full) {
-  target.load(map, 0, tile.key_head, tile.first_key(), Batch(call, tile.batch).map_index(array), full);
+  target.load(map, 0, tile.key_head, tile.first_key(), Batch(call, tile.batch).map_index(array),
+              full);
 }
 
 }  // namespace sdpa

@@ -19,33 +19,41 @@ class KeyLoads {
     const auto& gradients = params.gradients;
     bool has_terms = C::kFoldsStats && !has_far_rows(call_, gradients);
     if (ptx::elect_one()) {
-      shared_.stat_source = StatSource<C::kBlockQ>(has_terms ? gradients.stat_terms : gradients.row_stats);
+      shared_.stat_source =
+          StatSource<C::kBlockQ>(has_terms ? gradients.stat_terms : gradients.row_stats);
     }
     __syncwarp();
   }
 
-  DEVICE void store_empty(const Tile& tile) const { store_empty_keys<C::kWithDk, C::kWithDv>(params_, tile); }
+  DEVICE void store_empty(const Tile& tile) const {
+    store_empty_keys<C::kWithDk, C::kWithDv>(params_, tile);
+  }
 
   // The keys' and values' stages come free last, so they follow the first step's queries.
   DEVICE void begin_tile(const Tile&, u32) const {}
 
   DEVICE void step(const Tile& tile, u32 nth, Block block, bool is_first, bool is_last) {
     load_queries(tile, nth, block, is_last);
-    if (is_first) load_rows(shared_.key_pipeline, nth, shared_.keys, params_.key_map, call_.key, tile);
+    if (is_first)
+      load_rows(shared_.key_pipeline, nth, shared_.keys, params_.key_map, call_.key, tile);
     if constexpr (kDOutApart<C>) {
-      shared_.d_out_pipeline.fill(steps_, sizeof(*shared_.d_out), [&](int stage, ptx::Barrier& full) {
-        load_d_out(tile, shared_.step(steps_), stage, full);
-      });
+      shared_.d_out_pipeline.fill(steps_, sizeof(*shared_.d_out),
+                                  [&](int stage, ptx::Barrier& full) {
+                                    load_d_out(tile, shared_.step(steps_), stage, full);
+                                  });
     }
     ++steps_;
     if constexpr (C::kWithDk) {
-      if (is_first) load_rows(shared_.value_pipeline, nth, shared_.values, params_.value_map, call_.value, tile);
+      if (is_first)
+        load_rows(shared_.value_pipeline, nth, shared_.values, params_.value_map, call_.value,
+                  tile);
     }
   }
 
   DEVICE void close() {
     shared_.query_pipeline.fill(
-        steps_, 0, [&](int) { shared_.step(steps_).cover = Cover::kEmpty; }, [](int, ptx::Barrier&) {});
+        steps_, 0, [&](int) { shared_.step(steps_).cover = Cover::kEmpty; },
+        [](int, ptx::Barrier&) {});
   }
 
  private:
@@ -66,7 +74,8 @@ class KeyLoads {
     constexpr u32 kBytes = sizeof(*shared_.queries) + !kDOutApart<C> * sizeof(*shared_.d_out) +
                            C::kStagesBias * sizeof(*shared_.biases);
     shared_.query_pipeline.fill(
-        steps_, kBytes + shared_.stat_source.block_bytes(), [&](int) { shared_.step(steps_) = step; },
+        steps_, kBytes + shared_.stat_source.block_bytes(),
+        [&](int) { shared_.step(steps_) = step; },
         [&](int stage, ptx::Barrier& full) {
           Batch batch = batch_of(tile);
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,

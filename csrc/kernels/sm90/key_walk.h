@@ -1,8 +1,8 @@
 // The tiles of a Hopper kernel whose CTAs own keys: the blocks of queries that each visits.
 #pragma once
 
-#include "common/scheduler.h"
 #include "common/gradients.h"
+#include "common/scheduler.h"
 
 namespace sdpa {
 
@@ -43,88 +43,90 @@ struct Visit {
 // reads of the Params.
 template <class C>
 struct KeyWalk {
-using Params = typename C::Params;
-using Tile = KeyTile<C::kBlockKV>;
+  using Params = typename C::Params;
+  using Tile = KeyTile<C::kBlockKV>;
 
-static DEVICE int tickets(const Params& params) { return params.tickets; }
+  static DEVICE int tickets(const Params& params) { return params.tickets; }
 
-// Fills in where a ticket's tile lies, and tells which part of its queries it has. The tiles of the
-// last wave may be split by queries, and then have a ticket for each part.
-static DEVICE int locate(const Params& params, Tile& tile, int ticket) {
-  int part = 0;
-  tile.sum_tile = -1;
-  if (int in_tail = ticket - params.whole_tiles; in_tail >= 0) {
-    part = in_tail / params.tail_tiles;
-    tile.sum_tile = in_tail % params.tail_tiles;
-    ticket = params.whole_tiles + tile.sum_tile;
-  }
-  TileIndex index = tile_index_of(params.order, ticket);
-  int split_head = index.batch_head % params.split_heads;
-  tile.batch = index.batch_head / params.split_heads;
-  tile.key_head = split_head / params.splits;
-  tile.first_head = split_head / params.query_splits * params.heads.value;
-  tile.position = index.tile * C::kBlockKV;
-  if (params.splits.value > 1) {
-    part = split_head % params.query_splits;
-    tile.sum_tile = index.batch_head / params.splits * params.head_tiles + index.tile;
-  }
-  return part;
-}
-
-static DEVICE void describe(const Params& params, Tile& tile, int ticket) {
-  const Call& call = params.call;
-  using Sweep = decltype(params.sweep);
-  int part = locate(params, tile, ticket);
-  if constexpr (kHasGain) {
-    tile.gain = score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
-  }
-  tile.visibility = Visibility::of(call, Batch(call, tile.batch));
-  tile.origin = origin_of(call.key_lengths, tile.visibility.keys, C::kBlockKV);
-  tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
-  Span seen = tile.visibility.queries_seeing(tile.keys());
-  tile.first_block = (seen.begin - tile.query_origin) / C::kBlockQ;
-  tile.blocks =
-      seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, C::kBlockQ) - tile.first_block;
-  if (tile.sum_tile >= 0) {
-    int each = (tile.blocks + params.parts.value - 1) / params.parts;
-    int before = min(part * each, tile.blocks);
-    tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
-  }
-  tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys;
-  tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
-}
-
-static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
-  int nth = index / params.heads + tile.start;
-  if (nth >= tile.blocks) nth -= tile.blocks;
-  return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * C::kBlockQ,
-          tile.first_head + int(index % params.heads)};
-}
-
-static DEVICE auto blocks(const Params& params, const Tile& tile) {
-  return walk_blocks(uniform(tile.blocks) * params.heads.value, [&](int first, int last) {
-    Visit one = visit_of(params, tile, first), other = visit_of(params, tile, last);
-    Span heads = {one.head, one.head + 1}, rows = {one.position, one.position + C::kBlockQ};
-    if (first != last) {
-      bool wraps = tile.goes_up ? other.position < one.position : other.position > one.position;
-      if (wraps) return Cover::kLookup;
-      heads = {tile.first_head, tile.first_head + int(params.heads.value)};
-      rows = {min(one.position, other.position), max(one.position, other.position) + C::kBlockQ};
+  // Fills in where a ticket's tile lies, and tells which part of its queries it has. The tiles of
+  // the last wave may be split by queries, and then have a ticket for each part.
+  static DEVICE int locate(const Params& params, Tile& tile, int ticket) {
+    int part = 0;
+    tile.sum_tile = -1;
+    if (int in_tail = ticket - params.whole_tiles; in_tail >= 0) {
+      part = in_tail / params.tail_tiles;
+      tile.sum_tile = in_tail % params.tail_tiles;
+      ticket = params.whole_tiles + tile.sum_tile;
     }
-    rows = {tile.query_origin + rows.begin, tile.query_origin + rows.end};
-    return tile.visibility.cover(params.call, Batch(params.call, tile.batch), heads, rows,
-                                 tile.keys());
-  });
-}
+    TileIndex index = tile_index_of(params.order, ticket);
+    int split_head = index.batch_head % params.split_heads;
+    tile.batch = index.batch_head / params.split_heads;
+    tile.key_head = split_head / params.splits;
+    tile.first_head = split_head / params.query_splits * params.heads.value;
+    tile.position = index.tile * C::kBlockKV;
+    if (params.splits.value > 1) {
+      part = split_head % params.query_splits;
+      tile.sum_tile = index.batch_head / params.splits * params.head_tiles + index.tile;
+    }
+    return part;
+  }
 
-// Of a warp whose keys start at the tile's key `strip`.
-static DEVICE ScoreSite<true, C::kColumnAlignment> site(const Call& call, const Tile& tile, const QueryStep& step, int strip) {
-  int first = tile.first_key() + strip;
-  return {call,
-          Batch(call, tile.batch),
-          {{first + strip_row(0), first + strip_row(1)}, {step.head, step.head}, step.first_query}};
-}
+  static DEVICE void describe(const Params& params, Tile& tile, int ticket) {
+    const Call& call = params.call;
+    using Sweep = decltype(params.sweep);
+    int part = locate(params, tile, ticket);
+    if constexpr (kHasGain) {
+      tile.gain =
+          score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
+    }
+    tile.visibility = Visibility::of(call, Batch(call, tile.batch));
+    tile.origin = origin_of(call.key_lengths, tile.visibility.keys, C::kBlockKV);
+    tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
+    Span seen = tile.visibility.queries_seeing(tile.keys());
+    tile.first_block = (seen.begin - tile.query_origin) / C::kBlockQ;
+    tile.blocks =
+        seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, C::kBlockQ) - tile.first_block;
+    if (tile.sum_tile >= 0) {
+      int each = (tile.blocks + params.parts.value - 1) / params.parts;
+      int before = min(part * each, tile.blocks);
+      tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
+    }
+    tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys;
+    tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
+  }
 
+  static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
+    int nth = index / params.heads + tile.start;
+    if (nth >= tile.blocks) nth -= tile.blocks;
+    return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * C::kBlockQ,
+            tile.first_head + int(index % params.heads)};
+  }
+
+  static DEVICE auto blocks(const Params& params, const Tile& tile) {
+    return walk_blocks(uniform(tile.blocks) * params.heads.value, [&](int first, int last) {
+      Visit one = visit_of(params, tile, first), other = visit_of(params, tile, last);
+      Span heads = {one.head, one.head + 1}, rows = {one.position, one.position + C::kBlockQ};
+      if (first != last) {
+        bool wraps = tile.goes_up ? other.position < one.position : other.position > one.position;
+        if (wraps) return Cover::kLookup;
+        heads = {tile.first_head, tile.first_head + int(params.heads.value)};
+        rows = {min(one.position, other.position), max(one.position, other.position) + C::kBlockQ};
+      }
+      rows = {tile.query_origin + rows.begin, tile.query_origin + rows.end};
+      return tile.visibility.cover(params.call, Batch(params.call, tile.batch), heads, rows,
+                                   tile.keys());
+    });
+  }
+
+  // Of a warp whose keys start at the tile's key `strip`.
+  static DEVICE ScoreSite<true, C::kColumnAlignment> site(const Call& call, const Tile& tile,
+                                                          const QueryStep& step, int strip) {
+    int first = tile.first_key() + strip;
+    return {
+        call,
+        Batch(call, tile.batch),
+        {{first + strip_row(0), first + strip_row(1)}, {step.head, step.head}, step.first_query}};
+  }
 };
 
 }  // namespace sdpa

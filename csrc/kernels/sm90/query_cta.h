@@ -40,7 +40,8 @@ class QueryConsumer {
   }
 
   DEVICE Bits<kScores> visible_scores() const {
-    return tile().visibility.template visible<kScores>(call_, tile().batch, site().fragment, step_.cover);
+    return tile().visibility.template visible<kScores>(call_, tile().batch, site().fragment,
+                                                       step_.cover);
   }
 
   // With kStagesResult. A warp's rows are then whole tokens.
@@ -88,7 +89,8 @@ DEVICE void run_query_cta(const typename C::Params& params, Consume consume) {
                 if constexpr (C::kQueryStages == 1) Rows::prefetch(params, shared, tile);
               },
               [&](const Tile& tile) {
-                if constexpr (C::kRelaysBlocks) shared.relay.send(Walk::blocks(params, tile), batches);
+                if constexpr (C::kRelaysBlocks)
+                  shared.relay.send(Walk::blocks(params, tile), batches);
               });
         } else if constexpr (!kLoadsBoxes<C>) {
           run_copier(params, shared.copiers, warp - 2, shared.keys, shared.values);

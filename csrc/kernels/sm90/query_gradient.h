@@ -30,7 +30,8 @@ struct RowStats {
     auto fragment = tile.fragment(strip, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float* stats = tile.batch.template at<float>(params.gradients.row_stats, fragment.head[r]);
+      const float* stats =
+          tile.batch.template at<float>(params.gradients.row_stats, fragment.head[r]);
       stats += stat_index(u32(min(fragment.row[r], live - 1) - origin), Stat(0));
 #pragma unroll
       for (int stat = 0; stat < kStats; ++stat) {

@@ -37,7 +37,8 @@ template <class Inputs, class Tile>
 struct QueryRows {
   static DEVICE u32 bytes(const auto& params, auto& shared) {
     u32 slabs = 0;
-    Inputs::with_queries(params, shared, [&](auto* tiles, auto&, auto&) { slabs += tiles->kSlabs; });
+    Inputs::with_queries(params, shared,
+                         [&](auto* tiles, auto&, auto&) { slabs += tiles->kSlabs; });
     return slabs * Tile::kUsedRows * kRowBytes;
   }
 

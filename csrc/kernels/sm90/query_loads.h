@@ -74,16 +74,18 @@ class QueryLoads {
  private:
   DEVICE void load_queries(const Tile& tile, u32 nth) {
     using Rows = QueryRows<Inputs, Tile>;
-    shared_.query_pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int stage, ptx::Barrier& full) {
-      Rows::load(params_, shared_, tile, batch_, stage, full);
-    });
+    shared_.query_pipeline.fill(nth, Rows::bytes(params_, shared_),
+                                [&](int stage, ptx::Barrier& full) {
+                                  Rows::load(params_, shared_, tile, batch_, stage, full);
+                                });
   }
 
   DEVICE void load_keys(const Tile& tile, KeyStep step) {
     auto write_step = [&](int stage) { shared_.steps[stage] = step; };
     if constexpr (kLoadsBoxes<C>) {
       u32 bytes = C::kStagesBias * sizeof(*shared_.biases);
-      Inputs::with_keys(params_, shared_, [&](auto* tiles, auto&, auto&) { bytes += sizeof(*tiles); });
+      Inputs::with_keys(params_, shared_,
+                        [&](auto* tiles, auto&, auto&) { bytes += sizeof(*tiles); });
       shared_.key_pipeline.fill(blocks_, bytes, write_step, [&](int stage, ptx::Barrier& full) {
         Inputs::with_keys(params_, shared_, [&](auto* tiles, auto& map, const Tensor& array) {
           tiles[stage].load(map, 0, tile.key_head, step.first_key, batch_.map_index(array), full);
@@ -95,7 +97,8 @@ class QueryLoads {
         }
       });
     } else {
-      loader_.template load<false>(shared_.key_pipeline, blocks_, shared_.keys[blocks_ % C::kStages],
+      loader_.template load<false>(shared_.key_pipeline, blocks_,
+                                   shared_.keys[blocks_ % C::kStages],
                                    KeyBlock::of(tile, step.first_key), 0, write_step);
     }
   }
@@ -103,7 +106,8 @@ class QueryLoads {
   DEVICE void load_values(u32 block) {
     if constexpr (kLoadsBoxes<C>) {
       u32 bytes = 0;
-      Inputs::with_values(params_, shared_, [&](auto* tiles, auto&, auto&) { bytes += sizeof(*tiles); });
+      Inputs::with_values(params_, shared_,
+                          [&](auto* tiles, auto&, auto&) { bytes += sizeof(*tiles); });
       shared_.value_pipeline.fill(block, bytes, [&](int stage, ptx::Barrier& full) {
         Inputs::with_values(params_, shared_, [&](auto* tiles, auto& map, const Tensor& array) {
           tiles[stage].load(map, 0, values_.head, Inputs::value_row(values_.first_key),

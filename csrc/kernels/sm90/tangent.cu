@@ -116,8 +116,10 @@ class Consumer : QueryConsumer<Config> {
     auto queries = own_queries();
     auto keys = shared_.keys[stage()].rows_from(0);
     start_matmul<kHeadDim>(scores_, queries, keys);
-    start_matmul<kHeadDim>(score_tangents_, shared_.query_tangents[query_stage()].rows_from(64 * group_), keys);
-    start_matmul<kHeadDim>(score_tangents_, queries, shared_.key_tangents[stage()].rows_from(0), true);
+    start_matmul<kHeadDim>(score_tangents_,
+                           shared_.query_tangents[query_stage()].rows_from(64 * group_), keys);
+    start_matmul<kHeadDim>(score_tangents_, queries, shared_.key_tangents[stage()].rows_from(0),
+                           true);
   }
 
   DEVICE void start_output(bool accumulate) {
@@ -154,11 +156,13 @@ class Consumer : QueryConsumer<Config> {
   // Turns scores_ into P and score_tangents_ into W.
   DEVICE void to_weights() {
     Scores rules = Scores::of(call_, tile().batch);
-    float scale_tangent = Config::kScaleTangent ? tile().batch.value_or(params_.tangents.scale, 0.f) : 0;
+    float scale_tangent =
+        Config::kScaleTangent ? tile().batch.value_or(params_.tangents.scale, 0.f) : 0;
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       score_tangents_[i] *= rules.scale;
-      if constexpr (Config::kScaleTangent) score_tangents_[i] = fmaf(scores_[i], scale_tangent, score_tangents_[i]);
+      if constexpr (Config::kScaleTangent)
+        score_tangents_[i] = fmaf(scores_[i], scale_tangent, score_tangents_[i]);
     }
     float slope[kScores];
     rules.apply(scores_, site(), BiasReader(site(), tile().visibility), slope);
@@ -207,7 +211,8 @@ class Consumer : QueryConsumer<Config> {
       } else {
         clear_row(output_, r);  // a padded query may be NaN
       }
-      store_row(matching_place<OutElement>(call_, params_.tangents.out, row.out), output_, r, 1, kValueDim);
+      store_row(matching_place<OutElement>(call_, params_.tangents.out, row.out), output_, r, 1,
+                kValueDim);
       if (row.out && lane_index() % 4 == 0) {
         store_lse_tangent(params_, tile(), row_index(r), row.is_live ? lse : 0);
       }
@@ -242,8 +247,8 @@ class Consumer : QueryConsumer<Config> {
   const Params& params_;
   bool ends_tile_;
   RowStats stats_[2];
-  float sum_[2], rounded_sum_[2], gain_[2];  // of W, as far as this thread has it
-  float scores_[kScores], score_tangents_[kScores];   // S and S', and then P and W
+  float sum_[2], rounded_sum_[2], gain_[2];          // of W, as far as this thread has it
+  float scores_[kScores], score_tangents_[kScores];  // S and S', and then P and W
   u32 p_[kScores / 2], w_[kScores / 2];
   float output_[round_up(kValueDim, 16) / 2] = {};
 };
@@ -253,5 +258,6 @@ class Consumer : QueryConsumer<Config> {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  run_query_cta<Config, Inputs>(params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
+  run_query_cta<Config, Inputs>(
+      params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_sdpa.core import residuals
+from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.core.operands import SPECS, Shaped, present
 from jax_sdpa.core.problem import result_dtype
 from jax_sdpa.cuda.kernels import call, mods, params
-from jax_sdpa.cuda.kernels.call import Constants
+from jax_sdpa.cuda.kernels.config import KernelConfig
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, Tensor, Value
-from jax_sdpa.cuda.kernels.tiling import Job, Unsupported
 from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program
 
 # Which of a Tensor's axes each of the operand table's is. Pages take the last batch axis.
@@ -49,7 +51,9 @@ class Builder:
         self.job = job
         self.buffers: dict[str, Buffer] = {}
         self.inputs: dict[str, Shaped] = {}
+        self.stats_block = 0  # the block of queries for which prepare.cu lays out the row stats
         self._launches: list[Launch] = []
+        self._finishers: dict[str, Callable[[jax.Array], jax.Array]] = {}
         for name, array in present(job.operands):
             if not SPECS[name].layout:
                 self.input(name, array)
@@ -114,50 +118,50 @@ class Builder:
         """Adds the scratch of a TileQueue (common/tile_queue.h)."""
         return self.scratch("tile_queue", (2,), np.uint32, "c")
 
+    def finish_with(self, name: str, function: Callable[[jax.Array], jax.Array]) -> None:
+        """Says what turns an output, such as one in parts, into the pass's result."""
+        self._finishers[name] = function
+
+    def finish(self, name: str, outputs: Mapping[str, jax.Array]) -> jax.Array:
+        return self._finishers.get(name, lambda x: x)(outputs[name])
+
     def tensor(self, name: str) -> Tensor:
         """The record of a buffer, which has no data if this call needs no such buffer."""
         return Tensor(name if name in self.buffers else None)
 
     def launch(
         self,
-        name: str,
-        source: str,
-        constants: Constants,
+        config: KernelConfig,
         members: Mapping[str, Value],
         *,
-        threads: int,
-        shared_bytes: int = 0,
         ctas_per_multiprocessor: int = 1,
         max_ctas: int | None = None,
-        features: Collection[str] | None = None,
         mask_bits: str = "mask_bits",
     ) -> None:
-        """Adds a launch whose Params have `members`, and `call`.
-
-        The kernel also gets `call.constants`, which `constants` may override. `features` names the
-        only ones that it heeds, so that one variant serves many calls.
-        """
-        merged = {
-            **call.constants(self.job, features),
-            "kThreads": threads,
-            "kSharedBytes": shared_bytes,
-            **constants,
-        }
-        title = f"jax_sdpa_{name}"
-        if merged["kHeadDim"]:
-            dims = dict.fromkeys(str(merged[dim]) for dim in ("kHeadDim", "kValueDim"))
-            title += f"_{merged['QElement']}_d{'_'.join(dims)}"
-        shared = call.struct(self.job, features, self.tensor, mask_bits)
+        """Adds a launch whose Params have `members`, and `call`."""
+        job, features = self.job, config.features
+        constants = call.constants(job, features, config.reads_vectors)
+        title = f"jax_sdpa_{config.name}"
+        if config.reads_vectors:
+            dims = dict.fromkeys(str(x) for x in (job.sizes.head_dim, job.sizes.value_dim))
+            title += f"_{constants['QElement']}_d{'_'.join(dims)}"
+        shared = call.struct(job, features, self.tensor, mask_bits)
         layout = params.lay_out(Struct("Params", {"call": shared, **members}))
-        functions = mods.source(self.job.problem) if features is None else ""
-        # Which multiplies and adds are fused would differ from one variant to the next.
-        fuses = not merged["kBatchInvariant"]
-        kernel = Kernel(title, source, tuple(merged.items()), layout.source + functions, fuses)
+        functions = mods.source(job.problem) if features is None else ""
+        kernel = Kernel(
+            title,
+            f"{config.source}.cu",
+            tuple(constants.items()),
+            layout.source + functions + config.declaration(job),
+            # Which multiplies and adds are fused would differ from one variant to the next.
+            fuses_multiply_adds=not constants["kBatchInvariant"],
+            config=config,
+        )
         self._launches.append(
             Launch(
                 kernel,
-                threads,
-                shared_bytes,
+                config.threads,
+                config.shared_bytes(job),
                 ctas_per_multiprocessor,
                 tuple(layout.maps),
                 tuple(layout.tensors),

@@ -8,8 +8,8 @@ import numpy as np
 from jax_sdpa.core import dropout
 from jax_sdpa.core.operands import SPECS, Operands, Results, present
 from jax_sdpa.cuda.kernels import mods
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor, Value, camel_case, divisor
-from jax_sdpa.cuda.kernels.tiling import Job
 
 MAX_BATCH_AXES = 4  # of a Tensor (common/tensor.h)
 ELEMENT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
@@ -67,22 +67,23 @@ def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
     return {name: on and (heeded is None or name in heeded) for name, on in features.items()}
 
 
-def constants(job: Job, heeded: Collection[str] | None) -> Constants:
+def constants(job: Job, heeded: Collection[str] | None, reads_vectors: bool) -> Constants:
     operands, features = job.operands, _features(job, heeded)
-    return {
+    vectors: Constants = {
         "QElement": _STORED_TYPES[operands.query.dtype.name],
         "KVElement": _STORED_TYPES[operands.key.dtype.name],
         "OutElement": ELEMENT_TYPES[job.dtype.name],
-        "BiasElement": ELEMENT_TYPES[operands.bias.dtype.name] if features["bias"] else "float",
         "kHeadDim": job.sizes.head_dim,
         "kValueDim": job.sizes.value_dim,
+    }
+    if not reads_vectors:
+        vectors = {name: "bf16" if isinstance(x, str) else 0 for name, x in vectors.items()}
+    return {
+        **vectors,
+        "BiasElement": ELEMENT_TYPES[operands.bias.dtype.name] if features["bias"] else "float",
         "kBatchAxes": batch_axes(job),
         "kSegmentCell": SEGMENT_CELL,
         "kMaskCell": MASK_CELL,
-        # What only some launches turn on.
-        "kSplitsKeys": False,
-        "kCopiesKeys": False,
-        "kPieceRows": 0,
         **{f"k{camel_case(name)}": on for name, on in features.items()},
         **mods.constants(job.problem, features["score_mod"], features["mask_mod"]),
     }
@@ -118,7 +119,8 @@ def struct(
             "fixed_scale": float(problem.scale or 0),
             "soft_cap": float(problem.soft_cap or 0),
             # Scores::unit_of times log2(e). As a parameter it takes no register in a main loop.
-            "rate": np.float32(np.clip(problem.soft_cap or problem.scale or 0, 0, 1e38)) * _LOG2_E,
+            "scale_log2": np.float32(np.clip(problem.soft_cap or problem.scale or 0, 0, 1e38))
+            * _LOG2_E,
             "dropout_gain": 1 / (1 - problem.dropout_rate),
             "dropout_threshold": np.uint32(dropout.threshold(problem.dropout_rate)),
         },

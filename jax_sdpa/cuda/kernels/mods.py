@@ -17,7 +17,6 @@ def constants(problem: Problem, with_score: bool, with_mask: bool) -> dict[str, 
         "kMaskModUsesHead": bool(mask and "h" in mask.uses),
         "kMaskModUnrolling": _unrolling(mask) if mask else 1,
         "kCaptureCell": captures.CELL,
-        "kColumnAlignment": 1,
     }
 
 

@@ -51,7 +51,7 @@ def divisor(value: int) -> Struct:
 
 
 def camel_case(name: str) -> str:
-    return name.title().replace("_", "")
+    return name.title().replace("_", "").replace("Kv", "KV")
 
 
 @dataclasses.dataclass

@@ -4,17 +4,35 @@ common/work_list.cu plans the step on the device. The decode kernel then takes t
 have few rows, and the family's forward kernel takes the others from the list.
 """
 
+import dataclasses
+
 import numpy as np
 
-from jax_sdpa.cuda.kernels import decode, splits
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import splits
+from jax_sdpa.cuda.kernels.config import KernelConfig
+from jax_sdpa.cuda.kernels.decode import launch as decode_launch
+from jax_sdpa.cuda.kernels.decode import tilings as decode_tilings
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import divisor
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling, ceil_div
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory, Type
+from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div
 
 _LISTS = 12  # as in common/work_list.h
-_THREADS = 256
-_SHARED_BYTES = 16 * _THREADS + 256
 _PADDING_BYTES = 1 << 17  # of the output, for each CTA that clears rows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkListConfig(KernelConfig):
+    source = "common/work_list"
+    features = ("query_starts", "page_table", "band")
+    threads: int = 256
+    used_rows: int
+    block_kv: int
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        estimate = Type("Estimate", 16, 4, "common/work_list.h")
+        return SharedMemory(256, estimates=Array(estimate, self.threads))
 
 
 def most_entries(job: Job, tiling: Tiling, used_rows: int) -> int:
@@ -29,15 +47,13 @@ def add_prelude(builder: Builder, tiling: Tiling, used_rows: int, resident_ctas:
     job, sizes = builder.job, builder.job.sizes
     if not sizes.is_ragged:
         return
-    short = decode.ragged_tiling(job) if job.may_split else None
+    short = decode_tilings.ragged_tiling(job) if job.may_split else None
     entries = ceil_div(_LISTS, 4) + _LISTS * most_entries(job, tiling, used_rows)
     builder.scratch("work_list", (entries, 4), np.int32, "rc")
     builder.scratch("row_starts", (sizes.batch[-1] + 1,), np.int32, "c")
     out_bytes = sizes.queries * sizes.heads * sizes.value_dim * job.dtype.itemsize
     builder.launch(
-        "work_list",
-        "common/work_list.cu",
-        {"kUsedRows": used_rows, "kBlockKV": tiling.block_kv},
+        WorkListConfig(used_rows=used_rows, block_kv=tiling.block_kv),
         {
             "pack": divisor(tiling.pack),
             "few_queries": short.block_q // short.pack if short else 0,
@@ -45,11 +61,8 @@ def add_prelude(builder: Builder, tiling: Tiling, used_rows: int, resident_ctas:
             # Of the card, for one entry of the list.
             "share": sizes.heads // tiling.pack / (job.multiprocessors * resident_ctas),
         },
-        threads=_THREADS,
-        shared_bytes=_SHARED_BYTES,
         ctas_per_multiprocessor=2,
         max_ctas=1 + min(ceil_div(out_bytes, _PADDING_BYTES), job.multiprocessors),
-        features=("query_starts", "page_table", "band"),
     )
     if short:
-        decode.add_forward(builder, short)
+        decode_launch.add(builder, short)

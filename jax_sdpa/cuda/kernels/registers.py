@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_sdpa.cuda.kernels.tiling import Job
+from jax_sdpa.cuda.kernels.job import Job
 
 STEP = 16  # about what one feature takes
 _SHORT_MOD, _LONG_MOD = 6, 12  # operations for each score

@@ -7,20 +7,21 @@ import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Operands, Shaped
 from jax_sdpa.core.problem import Problem
+from jax_sdpa.core.task import Task
 from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
-from jax_sdpa.cuda.kernels.sm90 import fp8
-from jax_sdpa.cuda.kernels.tiling import Job, round_up
-from jax_sdpa.cuda.runtime.program import Target
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.tiling import round_up
 
 
-def job_for(problem: Problem, operands: Operands, target: Target) -> Job:
-    """The call's shapes as the kernels get them."""
+def job_for(task: Task, *, has_fp8_products: bool = False) -> Job:
+    """The call's shapes as the kernels get them. Most multiply eight-bit queries in 16 bits."""
+    problem, operands = task.problem, task.operands
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
     if shapes.page_table is not None:  # the kernels find it from the lengths
         shapes = shapes._replace(query_offset=None)
     if shapes.bias is not None and shapes.bias.dtype.name not in ELEMENT_TYPES:
         shapes = shapes._replace(bias=shapes.bias.update(dtype=jnp.float32))
-    if shapes.query.dtype.itemsize == 1 and fp8.obstacle(Job(problem, shapes, target)):
+    if shapes.query.dtype.itemsize == 1 and not has_fp8_products:
         shapes = shapes._replace(query=shapes.query.update(dtype=jnp.bfloat16), query_scale=None)
 
     unit = 16 if shapes.key.dtype.itemsize == 1 else 8
@@ -29,7 +30,9 @@ def job_for(problem: Problem, operands: Operands, target: Target) -> Job:
         problem = dataclasses.replace(problem, value_columns=None)
         key, value = (_with_columns(key, x.shape[-1]) for x in (query, value))
     query, key, value = (_with_columns(x, round_up(x.shape[-1], unit)) for x in (query, key, value))
-    return Job(problem, shapes._replace(query=query, key=key, value=value), target)
+    assert task.card, "only an entry for some cards plans a job"
+    shapes = shapes._replace(query=query, key=key, value=value)
+    return Job(problem, shapes, task.card, task.placement.spare_multiprocessors)
 
 
 def as_in(job: Job, problem: Problem, operands: Operands) -> Operands:

@@ -1,28 +1,10 @@
-"""What planning takes and gives."""
+"""How a pass is cut up."""
 
 import dataclasses
-import functools
-import math
 from typing import ClassVar
 
-import numpy as np
-
-from jax_sdpa import trace
-from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.problem import Problem, Sizes, product_dtype
-from jax_sdpa.cuda.runtime.program import Target
-
-MAX_PITCH = 1 << 24  # bytes from one row of a tile to the next, so that its offsets fit 32 bits
-FEW_QUERIES = 16
-_LIGHT_MASK = 3  # operations for each score
-
-
-class Unsupported(Exception):
-    """The CUDA kernels cannot run this call. The message says why."""
-
-
-class BadConfig(ValueError):
-    """An explicit `Config` value cannot be honoured. The message says why."""
+from jax_sdpa.core.config import Config
+from jax_sdpa.cuda.kernels.job import Job
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,121 +15,6 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A call on a card. Planning reads only its operands' shapes and dtypes.
-
-    A vector is whole 16-byte chunks here, and at least eight elements: the back end pads others.
-    """
-
-    problem: Problem
-    operands: Operands
-    target: Target
-
-    @functools.cached_property
-    def sizes(self) -> Sizes:
-        return Sizes.of(self.operands)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Of the output, and of the matmuls unless they are in FP8."""
-        return np.dtype(product_dtype(self.operands.query.dtype))
-
-    @property
-    def has_fp8_products(self) -> bool:
-        return bool(self.operands.query.dtype.itemsize == 1)
-
-    @property
-    def widens_keys(self) -> bool:
-        """Whether the keys and values are stored in fewer bits than the matmuls take."""
-        return bool(self.operands.key.dtype != self.operands.query.dtype)
-
-    @property
-    def token_scales(self) -> list[bool]:
-        """Whether each key has a scale of its own, and whether each value has."""
-        tokens = slice(-4 if self.page_size else -3, -2)
-        scales = self.operands.key_scale, self.operands.value_scale
-        return [x is not None and math.prod(x.shape[tokens]) > 1 for x in scales]
-
-    @property
-    def is_wide(self) -> bool:
-        return max(self.sizes.head_dim, self.sizes.value_dim) > 256
-
-    @property
-    def is_latent(self) -> bool:
-        """Whether the values are the keys' first columns."""
-        return self.problem.value_columns is not None and self.problem.value_columns[0] == 0
-
-    @property
-    def page_size(self) -> int | None:
-        return None if self.operands.page_table is None else self.operands.key.shape[-3]
-
-    @property
-    def has_few_rows(self) -> bool:
-        """Whether a key head's queries would leave most of a Hopper tile empty."""
-        rows = self.sizes.queries * self.sizes.group
-        return self.sizes.queries <= FEW_QUERIES and rows <= (16 if self.is_wide else 64)
-
-    @property
-    def may_split(self) -> bool:
-        """Whether a row's keys may be cut into parts."""
-        return not self.problem.config.batch_invariant and self.problem.config.num_splits != 1
-
-    @property
-    def sums_rounded_weights(self) -> bool:
-        """Whether the output is normalised by the weights as its matmul got them.
-
-        Precise gradients need that. Batch invariance then gives inference the same bits.
-        """
-        config = self.problem.config
-        return self.problem.is_precise or (config.precise_gradients and config.batch_invariant)
-
-    @property
-    def score_mod_cost(self) -> trace.Cost | None:
-        return trace.cost(self.problem.score_mod) if self.problem.score_mod else None
-
-    @property
-    def multiprocessors(self) -> int:
-        """How many the call may fill."""
-        return max(self.target.multiprocessors - self.problem.spare_multiprocessors, 1)
-
-    def persistent_ctas(self, tiles: int) -> int:
-        """The most CTAs of a kernel that has one on each multiprocessor, on whichever card."""
-        return min(tiles, self.multiprocessors) if self.problem.spare_multiprocessors else tiles
-
-    @property
-    def streams(self) -> int:
-        """How many separate sequences of keys there are: batch entries times key heads.
-
-        The sequences of a ragged call count as one, since they share its queries.
-        """
-        sizes = self.sizes
-        return math.prod(sizes.result_batch) * sizes.key_heads
-
-    @property
-    def has_lookups(self) -> bool:
-        """Whether masking a block may need loads, or as many registers."""
-        cost = self.problem.mask_mod and trace.cost(self.problem.mask_mod)
-        if cost and (cost.operations > _LIGHT_MASK or self.operands.capture_bounds is not None):
-            return True
-        return self.operands.mask is not None or self.operands.query_segments is not None
-
-    @property
-    def has_long_segments(self) -> bool:
-        """Whether looking at every block's ids would take a noticeable time."""
-        return self.operands.query_segments is not None and self.sizes.keys > 8192
-
-    @property
-    def has_mods(self) -> bool:
-        return bool(self.problem.score_mod or self.problem.mask_mod)
-
-    @property
-    def band_width(self) -> int | None:
-        """The most keys that one query sees, where both window bounds limit it."""
-        left, right = self.problem.window_left, self.problem.window_right
-        return None if left is None or right is None else max(left + right + 1, 0)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling:
     """How one pass is cut up. Each kernel's planner adds the choices that it alone has.
@@ -156,7 +23,7 @@ class Tiling:
     follows from them and from the call is worked out at launch, and is not a field.
 
     Attributes:
-      kernel: The module that runs it: "sm90", "sm80" or "decode".
+      kernel: What `explain` and the autotune cache call its kernel, such as "sm90".
       block_q: Query rows in a block.
       block_kv: Keys in a block.
       stages: How many blocks are in flight to shared memory.
@@ -172,11 +39,33 @@ class Tiling:
     pack: int = 1
     splits: int = 1
 
+    # What follows is for a forward pass.
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """How both passes of a call run. `backward` is None if it has none, or no tile fits."""
+    def query_tiles(self, job: Job) -> int:
+        rows, packs = job.sizes.queries * self.pack, ceil_div(job.sizes.group, self.pack)
+        return job.batch_heads * packs * ceil_div(rows, self.block_q)
 
-    forward: Tiling
-    backward: Tiling | None
-    reason: str
+    def parts_per_tile(self, job: Job) -> int:
+        """Any further ones would be empty."""
+        return min(self.splits, ceil_div(job.sizes.keys, self.block_kv))
+
+    def split_tiles(self, job: Job, tiles: int) -> int:
+        """How many of the tiles are split: those of the last wave, or all if the Config asks."""
+        if self.parts_per_tile(job) == 1:
+            return 0
+        return tiles if job.problem.config.num_splits else tiles % job.multiprocessors
+
+    def splits_alike(self, job: Job) -> bool:
+        """Whether every tile has `splits` parts."""
+        tiles = self.query_tiles(job)
+        return self.split_tiles(job, tiles) in (0, tiles)
+
+    def as_config(self, job: Job) -> Config:
+        """The job's Config, with the fields that describe this tiling."""
+        return dataclasses.replace(
+            job.problem.config,
+            block_q=self.block_q,
+            block_kv=self.block_kv,
+            pack_gqa=None if job.sizes.group == 1 else self.pack > 1,
+            num_splits=self.splits if self.splits_alike(job) else None,
+        )

@@ -14,8 +14,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import cache, device, nvrtc
-from jax_sdpa.cuda.runtime.program import Kernel, Target
+from jax_sdpa.cuda.runtime.program import Kernel
 
 _logger = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from types import ModuleType
 
 import jax
 
-from jax_sdpa.cuda.runtime.cards import CARDS
-from jax_sdpa.cuda.runtime.program import Target
+from jax_sdpa.core.cards import CARDS, Target
 
 # Stands in where there is no card, so that a program can be lowered for CUDA anywhere.
 H100 = CARDS["H100"]

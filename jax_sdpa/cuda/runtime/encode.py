@@ -11,7 +11,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program, Target, TensorMap
+from jax_sdpa.core.cards import Target
+from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program, TensorMap
 
 _VERSION = 1
 _NONE = -1

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import compiler, device, encode
-from jax_sdpa.cuda.runtime.program import Program, Target
+from jax_sdpa.cuda.runtime.program import Program
 
 TARGET_NAME = "jax_sdpa_launch_v1"
 

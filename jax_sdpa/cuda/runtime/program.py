@@ -6,16 +6,6 @@ from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """The facts about a card that plans depend on."""
-
-    name: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_bytes: int  # the most that one CTA may use
-
-
-@dataclasses.dataclass(frozen=True)
 class Kernel:
     """One compiled variant of a source file.
 
@@ -29,6 +19,7 @@ class Kernel:
     constants: tuple[tuple[str, bool | int | str], ...]
     generated: str = ""  # C++, such as the declaration of its Params
     fuses_multiply_adds: bool = True  # beyond those that the source spells out
+    config: Any = dataclasses.field(default=None, compare=False)  # what `generated` was made from
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config, mods
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import compiler, device
-from jax_sdpa.cuda.runtime.program import Kernel, Target
+from jax_sdpa.cuda.runtime.program import Kernel
 from tests.cuda import ptx
 from tests.cuda.calls import (
     Call,

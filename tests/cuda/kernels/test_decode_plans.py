@@ -11,10 +11,11 @@ import pytest
 from benchmarks import measure, plans, timing
 from benchmarks.workloads import Workload
 from jax_sdpa import Config
+from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda import backend
 from jax_sdpa.cuda.kernels import decode, plan
 from jax_sdpa.cuda.runtime import device
-from jax_sdpa.cuda.runtime.program import Buffer, Program, Target
+from jax_sdpa.cuda.runtime.program import Buffer, Program
 from tests import emulator
 from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
 

@@ -10,11 +10,11 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
+from jax_sdpa.core.cards import Target
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.kernels import plan
 from jax_sdpa.cuda.runtime import device
-from jax_sdpa.cuda.runtime.program import Target
 from tests import oracle
 from tests.cuda.calls import Call, array, dense, programs
 from tests.harness import inputs

@@ -29,13 +29,16 @@ class Loads {
     describe_and_prefetch<Config>(params, shared, tile, ticket);
   }
 
-  DEVICE void store_empty(const Tile& tile) const { store_empty_keys<Config::kWithDk, Config::kWithDv>(params_, tile); }
+  DEVICE void store_empty(const Tile& tile) const {
+    store_empty_keys<Config::kWithDk, Config::kWithDv>(params_, tile);
+  }
 
   DEVICE void begin_tile(const Tile& tile, u32 nth) {
     constexpr u32 kBytes = sizeof(*shared_.keys) + Config::kWithDk * sizeof(*shared_.values);
     shared_.held_pipeline.fill(nth, kBytes, [&](int, ptx::Barrier& full) {
       load_key_rows(call_, *shared_.keys, params_.key_map, call_.key, tile, full);
-      if constexpr (Config::kWithDk) load_key_rows(call_, *shared_.values, params_.value_map, call_.value, tile, full);
+      if constexpr (Config::kWithDk)
+        load_key_rows(call_, *shared_.values, params_.value_map, call_.value, tile, full);
     });
   }
 
@@ -49,7 +52,8 @@ class Loads {
               .load(params_, &shared_.steps[stage].stats, tile, step, full);
         });
     stream<true, false, Parts<Config>::count(kHeadDim)>(tile, step);
-    if constexpr (Config::kWithDk) stream<false, false, Parts<Config>::count(kValueDim)>(tile, step);
+    if constexpr (Config::kWithDk)
+      stream<false, false, Parts<Config>::count(kValueDim)>(tile, step);
     stream<Config::kWithDk, true, Parts<Config>::kSumRuns>(tile, step);
   }
 
@@ -61,11 +65,12 @@ class Loads {
     const Tensor& array = kOfQueries ? call_.query : params_.gradients.d_out;
     int entry = Batch(call_, tile.batch).map_index(array);
     for_rolled<kParts>([&](int i) {
-      shared_.products.ring.fill(item_++, sizeof(*shared_.parts), [&](int stage, ptx::Barrier& full) {
-        shared_.parts[stage].load(kOfQueries ? params_.query_map : params_.d_out_map,
-                                  Parts<Config>::column<kSummed>(i), step.head, step.first_query,
-                                  entry, full);
-      });
+      shared_.products.ring.fill(
+          item_++, sizeof(*shared_.parts), [&](int stage, ptx::Barrier& full) {
+            shared_.parts[stage].load(kOfQueries ? params_.query_map : params_.d_out_map,
+                                      Parts<Config>::column<kSummed>(i), step.head,
+                                      step.first_query, entry, full);
+          });
     });
   }
 
@@ -91,14 +96,15 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       const Tile& tile = steps.tile();
       auto site = [&] { return Loads::Walk::site(call, tile, steps.data().step, own_strip()); };
       auto stats = [&](Stat which, int i) { return steps.data().stats.of_slot(which, slot_of(i)); };
-      ScoreGradient<kWideScores, Config::kWithDk ? Wanted::kProducts : Wanted::kProductsAndP, kFarRows>
+      ScoreGradient<kWideScores, Config::kWithDk ? Wanted::kProducts : Wanted::kProductsAndP,
+                    kFarRows>
           gradient;
       float scores[kWideScores];
       Bits<kWideScores> visible;
       leader.multiply<kHeadDim>(scores, *shared.keys, [&] {
         if (steps.is_partial) {
-          visible = tile.visibility.template visible<kWideScores>(call, site().batch, site().fragment,
-                                                              steps.data().step.cover);
+          visible = tile.visibility.template visible<kWideScores>(
+              call, site().batch, site().fragment, steps.data().step.cover);
         }
         gradient.draw_dropout(site());
       });

@@ -24,7 +24,8 @@ struct WideRecords : TileRecords<Tile> {
   // The producer calls it after so many steps.
   DEVICE void close(u32 count) {
     step_pipeline.fill(
-        count, 0, [&](int stage) { steps[stage].step.cover = Cover::kEmpty; }, [](int, ptx::Barrier&) {});
+        count, 0, [&](int stage) { steps[stage].step.cover = Cover::kEmpty; },
+        [](int, ptx::Barrier&) {});
   }
 };
 

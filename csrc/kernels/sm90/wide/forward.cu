@@ -6,7 +6,8 @@ namespace sdpa {
 struct Inputs : ForwardInputs {
   static DEVICE void stream_block(auto& loads, const KeyBlock& keys) {
     loads.template stream<false, Config::kLatent, Parts<Config>::count(kHeadDim)>(keys);
-    if constexpr (!Config::kLatent) loads.template stream<true, true, Parts<Config>::kSumRuns>(keys);
+    if constexpr (!Config::kLatent)
+      loads.template stream<true, true, Parts<Config>::kSumRuns>(keys);
   }
 };
 
@@ -18,8 +19,7 @@ template <class OwnSum>
 DEVICE void store(const Params& params, const Tile& tile, OwnSum& sum, const float (&factor)[2]) {
   if (tile.is_part()) {
     write_values(partial_rows(params.partials, tile) + own_strip(),
-                 tile.rows(params.call) - own_strip(), sum.values, factor,
-                 OwnSum::kFirstColumn);
+                 tile.rows(params.call) - own_strip(), sum.values, factor, OwnSum::kFirstColumn);
     return;
   }
   for_both_rows([&](int r) {
@@ -69,12 +69,11 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
       if (steps.is_partial) mask_scores(scores, visible, site, cover);
       u32 weights[kWideScores / 2];
-      bool moved =
-          softmax.update(call, scores, factors.before, [&](int i, float a, float b) {
-            if (kDropout && !kept[i]) a = 0;
-            if (kDropout && !kept[i + 1]) b = 0;
-            weights[i / 2] = ptx::pack<QElement>(a, b);
-          });
+      bool moved = softmax.update(call, scores, factors.before, [&](int i, float a, float b) {
+        if (kDropout && !kept[i]) a = 0;
+        if (kDropout && !kept[i + 1]) b = 0;
+        weights[i / 2] = ptx::pack<QElement>(a, b);
+      });
       if (steps.is_last) end_rows(params, tile, softmax, factors.last);
       leader.add(weights, steps.is_first, steps.is_last, moved && !steps.is_first, factors);
     } while (steps.next_step());

@@ -73,20 +73,23 @@ struct Sum {
   static constexpr int kRuns = kIsLeader ? Parts<C>::kLeaderRuns : Parts<C>::kFollowerRuns;
   static constexpr int kFirstColumn = kIsLeader ? 0 : 128 * Parts<C>::kLeaderRuns;
   // Three whole runs and the weights are more registers than wgmmas in flight may have.
-  static constexpr int kLastCount = C::kSumColumns - kFirstColumn - 128 * (kRuns - 1) > 64 ? 64 : 32;
+  static constexpr int kLastCount =
+      C::kSumColumns - kFirstColumn - 128 * (kRuns - 1) > 64 ? 64 : 32;
 
   float values[64 * (kRuns - 1) + kLastCount];
 
   // `await(item)` returns once that part has landed or, for a latent block, once the delayed run
   // may start.
   template <class Await>
-  DEVICE void add(Products<C>& shared, const typename Parts<C>::Part* parts, u32 (&weights)[kWideScores / 2],
-                  const Note& note, const Factors& factors, Await await) {
+  DEVICE void add(Products<C>& shared, const typename Parts<C>::Part* parts,
+                  u32 (&weights)[kWideScores / 2], const Note& note, const Factors& factors,
+                  Await await) {
     if (warp_any(note.rescales)) scale_rows(values, factors.before);
     u32 first = uniform(note.item) + (kIsLeader && !C::kLatent ? Parts<C>::kFollowerRuns : 0);
     bool accumulate = !warp_any(note.is_first);
     constexpr int kPrompt = kRuns - (C::kDelaysLastRun && !kIsLeader);
-    constexpr int kEarlyParts = kPrompt < kRuns ? (kFirstColumn + 128 * kPrompt) / C::kPartColumns : 0;
+    constexpr int kEarlyParts =
+        kPrompt < kRuns ? (kFirstColumn + 128 * kPrompt) / C::kPartColumns : 0;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (run == kPrompt) {
@@ -97,7 +100,7 @@ struct Sum {
       }
       if (!C::kLatent) await(first + run);
       auto right = C::kLatent ? parts[first % C::kStages].columns_from(kFirstColumn + 128 * run)
-                           : parts[(first + run) % C::kStages].columns_from(0);
+                              : parts[(first + run) % C::kStages].columns_from(0);
       float* own = values + 64 * run;
       if (run < kRuns - 1) {
         start_matmul(*reinterpret_cast<float (*)[64]>(own), weights, right, accumulate);
@@ -109,7 +112,8 @@ struct Sum {
     finish_matmuls<0>(values, weights);
     if (!C::kLatent) shared.ring.release(first + kRuns - 1);
 #pragma unroll
-    for (int i = kEarlyParts; i < Parts<C>::count(kHeadDim) * C::kLatent; ++i) shared.ring.release(first + i);
+    for (int i = kEarlyParts; i < Parts<C>::count(kHeadDim) * C::kLatent; ++i)
+      shared.ring.release(first + i);
   }
 };
 
@@ -118,7 +122,8 @@ class Leader {
  public:
   Sum<C, true> sum;
 
-  DEVICE Leader(Products<C>& shared, const typename Parts<C>::Part* parts) : shared_(shared), parts_(parts) {}
+  DEVICE Leader(Products<C>& shared, const typename Parts<C>::Part* parts)
+      : shared_(shared), parts_(parts) {}
 
   // The dot products of the CTA's rows with those of the next parts. `meanwhile` runs beside the
   // first matmul.
@@ -150,8 +155,8 @@ class Leader {
   }
 
   // Adds the weights' product with the next parts to both halves of the sum.
-  DEVICE void add(u32 (&weights)[kWideScores / 2], bool is_first, bool is_last, bool rescales = false,
-                  const Factors& factors = {}) {
+  DEVICE void add(u32 (&weights)[kWideScores / 2], bool is_first, bool is_last,
+                  bool rescales = false, const Factors& factors = {}) {
     Note note = {item_, is_first, is_last, rescales, false};
     shared_.hand_over.wait_until_free(count_);
 #pragma unroll
@@ -162,7 +167,8 @@ class Leader {
     if ((rescales || is_last) && lane_index() % 4 == 0) shared_.factors[own_thread() / 4] = factors;
     // Only a warp that waits for every part can tell a barrier's phases apart.
 #pragma unroll
-    for (int run = 0; run < Parts<C>::kFollowerRuns * !C::kLatent; ++run) shared_.ring.wait(item_ + run);
+    for (int run = 0; run < Parts<C>::kFollowerRuns * !C::kLatent; ++run)
+      shared_.ring.wait(item_ + run);
     tell(note);
     sum.add(shared_, parts_, weights, note, factors, [&](u32 item) { shared_.ring.wait(item); });
     item_ += C::kLatent ? Parts<C>::count(kHeadDim) : Parts<C>::kSumRuns;

@@ -45,7 +45,8 @@ class WideQueryLoads {
   }
 
   static DEVICE void copy(const Params& params, Shared& shared, int copier) {
-    if constexpr (!kLoadsBoxes<C>) run_copier(params, shared.copiers, copier, shared.parts, shared.parts);
+    if constexpr (!kLoadsBoxes<C>)
+      run_copier(params, shared.copiers, copier, shared.parts, shared.parts);
   }
 
   DEVICE void store_empty(const Tile& tile) const { Inputs::store_empty(params_, tile); }
@@ -60,7 +61,8 @@ class WideQueryLoads {
     int first_key = Walk::first_key(params_.call, tile, block.index);
     KeyStep step = {first_key, loader_.cover_of(tile, first_key, block.cover), is_last};
     shared_.step_pipeline.fill(
-        steps_++, 0, [&](int stage) { shared_.steps[stage].step = step; }, [](int, ptx::Barrier&) {});
+        steps_++, 0, [&](int stage) { shared_.steps[stage].step = step; },
+        [](int, ptx::Barrier&) {});
     Inputs::stream_block(*this, KeyBlock::of(tile, first_key));
   }
 

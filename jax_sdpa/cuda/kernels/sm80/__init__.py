@@ -1,18 +1,28 @@
-"""Plans and launches of the mma.sync kernels, which run on every card from Ampere on."""
+"""The mma.sync kernels, which run on every card from Ampere on."""
 
-from jax_sdpa.cuda.kernels.sm80.backward import add_backward, backward_tilings
-from jax_sdpa.cuda.kernels.sm80.forward import add_forward, forward_tilings
-from jax_sdpa.cuda.kernels.tiling import Job
+from jax_sdpa.core.cards import FROM_AMPERE
+from jax_sdpa.core.entry import Entry
+from jax_sdpa.cuda.kernels import features
+from jax_sdpa.cuda.kernels.planner import KernelPlanner
+from jax_sdpa.cuda.kernels.sm80 import backward, forward
 
-__all__ = [
-    "add_backward",
-    "add_forward",
-    "backward_tilings",
-    "forward_tilings",
-    "obstacle",
-]
+_DTYPES = features.HALF | {"float32"}
 
-
-def obstacle(job: Job) -> str | None:
-    """They run whatever any kernel does."""
-    return None
+ENTRIES = (
+    Entry(
+        "sm80/forward",
+        "forward",
+        ("sm80",),
+        FROM_AMPERE,
+        features.FORWARD | features.WHOLE_TILES | _DTYPES,
+        KernelPlanner(forward.tilings, forward.add, forward.defers),
+    ),
+    Entry(
+        "sm80/backward",
+        "backward",
+        ("sm80",),
+        FROM_AMPERE,
+        features.BACKWARD | _DTYPES,
+        KernelPlanner(backward.tilings, backward.add),
+    ),
+)

@@ -1,15 +1,66 @@
 """Plans and launches sm80/forward.cu."""
 
+import dataclasses
 import itertools
 
-from jax_sdpa.cuda.kernels import helpers, key_tiles, ragged, registers, scheduler, splits
+from jax_sdpa.cuda.kernels import ragged, registers
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import mma_tiles, scheduler, splits, summaries
+from jax_sdpa.cuda.kernels.decode.tilings import LEAST_KEYS_TO_SPLIT
+from jax_sdpa.cuda.kernels.job import FEW_QUERIES, Job
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory
 from jax_sdpa.cuda.kernels.sm80 import ctas
 from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
+from jax_sdpa.cuda.kernels.tiling import ceil_div
+
+# The decode kernel pays when whole tiles leave more than this share of the card idle.
+_IDLE_SHARE = 0.25
 
 
-def forward_tilings(job: Job) -> list[WarpTiling]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardConfig(ctas.WarpConfig):
+    source = "sm80/forward"
+    pack: int
+    output: mma_tiles.OutputColumns
+    stages_bias: bool
+    splits_keys: bool
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        keys, values = mma_tiles.keys_and_values(job, self.block_kv)
+        return SharedMemory(
+            ctas.RECORD_BYTES,
+            queries=mma_tiles.query_tile(job, self.block_q),
+            keys=keys,
+            values=values,
+            bias=Array(self.bias_tile(job), self.stages_bias),
+            **mma_tiles.scales(job, self.block_kv),
+        )
+
+
+def _config(job: Job, tiling: WarpTiling) -> ForwardConfig:
+    return ForwardConfig(
+        threads=tiling.threads,
+        block_q=tiling.block_q,
+        block_kv=tiling.block_kv,
+        pack=tiling.pack,
+        output=mma_tiles.OutputColumns.of(job),
+        stages_bias=ctas.has_aligned_bias(job),
+        splits_keys=splits.most_parts(job, tiling, tiling.query_tiles(job)) > 0,
+    )
+
+
+def defers(job: Job) -> str | None:
+    """Why the decode kernel would be faster, if it would."""
+    if job.sizes.queries <= FEW_QUERIES:
+        return "there are few queries"
+    best = tilings(job)[0]
+    tiles, is_long = best.query_tiles(job), job.keys_seen(best.block_q) >= LEAST_KEYS_TO_SPLIT
+    if is_long and job.may_split and 1 - tiles / job.multiprocessors > _IDLE_SHARE:
+        return f"{tiles} whole tiles would not fill the card"
+    return None
+
+
+def tilings(job: Job) -> list[WarpTiling]:
     """The tilings that fit, the one expected to be fastest first."""
     sizes, mask = job.sizes, job.operands.mask
     # Here even a staged bias passes through registers.
@@ -17,7 +68,7 @@ def forward_tilings(job: Job) -> list[WarpTiling]:
     widths: tuple[int, ...] = ctas.SIZES if is_plain else ctas.SIZES[1:]
     if job.problem.config.batch_invariant:
         widths = (_invariant_width(job),)
-    tilings = [
+    fitting = [
         tiling
         for shape in itertools.product(
             (64, 32, 16) if job.is_wide else (128, 64), widths, {1, sizes.group}
@@ -27,17 +78,17 @@ def forward_tilings(job: Job) -> list[WarpTiling]:
 
     # Packed heads skip only the blocks that are hidden from all of them.
     packs_well = mask is None or mask.shape[-3] == 1
-    longest = min(job.band_width or sizes.keys, sizes.keys)
+    longest = job.keys_seen()
 
     def merit(tiling: WarpTiling) -> tuple[int, ...]:
         rows_are_many = sizes.queries * tiling.pack > 64
-        fills_card = _tiles(job, tiling) >= job.multiprocessors
+        fills_card = tiling.query_tiles(job) >= job.multiprocessors
         return (
             (tiling.pack > 1) == packs_well,
             tiling.block_q if job.is_wide else 0,
             tiling.block_kv >= 32,
             tiling.block_q <= 64 or (rows_are_many and fills_card),
-            ctas.is_busy(job, tiling, _shared_bytes(job, tiling)),
+            ctas.is_busy(job, _config(job, tiling)),
             tiling.block_kv <= max(longest // 2, 64),
             tiling.block_kv * job.dtype.itemsize >= 128,
             tiling.block_q / tiling.threads > 0.5,
@@ -45,30 +96,23 @@ def forward_tilings(job: Job) -> list[WarpTiling]:
             tiling.block_q,
         )
 
-    return sorted(tilings, key=merit, reverse=True)
+    return sorted(fitting, key=merit, reverse=True)
 
 
-def add_forward(builder: Builder, tiling: WarpTiling) -> None:
+def add(builder: Builder, tiling: WarpTiling) -> None:
     """Adds the launches of a forward pass."""
     job, sizes = builder.job, builder.job.sizes
-    stream_bytes = sizes.keys * (sizes.head_dim + sizes.value_dim) * job.dtype.itemsize
+    head_bytes = sizes.keys * (sizes.head_dim + sizes.value_dim) * job.dtype.itemsize
     tiles = ceil_div(sizes.queries * tiling.pack, tiling.block_q)
-    schedule = scheduler.query_schedule(job, tiling, tiles, ctas.section_width(stream_bytes))
-    tickets = _tiles(job, tiling)
+    schedule = scheduler.query_schedule(job, tiling, tiles, ctas.section_width(head_bytes))
+    tickets = tiling.query_tiles(job)
     if sizes.is_ragged:
         tickets = ragged.most_entries(job, tiling, tiling.block_q) * (sizes.heads // tiling.pack)
-    helpers.add_summaries(builder)
+    summaries.add(builder)
     ragged.add_prelude(builder, tiling, tiling.block_q, max(256 // tiling.threads, 1))
-    parts = splits.add_scratch(builder, tiling, tickets)
-    ctas.launch(
-        builder,
-        "forward",
-        tiling,
-        {"kPack": tiling.pack, "kSplitsKeys": parts > 0},
-        {"schedule": schedule, "partials": builder.tensor("partials")},
-        tiles=tickets,
-        shared_bytes=_shared_bytes(job, tiling),
-    )
+    splits.add_scratch(builder, tiling, splits.most_parts(job, tiling, tickets))
+    members = {"schedule": schedule, "partials": builder.tensor("partials")}
+    ctas.launch(builder, _config(job, tiling), members, tickets)
     splits.add_merge(builder, tiling, tiling.block_q, schedule)
 
 
@@ -85,27 +129,14 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> WarpTiling | None:
     """
     # From Blackwell on, constants and the base of shared memory take registers too.
     most = ctas.accumulators(job) - registers.STEP * (job.target.capability >= (10, 0))
-    most -= 4 * job.sums_rounded_weights  # a second sum for each row
+    if job.sums_rounded_weights and not job.problem.config.block_kv:
+        most -= 4  # a second sum for each row
+    column_parts = mma_tiles.OutputColumns.of(job).column_parts
     for strips in (2, 1) if block_q == 128 else (1,):
-        threads = 2 * block_q // strips * key_tiles.column_parts(job)
+        threads = 2 * block_q // strips * column_parts
         tiling = WarpTiling(block_q=block_q, block_kv=block_kv, pack=pack, threads=threads)
-        size = _shared_bytes(job, tiling)
-        accumulators = (
-            strips * (key_tiles.widths(job)[1] // key_tiles.column_parts(job) + block_kv) // 2
-        )
-        fits = size <= job.target.shared_bytes and accumulators <= most
-        if fits and (strips == 1 or ctas.is_busy(job, tiling, size)):
+        config = _config(job, tiling)
+        accumulators = strips * (mma_tiles.widths(job)[1] // column_parts + block_kv) // 2
+        if accumulators <= most and config.fits(job) and (strips == 1 or ctas.is_busy(job, config)):
             return tiling
     return None
-
-
-def _tiles(job: Job, tiling: WarpTiling) -> int:
-    packs = job.streams * job.sizes.group // tiling.pack
-    return packs * ceil_div(job.sizes.queries * tiling.pack, tiling.block_q)
-
-
-def _shared_bytes(job: Job, tiling: WarpTiling) -> int:
-    queries = tiling.block_q * round_up(job.sizes.head_dim, 16) * job.dtype.itemsize
-    keys = round_up(tiling.block_kv * key_tiles.bytes_per_key(job), 128)
-    bias = ctas.bias_bytes(job, tiling) if ctas.has_aligned_bias(job) else 0
-    return queries + keys + bias + ctas.RECORD_BYTES

@@ -1,32 +1,57 @@
-"""Plans and launches of the Hopper kernels."""
+"""The Hopper kernels."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.sm90 import backward, forward, fp8, key_tilings, wide
-from jax_sdpa.cuda.kernels.tiling import Job, Tiling
-
-
-def obstacle(job: Job) -> str | None:
-    major, minor = job.target.capability
-    if (major, minor) != (9, 0):
-        return f"{job.target.name} has compute capability {major}.{minor}, not 9.0"
-    return "float32 runs through TF32 on the sm80 kernels" if job.dtype.itemsize == 4 else None
-
-
-def forward_tilings(job: Job) -> Sequence[Tiling]:
-    return (fp8 if job.has_fp8_products else wide if job.is_wide else forward).forward_tilings(job)
+from jax_sdpa.core.cards import HOPPER
+from jax_sdpa.core.entry import Entry
+from jax_sdpa.cuda.kernels import features
+from jax_sdpa.cuda.kernels.planner import KernelPlanner
+from jax_sdpa.cuda.kernels.sm90 import (
+    backward,
+    forward,
+    fp8,
+    key_tilings,
+    query_tilings,
+    tangent,
+    wide,
+)
 
 
-def add_forward(builder: Builder, tiling: Any) -> None:
-    job = builder.job
-    (fp8 if job.has_fp8_products else wide if job.is_wide else forward).add_forward(builder, tiling)
+def _entry(name: str, pass_name: str, declared: frozenset[str], planner: KernelPlanner) -> Entry:
+    return Entry(f"sm90/{name}", pass_name, ("sm90",), HOPPER, declared | features.HALF, planner)
 
 
-def backward_tilings(job: Job) -> Sequence[Tiling]:
-    return (wide if job.is_wide else key_tilings).backward_tilings(job)
+_FORWARD = features.FORWARD | features.WHOLE_TILES
+_FP8 = features.BASIC | features.BANDS | features.PLAIN_SCORES | features.EIGHT_BITS
+_TANGENTS = {f"{x}_tangent" for x in ("query", "key", "value", "bias", "scale", "sinks")}
 
-
-def add_backward(builder: Builder, tiling: Any) -> None:
-    (wide if builder.job.is_wide else backward).add_backward(builder, tiling)
+ENTRIES = (
+    _entry(
+        "fp8_forward", "forward", _FP8, KernelPlanner(fp8.tilings, fp8.add, has_fp8_products=True)
+    ),
+    _entry(
+        "forward",
+        "forward",
+        _FORWARD,
+        KernelPlanner(forward.tilings, forward.add, query_tilings.defers),
+    ),
+    _entry(
+        "wide_forward",
+        "forward",
+        _FORWARD,
+        KernelPlanner(wide.forward_tilings, wide.add_forward, query_tilings.defers),
+    ),
+    _entry(
+        "backward", "backward", features.BACKWARD, KernelPlanner(key_tilings.tilings, backward.add)
+    ),
+    _entry(
+        "wide_backward",
+        "backward",
+        features.BACKWARD,
+        KernelPlanner(wide.backward_tilings, wide.add_backward),
+    ),
+    _entry(
+        "tangent",
+        "tangent",
+        features.BASIC | features.SCORES | _TANGENTS,
+        KernelPlanner(tangent.tilings, tangent.add),
+    ),
+)

@@ -1,33 +1,62 @@
 """The tiling and the launch of sm90/backward_dq.cu."""
 
+import dataclasses
 import functools
 
-from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.call import Constants
+from jax_sdpa.cuda.kernels.common import gradients, summaries
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map
 from jax_sdpa.cuda.kernels.registers import has_long_mod
-from jax_sdpa.cuda.kernels.sm90 import memory, query_tiles
-from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
-from jax_sdpa.cuda.kernels.tiling import Job, round_up
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory
+from jax_sdpa.cuda.kernels.sm90 import memory, query_launch, query_tilings, query_times
+from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiles, QueryTiling
+from jax_sdpa.cuda.kernels.tiling import round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DqConfig(QueryConfig):
+    source = "sm90/backward_dq"
+    held: memory.HeldColumns
+    stats_block: int = 0  # the builder's
+
+    def staged_result(self, job: Job) -> str | None:
+        # Only ordinary stores find the scale's gradient.
+        return "d_query" if job.operands.scale is None else None
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        d_out = memory.tile(job, self.tiles.block_q, job.sizes.value_dim)
+        return self.query_memory(
+            job, job.sizes.head_dim, d_out=Array(d_out, self.tiles.query_stages)
+        )
+
+
+def _config(job: Job, tiling: QueryTiling) -> DqConfig:
+    tiles = QueryTiles.of(job, tiling)
+    spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
+    held = query_tilings.held_columns(job, tiling, spare, with_values=True)
+    return DqConfig(threads=tiles.threads, tiles=tiles, held=held)
+
+
 def _tiling(job: Job) -> QueryTiling:
-    pack = 1 if memory.can_stage_bias(job) else query_tiles.largest_pack(job)
+    pack = 1 if memory.can_stage_bias(job) else query_tilings.largest_pack(job)
     tilings = (
-        tiling for block_q in (128, 192) for tiling in query_tiles.useful(job, block_q, pack, _fit)
+        tiling
+        for block_q in (128, 192)
+        for tiling in query_tilings.useful(job, block_q, pack, _fit)
     )
     return min(tilings, key=functools.partial(_expected_time, job))
 
 
 def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
-    busy = query_tiles.is_busy(job, pack)
+    busy = query_tilings.is_busy(job, pack)
     if block_q == 192 and (busy or job.sizes.head_dim > 64):
         return None
-    if _spare_registers(job, block_q, block_kv) < 32 * (busy + has_long_mod(job)):
+    is_tight = _spare_registers(job, block_q, block_kv) < 32 * (busy + has_long_mod(job))
+    if is_tight and (block_q, block_kv) != (128, 16):  # the smallest serves even if it spills
         return None
-    return query_tiles.deepest(job, block_q, block_kv, pack, "backward_dq")
+    return query_tilings.deepest(job, block_q, block_kv, pack, _config)
 
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
@@ -40,38 +69,23 @@ def _expected_time(job: Job, tiling: QueryTiling) -> float:
     key_time = (2 * job.sizes.head_dim + job.sizes.value_dim) * (
         0.078 if tiling.block_q == 192 else 0.055
     )
-    keys = query_tiles.mean_blocks(job, tiling) * tiling.block_kv
-    return (keys * key_time + 1100) * query_tiles.rounds(job, tiling)
+    keys = query_times.mean_blocks(job, tiling) * tiling.block_kv
+    return (keys * key_time + 1100) * query_times.waves(job, tiling)
 
 
-def add(builder: Builder, stats_block: int) -> None:
-    """Adds the launches. `stats_block` is the `query_block` of `helpers.add_prepare`."""
-    job = builder.job
-    tiling = _tiling(job)
-    spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
-    held = query_tiles.held_columns(job, tiling, spare, with_values=True)
-    launch(builder, tiling, {"kStatsBlock": stats_block, **held})
+def add(builder: Builder) -> None:
+    """Adds the launches, after that of prepare.cu."""
+    tiling = _tiling(builder.job)
+    config = _config(builder.job, tiling)
+    launch(builder, tiling, dataclasses.replace(config, stats_block=builder.stats_block))
 
 
-def launch(
-    builder: Builder,
-    tiling: QueryTiling,
-    constants: Constants,
-    source: query_tiles.Source | None = None,
-) -> None:
-    """Adds the launches of a tiling. `source` is that of wide heads."""
+def launch(builder: Builder, tiling: QueryTiling, config: QueryConfig) -> None:
+    """Adds the launches of this kernel, or of the one for wide heads."""
     if builder.job.operands.mask is not None:
-        helpers.add_summaries(builder, mask_bits="query_mask_bits")
-    names = ("d_out", "d_query", *helpers.PER_ROW_GRADIENTS)
-    query_tiles.launch(
-        builder,
-        "backward_dq",
-        tiling,
-        constants,
-        {
-            "d_out_map": Map(TensorMap("d_out", tiling.block_q // tiling.pack, tiling.pack)),
-            "gradients": helpers.gradients(builder, *names),
-        },
-        mask_bits="query_mask_bits",
-        source=source,
-    )
+        summaries.add(builder, mask_bits="query_mask_bits")
+    members = {
+        "d_out_map": Map(TensorMap("d_out", tiling.tokens, tiling.pack)),
+        "gradients": gradients.struct(builder, "d_out", "d_query", *gradients.PER_ROW_GRADIENTS),
+    }
+    query_launch.add(builder, tiling, config, members, mask_bits="query_mask_bits")

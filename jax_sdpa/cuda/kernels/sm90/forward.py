@@ -1,36 +1,61 @@
 """Tilings and the launch of sm90/forward.cu."""
 
-from jax_sdpa.cuda.kernels import helpers
+import dataclasses
+
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import summaries
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.registers import STEP
-from jax_sdpa.cuda.kernels.sm90 import query_tiles
-from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
+from jax_sdpa.cuda.kernels.shared_memory import SharedMemory
+from jax_sdpa.cuda.kernels.sm90 import memory, query_launch, query_tilings, query_times
+from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiles, QueryTiling
+from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 _TYPICAL_SEGMENT = 1024  # tokens; the real lengths are known only on the device
 
 
-def forward_tilings(job: Job) -> list[QueryTiling]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardConfig(QueryConfig):
+    source = "sm90/forward"
+    held: memory.HeldColumns
+
+    def staged_result(self, job: Job) -> str | None:
+        # Only ordinary stores find the output's rounding error.
+        return None if job.problem.is_precise else "out"
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        return self.query_memory(job, job.sizes.value_dim)
+
+
+def _config(job: Job, tiling: QueryTiling) -> ForwardConfig:
+    tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
+    spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
+    held = query_tilings.held_columns(job, tiling, spare, with_values=False)
+    return ForwardConfig(threads=tiles.threads, tiles=tiles, held=held)
+
+
+def tilings(job: Job) -> list[QueryTiling]:
     """The tilings worth trying, the one expected to be fastest first.
 
     They are few, so that most lengths share their kernels. A Config may ask for any that fits.
     """
+    memory.require_width(job, is_wide=False)
     config = job.problem.config
-    tilings: list[QueryTiling] = []
-    for pack in query_tiles.packs(job):
+    offered: list[QueryTiling] = []
+    for pack in query_tilings.packs(job):
         for block_q in (128, 192, 64) if config.block_q else (128, 192):
             if config.block_kv or config.block_q:
                 fitting = [
-                    x for width in query_tiles.WIDTHS if (x := fit(job, block_q, width, pack))
+                    x for width in query_tilings.WIDTHS if (x := fit(job, block_q, width, pack))
                 ]
                 usual = [x for x in fitting if x.block_kv <= 128][:1]
-                tilings += fitting if config.block_kv else usual
-            tilings += query_tiles.useful(job, block_q, pack, fit)
+                offered += fitting if config.block_kv else usual
+            offered += query_tilings.useful(job, block_q, pack, fit)
     if config.batch_invariant:
         width = _invariant_width(job)
-        shapes = ((x.block_q, width, x.pack) for x in tilings)
-        tilings = [x for shape in shapes if (x := fit(job, *shape))]
-    times = {x: time for tiling in tilings for x, time in _expected_times(job, tiling).items()}
+        shapes = ((x.block_q, width, x.pack) for x in offered)
+        offered = [x for shape in shapes if (x := fit(job, *shape))]
+    times = {x: time for tiling in offered for x, time in _expected_times(job, tiling).items()}
     return sorted(times, key=times.__getitem__)
 
 
@@ -43,9 +68,9 @@ def _invariant_width(job: Job) -> int:
 
 def _expected_times(job: Job, tiling: QueryTiling) -> dict[QueryTiling, float]:
     """Nanoseconds, whole and split, by a model fitted to an H200."""
-    sizes, tokens = job.sizes, tiling.block_q // tiling.pack
+    sizes, tokens = job.sizes, tiling.tokens
     width = tiling.block_kv
-    blocks = query_tiles.mean_blocks(job, tiling)
+    blocks = query_times.mean_blocks(job, tiling)
     partial = 0.0
     if job.problem.window_right is not None:
         partial = min(blocks, ceil_div(tokens, width) + (width != tokens))
@@ -60,32 +85,30 @@ def _expected_times(job: Job, tiling: QueryTiling) -> dict[QueryTiling, float]:
     if job.operands.query_segments is not None:
         # A tile that straddles two segments visits the keys of both.
         tile_time *= 1 + tokens / _TYPICAL_SEGMENT
-    return query_tiles.with_splits(job, tiling, tile_time, 150 * key_time)
+    return query_times.with_splits(job, tiling, tile_time, 150 * key_time)
 
 
 def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     """The tiling of such a tile, or None if it is too large."""
     if block_q == 192 and job.problem.score_mod:  # three warpgroups would queue for its arithmetic
         return None
-    busy = query_tiles.is_busy(job, pack)
+    busy = query_tilings.is_busy(job, pack)
     if _spare_registers(job, block_q, block_kv) < busy * (64 if block_q == 192 else 16):
         return None
     # Where features take most of a step's time, wide blocks only take longer to compile.
-    is_crowded = query_tiles.register_cost(job, pack).scores > STEP
+    is_crowded = query_tilings.register_cost(job, pack).scores > STEP
     # A mask_mod that loads for each column is so slow that its partial blocks should be small.
     is_crowded |= job.operands.capture_bounds is not None
     is_given = job.problem.config.block_kv or job.problem.config.batch_invariant
     if block_kv > 64 and is_crowded and not is_given:
         return None
-    return query_tiles.deepest(job, block_q, block_kv, pack, "forward")
+    return query_tilings.deepest(job, block_q, block_kv, pack, _config)
 
 
-def add_forward(builder: Builder, tiling: QueryTiling) -> None:
+def add(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
-    helpers.add_summaries(builder)
-    spare = _spare_registers(builder.job, tiling.block_q, tiling.block_kv)
-    held = query_tiles.held_columns(builder.job, tiling, spare, with_values=False)
-    query_tiles.launch(builder, "forward", tiling, held, {})
+    summaries.add(builder)
+    query_launch.add(builder, tiling, _config(builder.job, tiling), {})
 
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:

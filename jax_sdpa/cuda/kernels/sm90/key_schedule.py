@@ -3,11 +3,12 @@
 import dataclasses
 import enum
 
-from jax_sdpa.cuda.kernels import scheduler
+from jax_sdpa.cuda.kernels.common import scheduler
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, Value, divisor
 from jax_sdpa.cuda.kernels.sm90 import key_tilings, memory
-from jax_sdpa.cuda.kernels.sm90.key_tilings import KeyTiling
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
+from jax_sdpa.cuda.kernels.sm90.key_config import KeyTiling
+from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 # In steps: the start and end of a tile that stores its gradients, and of one that adds them to
 # sums; and clearing and converting those sums.
@@ -38,13 +39,14 @@ class KeySchedule:
     tiling: KeyTiling
 
     @property
-    def ranks(self) -> int:
-        """How many tiles a stream has."""
+    def head_tiles(self) -> int:
+        """How many tiles a key head has."""
         return ceil_div(self.job.sizes.keys, self.tiling.block_kv)
 
     @property
-    def streams(self) -> int:
-        return self.job.streams * self.tiling.splits
+    def split_heads(self) -> int:
+        """The batch's key heads, each counted once for each split of the rows that see it."""
+        return self.job.batch_heads * self.tiling.splits
 
     @property
     def query_splits(self) -> int:
@@ -52,7 +54,7 @@ class KeySchedule:
 
     @property
     def heads(self) -> int:
-        """How many a stream has."""
+        """How many query heads each split has."""
         return self.job.sizes.group * self.query_splits // self.tiling.splits
 
     @property
@@ -63,9 +65,9 @@ class KeySchedule:
 
     @property
     def width(self) -> int:
-        """How many streams share a section of the tickets (common/scheduler.h)."""
+        """How many split heads share a section of the tickets (common/scheduler.h)."""
         is_paired = self.sweep == Sweep.DOWN_THEN_UP
-        return max(2 * self.job.multiprocessors // self.ranks, 1) if is_paired else 1
+        return max(2 * self.job.multiprocessors // self.head_tiles, 1) if is_paired else 1
 
     @property
     def _is_predictable(self) -> bool:
@@ -82,14 +84,14 @@ class KeySchedule:
     def tail(self) -> tuple[int, int]:
         """How many of the last tiles are split by queries, and into how many parts each.
 
-        They are those of a last round that would leave CTAs idle. Only fused dQ splits them, since
+        They are those of a last wave that would leave CTAs idle. Only fused dQ splits them, since
         it runs finish.cu anyway.
         """
         ctas, tiling = self.job.multiprocessors, self.tiling
         are_alike = self.sweep == Sweep.DOWN and self._is_predictable
         if not (tiling.fused_dq and tiling.splits == 1 and are_alike):
             return 0, 1
-        tiles = self.streams * self.ranks % ctas
+        tiles = self.split_heads * self.head_tiles % ctas
 
         def steps(parts: int) -> float:
             each = ceil_div(self._blocks, parts) * self.heads
@@ -103,12 +105,12 @@ class KeySchedule:
     @property
     def tickets(self) -> int:
         tiles, parts = self.tail
-        return self.streams * self.ranks + tiles * (parts - 1)
+        return self.split_heads * self.head_tiles + tiles * (parts - 1)
 
     @property
     def _clearing_parts(self) -> tuple[int, int]:
-        """How many of a stream's tiles clear (not short causal ones), and how many strips each."""
-        parts = ceil_div(self.ranks, 1 + (self.sweep == Sweep.DOWN_THEN_UP))
+        """How many of a head's tiles clear (not short causal ones), and how many strips each."""
+        parts = ceil_div(self.head_tiles, 1 + (self.sweep == Sweep.DOWN_THEN_UP))
         strips = self._blocks * self.tiling.block_q // 16 * self.heads
         return parts, round_up(ceil_div(strips, parts), 4)
 
@@ -119,28 +121,28 @@ class KeySchedule:
         is_long = self._is_predictable and key_tilings.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
         if not (self.tiling.fused_dq and self.query_splits == 1 and is_long):
             return None
-        # A round ahead, nobody waits. A small part is soon done, and stays in L2 better from
-        # half a round.
+        # A wave ahead, nobody waits. A small part is soon done, and stays in L2 better from
+        # half a wave.
         is_small = self._clearing_parts[1] * 16 * job.sizes.head_dim * 4 <= _SMALL_PART_BYTES
         tiles = job.multiprocessors // 2 if is_small else job.multiprocessors
         # A split tile must have nothing to clear, since each of its parts would do it.
-        streams = max(self.width, ceil_div(max(tiles, self.tail[0]), self.ranks))
-        return streams * self.heads if streams < self.streams else None
+        split_heads = max(self.width, ceil_div(max(tiles, self.tail[0]), self.head_tiles))
+        return split_heads * self.heads if split_heads < self.split_heads else None
 
     def members(self) -> dict[str, Value]:
         """Those of the kernel's Params."""
         (tail, parts), splits = self.tail, self.tiling.splits
         clearing = dict(zip(("parts", "part_strips"), self._clearing_parts, strict=True))
         return {
-            "order": scheduler.order(self.streams, self.ranks, self.width),
+            "order": scheduler.order(self.split_heads, self.head_tiles, self.width),
             "tickets": self.tickets,
-            "ranks": self.ranks,
-            "splits": divisor(splits),  # streams that share the rows of a key head
+            "head_tiles": self.head_tiles,
+            "splits": divisor(splits),  # that share the rows of a key head
             "query_splits": divisor(self.query_splits),  # of those, that share the same heads
-            "streams": divisor(self.job.sizes.key_heads * splits),  # in a batch entry
+            "split_heads": divisor(self.job.sizes.key_heads * splits),  # in a batch entry
             "heads": divisor(self.heads),
             "sweep": self.sweep,
-            "whole_tiles": self.streams * self.ranks - tail,
+            "whole_tiles": self.split_heads * self.head_tiles - tail,
             "tail_tiles": divisor(tail or 1),
             "parts": divisor(parts * self.query_splits),  # of a split tile's queries
             "clearing": Struct("Clearing", {"lead": self.lead or 0, **clearing}),

@@ -1,9 +1,14 @@
 """What both Hopper passes know about shared memory and L2."""
 
+import dataclasses
+
 import numpy as np
 
+from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.core.operands import Shaped
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.shared_memory import Type
+from jax_sdpa.cuda.kernels.tiling import ceil_div
 
 # What may be live in L2 at once. Each half of its 50 MB keeps its own copy of what it reads.
 L2_BYTES = 20 << 20
@@ -11,20 +16,49 @@ L2_BYTES = 20 << 20
 RECORD_BYTES = 1024
 
 
-def tile_bytes(rows: int, columns: int, dtype: np.dtype) -> int:
-    """The size of a SharedTile (sm90/tiles.h)."""
-    return ceil_div(columns * dtype.itemsize, 128) * rows * 128
+def require_width(job: Job, *, is_wide: bool) -> None:
+    """Raises Unsupported unless the heads are on that side of 256."""
+    if job.is_wide != is_wide:
+        raise Unsupported(f"it is for head dims {'above' if is_wide else 'up to'} 256")
 
 
-def held_columns(job: Job, registers: int, with_values: bool) -> dict[str, int]:
-    """The HeldColumns (sm90/tiles.h) of the two matmuls for scores that fit so many registers.
+def _tile(element: str, dtype: np.dtype, rows: int, columns: int) -> Type:
+    size = ceil_div(columns * dtype.itemsize, 128) * rows * 128
+    return Type(f"SharedTile<{element}, {rows}, {columns}>", size, 1024, "sm90/tiles.h")
 
-    Narrow heads get none: their softmax sets the pace, not shared memory.
-    """
-    steps = max(registers, 0) // 4 * (job.sizes.head_dim > 64)
-    first = min(steps, job.sizes.head_dim // 16)
-    second = min(steps - first, job.sizes.value_dim // 16) * with_values
-    return {"kHeldColumns": 16 * first, "kHeldValueColumns": 16 * second}
+
+def tile(job: Job, rows: int, columns: int) -> Type:
+    """Of the queries' dtype, to which narrower keys and values are widened on their way in."""
+    return _tile("QElement", job.operands.query.dtype, rows, columns)
+
+
+def bias_tile(job: Job, rows: int, columns: int) -> Type:
+    bias = job.operands.bias
+    return _tile("BiasElement", np.dtype(np.float32 if bias is None else bias.dtype), rows, columns)
+
+
+def staged_store(job: Job, rows: int, columns: int) -> Type:
+    """A strip of a result for each consumer warp."""
+    size = _tile("OutElement", job.dtype, rows, columns).size
+    return Type(
+        f"StagedStore<OutElement, {columns}, {rows // 16}>", size, 1024, "sm90/staged_store.h"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldColumns:
+    """Those (sm90/tiles.h) of the two matmuls for scores."""
+
+    held_columns: int
+    held_value_columns: int
+
+    @classmethod
+    def within(cls, job: Job, registers: int, with_values: bool) -> "HeldColumns":
+        """Narrow heads get none: their softmax sets the pace, not shared memory."""
+        steps = max(registers, 0) // 4 * (job.sizes.head_dim > 64)
+        first = min(steps, job.sizes.head_dim // 16)
+        second = min(steps - first, job.sizes.value_dim // 16) * with_values
+        return cls(16 * first, 16 * second)
 
 
 def can_stage_bias(job: Job) -> bool:

@@ -1,17 +1,44 @@
 """The tiling and the launch of sm90/tangent.cu."""
 
+import dataclasses
+
 from jax_sdpa.core.operands import DIFFERENTIABLE
-from jax_sdpa.cuda.kernels import helpers, registers
+from jax_sdpa.cuda.kernels import registers
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import summaries
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Struct
-from jax_sdpa.cuda.kernels.sm90 import query_tiles
-from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
-from jax_sdpa.cuda.kernels.tiling import Job, round_up
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory
+from jax_sdpa.cuda.kernels.sm90 import memory, query_launch, query_tilings
+from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiles, QueryTiling
+from jax_sdpa.cuda.kernels.tiling import round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
 
 
-def tiling_for(job: Job) -> QueryTiling:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TangentConfig(QueryConfig):
+    source = "sm90/tangent"
+    bias_tangent: bool = False
+    scale_tangent: bool = False
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        tiles, dim, value_dim = self.tiles, job.sizes.head_dim, job.sizes.value_dim
+        return self.query_memory(
+            job,
+            query_tangents=Array(memory.tile(job, tiles.block_q, dim), tiles.query_stages),
+            key_tangents=Array(memory.tile(job, tiles.block_kv, dim), tiles.stages),
+            value_tangents=Array(memory.tile(job, tiles.block_kv, value_dim), tiles.stages),
+        )
+
+
+def _config(job: Job, tiling: QueryTiling) -> TangentConfig:
+    tiles = QueryTiles.of(job, tiling, may_stage_bias=False)
+    return TangentConfig(threads=tiles.threads, tiles=tiles)
+
+
+def tilings(job: Job) -> list[QueryTiling]:
     """The tallest and then widest tile that fits. Tangents double what shared memory holds."""
+    memory.require_width(job, is_wide=False)
     cost = registers.cost(job, stages_bias=False)
     room = (
         196
@@ -20,26 +47,29 @@ def tiling_for(job: Job) -> QueryTiling:
     )
     # S and S' in float32, and P and W in 16 bits.
     widest = min(max(room * 2 // 3 // 16 * 16, 32), 128)
-    tilings = (
-        query_tiles.deepest(job, block_q, block_kv, query_tiles.largest_pack(job), "tangent")
+    offered = (
+        query_tilings.deepest(job, block_q, block_kv, query_tilings.largest_pack(job), _config)
         for block_q in (128, 64)
         for block_kv in range(widest, 16, -16)
     )
-    return next(filter(None, tilings))
+    return [next(filter(None, offered))]
 
 
 def add(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches. The buffers of tangents are named like "query_tangent"."""
-    helpers.add_summaries(builder)
+    summaries.add(builder)
     tangents = {x: builder.tensor(f"{x}_tangent") for x in (*DIFFERENTIABLE, "out", "residual")}
-    tokens = tiling.block_q // tiling.pack
-    query_tiles.launch(
+    config = dataclasses.replace(
+        _config(builder.job, tiling),
+        bias_tangent="bias_tangent" in builder.buffers,
+        scale_tangent="scale_tangent" in builder.buffers,
+    )
+    query_launch.add(
         builder,
-        "tangent",
         tiling,
-        {f"k{x.title()}Tangent": tangents[x].buffer is not None for x in ("bias", "scale")},
+        config,
         {
-            "query_tangent_map": Map(TensorMap("query_tangent", tokens, tiling.pack)),
+            "query_tangent_map": Map(TensorMap("query_tangent", tiling.tokens, tiling.pack)),
             "key_tangent_map": Map(TensorMap("key_tangent", tiling.block_kv)),
             "value_tangent_map": Map(TensorMap("value_tangent", tiling.block_kv)),
             "tangents": Struct("Tangents", tangents),

@@ -1,126 +1,160 @@
 """Tilings and launches of the kernels for head dims above 256, in csrc/kernels/sm90/wide."""
 
 import dataclasses
+from collections.abc import Callable
 
-from jax_sdpa.cuda.kernels import helpers
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.sm90 import backward, backward_dq, memory, query_tiles
-from jax_sdpa.cuda.kernels.sm90.key_tilings import KeyTiling
-from jax_sdpa.cuda.kernels.sm90.query_tiles import QueryTiling
-from jax_sdpa.cuda.kernels.tiling import Job, ceil_div, round_up
+from jax_sdpa.cuda.kernels.common import gradients, summaries
+from jax_sdpa.cuda.kernels.config import KernelConfig
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.shared_memory import Array, Member, SharedMemory
+from jax_sdpa.cuda.kernels.sm90 import (
+    backward,
+    backward_dq,
+    memory,
+    query_launch,
+    query_tilings,
+    query_times,
+)
+from jax_sdpa.cuda.kernels.sm90.key_config import KeyConfig, KeyTiling
+from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiles, QueryTiling
+from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 _BLOCK = 64
 _PART_COLUMNS, _LATENT_PART_COLUMNS = 128, 192
-# The weights that the leader hands over, and the records. Tiles of keys also have stats.
-_QUERY_SIDE_BYTES, _KEY_SIDE_BYTES = 10 << 10, 12 << 10
+# The weights that the leader hands over, and the other records. Tiles of keys also have stats.
+_QUERY_RECORD_BYTES, _KEY_RECORD_BYTES = 10 << 10, 12 << 10
 _THREADS = 384
-_STREAMED = {"kLatent": False, "kDelaysLastRun": False}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Memory:
-    """A CTA's shared memory: the rows that it holds, and as many parts as fit beside them."""
+class Parts:
+    """How blocks stream through shared memory (sm90/wide/products.h)."""
 
-    job: Job
-    held_dims: tuple[int, ...]
-    other_bytes: int = _QUERY_SIDE_BYTES
+    sum_columns: int
     part_columns: int = _PART_COLUMNS
-    together: int = 1  # parts that must lie side by side
+    latent: bool = False
+    delays_last_run: bool = False
 
-    def _bytes(self, columns: int) -> int:
-        return memory.tile_bytes(_BLOCK, columns, self.job.dtype)
+    def memory(self, job: Job, records: int, stages: int, **held: Member) -> SharedMemory:
+        parts = Array(memory.tile(job, _BLOCK, self.part_columns), stages)
+        return SharedMemory(records, **held, parts=parts)
+
+    def most_stages(self, job: Job, without_parts: KernelConfig) -> int:
+        """A latent block's parts must lie side by side."""
+        together = ceil_div(job.sizes.head_dim, self.part_columns) if self.latent else 1
+        room = job.target.shared_bytes - without_parts.shared_bytes(job)
+        return room // (together * memory.tile(job, _BLOCK, self.part_columns).size) * together
+
+
+def _held(job: Job, columns: int, is_there: bool = True) -> Array:
+    return Array(memory.tile(job, _BLOCK, columns), is_there)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideForwardConfig(QueryConfig):
+    source = "sm90/wide/forward"
+    threads: int = _THREADS
+    parts: Parts
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        queries = _held(job, job.sizes.head_dim)
+        return self.parts.memory(job, _QUERY_RECORD_BYTES, self.tiles.stages, queries=queries)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideDqConfig(QueryConfig):
+    source = "sm90/wide/backward_dq"
+    threads: int = _THREADS
+    stats_block: int = _BLOCK
+    parts: Parts
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        held = {"queries": _held(job, job.sizes.head_dim), "d_out": _held(job, job.sizes.value_dim)}
+        return self.parts.memory(job, _QUERY_RECORD_BYTES, self.tiles.stages, **held)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideKeyConfig(KeyConfig):
+    source = "sm90/wide/backward"
+    parts: Parts
 
     @property
-    def _fixed_bytes(self) -> int:
-        return sum(map(self._bytes, self.held_dims)) + self.other_bytes
+    def name(self) -> str:
+        return "sm90_wide_backward_" + ("dk" if self.with_dk else "dv")
 
-    @property
-    def stages(self) -> int:
-        room = self.job.target.shared_bytes - self._fixed_bytes
-        return room // (self.together * self._bytes(self.part_columns)) * self.together
-
-    @property
-    def size(self) -> int:
-        return self._fixed_bytes + self.stages * self._bytes(self.part_columns)
+    def shared_memory(self, job: Job) -> SharedMemory:
+        keys, values = _held(job, job.sizes.head_dim), _held(job, job.sizes.value_dim, self.with_dk)
+        return self.parts.memory(job, _KEY_RECORD_BYTES, self.stages, keys=keys, values=values)
 
 
-def _is_latent(job: Job) -> bool:
-    """Whether a block's keys serve as its values too. The sum takes whole runs of columns."""
-    columns = max(round_up(job.sizes.value_dim, _PART_COLUMNS), 2 * _PART_COLUMNS)
-    return job.is_latent and columns <= round_up(job.sizes.head_dim, 64)
+def _forward_config(job: Job, tiling: QueryTiling) -> WideForwardConfig:
+    sizes, parts = job.sizes, Parts(job.sizes.value_dim)
+    # Whether a block's keys serve as its values too. The sum takes whole runs of columns.
+    columns = max(round_up(sizes.value_dim, _PART_COLUMNS), 2 * _PART_COLUMNS)
+    if job.is_latent and columns <= round_up(sizes.head_dim, 64):
+        # A delay holds a block's memory longer, which pays only where several tiles read the keys.
+        delays = sizes.group * (1 if sizes.is_ragged else sizes.queries) > _BLOCK
+        parts = Parts(sizes.value_dim, _LATENT_PART_COLUMNS, latent=True, delays_last_run=delays)
+    tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
+    return WideForwardConfig(tiles=tiles, parts=parts)
 
 
-def _forward_memory(job: Job) -> _Memory:
-    dim = job.sizes.head_dim
-    if not _is_latent(job):
-        return _Memory(job, (dim,))
-    parts = ceil_div(dim, _LATENT_PART_COLUMNS)
-    return _Memory(job, (dim,), part_columns=_LATENT_PART_COLUMNS, together=parts)
+def _dq_config(job: Job, tiling: QueryTiling) -> WideDqConfig:
+    return WideDqConfig(tiles=QueryTiles.of(job, tiling), parts=Parts(job.sizes.head_dim))
 
 
-def _query_tiling(room: _Memory, pack: int) -> QueryTiling:
-    return QueryTiling(
-        block_q=_BLOCK, block_kv=_BLOCK, stages=room.stages, pack=pack, query_stages=1
-    )
+def _deepest(
+    job: Job, pack: int, config_of: Callable[[Job, QueryTiling], WideForwardConfig | WideDqConfig]
+) -> QueryTiling:
+    """The tiling with as many parts as fit beside the rows."""
+    empty = QueryTiling(block_q=_BLOCK, block_kv=_BLOCK, stages=0, pack=pack, query_stages=1)
+    config = config_of(job, empty)
+    return dataclasses.replace(empty, stages=config.parts.most_stages(job, config))
 
 
 def forward_tilings(job: Job) -> list[QueryTiling]:
     """The tilings, the default first."""
+    memory.require_width(job, is_wide=True)
     block_time = (job.sizes.head_dim + job.sizes.value_dim) * 1.5
     tilings = []
-    for pack in query_tiles.packs(job):
-        whole = _query_tiling(_forward_memory(job), pack)
-        tile_time = (query_tiles.mean_blocks(job, whole) + 2) * block_time
-        times = query_tiles.with_splits(job, whole, tile_time, 2 * block_time)
+    for pack in query_tilings.packs(job):
+        whole = _deepest(job, pack, _forward_config)
+        tile_time = (query_times.mean_blocks(job, whole) + 2) * block_time
+        times = query_times.with_splits(job, whole, tile_time, 2 * block_time)
         tilings += sorted(times, key=times.__getitem__)
     return tilings
 
 
 def add_forward(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
-    job = builder.job
-    helpers.add_summaries(builder)
-    constants = {"kLatent": _is_latent(job), "kSumColumns": job.sizes.value_dim}
-    # A delay holds a block's memory longer, which pays only where several tiles read the keys.
-    rows = job.sizes.group * (1 if job.sizes.is_ragged else job.sizes.queries)
-    constants["kDelaysLastRun"] = _is_latent(job) and rows > _BLOCK
-    own = query_tiles.Source("wide/forward", _THREADS, _forward_memory(job).size)
-    query_tiles.launch(builder, "forward", tiling, constants, {}, source=own)
+    summaries.add(builder)
+    query_launch.add(builder, tiling, _forward_config(builder.job, tiling), {})
 
 
 def backward_tilings(job: Job) -> list[KeyTiling]:
     """There is one. Its three kernels take eight matmuls a block between them."""
+    memory.require_width(job, is_wide=True)
     return [KeyTiling(block_q=_BLOCK, block_kv=_BLOCK, fused_dq=False, key_stages=1)]
 
 
 def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     """Adds the launches of a backward pass."""
     job = builder.job
-    dims = job.sizes.head_dim, job.sizes.value_dim
-    helpers.add_summaries(builder, transposed=True)
-    helpers.add_prepare(builder, _BLOCK)
-    room = _Memory(job, dims)
-    backward_dq.launch(
-        builder,
-        _query_tiling(room, query_tiles.largest_pack(job)),
-        {"kStatsBlock": _BLOCK, **_STREAMED, "kSumColumns": dims[0]},
-        query_tiles.Source("wide/backward_dq", _THREADS, room.size),
-    )
+    summaries.add(builder, transposed=True)
+    gradients.add_prepare(builder, _BLOCK)
+    of_dq = _deepest(job, query_tilings.largest_pack(job), _dq_config)
+    backward_dq.launch(builder, of_dq, _dq_config(job, of_dq))
     for with_dk in (False, True):
-        room = _Memory(job, dims[: 1 + with_dk], _KEY_SIDE_BYTES)
-        backward.launch(
-            builder,
-            "wide_backward_" + ("dk" if with_dk else "dv"),
-            "wide/backward",
-            dataclasses.replace(tiling, stages=room.stages),
-            {
-                "kWithDk": with_dk,
-                "kWithDv": not with_dk,
-                **_STREAMED,
-                "kSumColumns": dims[not with_dk],
-                "kStagedBias": False,
-                "kProducerRegisters": 40,
-            },
-            {},
-            room.size,
+        config = WideKeyConfig(
+            block_q=_BLOCK,
+            block_kv=_BLOCK,
+            stages=0,
+            column_alignment=memory.column_alignment(job, job.operands.query_lengths, _BLOCK),
+            with_dk=with_dk,
+            with_dv=not with_dk,
+            producer_registers=40,
+            parts=Parts(job.sizes.head_dim if with_dk else job.sizes.value_dim),
         )
+        config = dataclasses.replace(config, stages=config.parts.most_stages(job, config))
+        backward.launch(builder, tiling, config, {})

@@ -1,0 +1,1 @@
+"""Launches and parameters of what every family shares, in csrc/kernels/common."""

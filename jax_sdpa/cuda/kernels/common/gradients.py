@@ -1,0 +1,104 @@
+"""The two ends of every backward pass, common/prepare.cu and common/finish.cu, with buffers."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sdpa.core.operands import DIFFERENTIABLE, SPECS
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import small_kernels
+from jax_sdpa.cuda.kernels.params import Struct, Tensor
+from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
+
+STATS = 3  # for each query; common/prepare.cu asserts it
+STAT_TERM_BYTES = 16
+SUMS = ("query_sum", "key_sum", "value_sum")
+# The operands with no token axis. The kernels give each row's part of their gradients.
+PER_ROW = tuple(name for name in DIFFERENTIABLE if set(SPECS[name].axes) <= {"N"})
+PER_ROW_GRADIENTS = tuple(f"d_{name}" for name in PER_ROW)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrepareConfig(small_kernels.SmallConfig):
+    source = "common/prepare"
+    features = ("huge_logits", "out_error")
+    stats: int = STATS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinishConfig(small_kernels.SmallConfig):
+    source = "common/finish"
+    features = ("scale_first",)
+
+
+def struct(builder: Builder, *names: str) -> Struct:
+    """The struct `Gradients` (common/gradients.h): what prepare.cu wrote, and these buffers."""
+    prepared = ("row_stats", "stat_terms", "far_row", "magnitudes")
+    return Struct("Gradients", {x: builder.tensor(x) for x in (*prepared, *names)})
+
+
+def add_sum(builder: Builder, side: str, block: int, columns: int) -> None:
+    """Adds the float32 sum of the "query", "key" or "value" gradient, for blocks of tokens.
+
+    `columns` is the head dim, or more if the main kernel writes padding.
+    """
+    tokens, heads, _ = map(builder.job.sizes.length, SPECS[side].axes)
+    shape = (heads, round_up(tokens, block) // 16, 16 * columns)
+    builder.output(f"{side}_sum", shape, np.float32, "hrc")
+
+
+def add_stat_terms(builder: Builder, query_block: int) -> None:
+    """Adds the buffer that makes prepare.cu write StatTerms (common/gradients.h) too."""
+    sizes = builder.job.sizes
+    shape = (sizes.heads, round_up(sizes.queries, query_block) // 16, 16 * STAT_TERM_BYTES // 4)
+    builder.output("stat_terms", shape, np.float32, "hrc")
+
+
+def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> None:
+    """Adds the kernel that writes the row stats and clears the sums added so far.
+
+    `query_block` is a multiple of 16, and what the main kernel passes to `origin_of`. With a `lead`
+    it clears only so many heads of dQ's sum, and sets up sm90/dq_clearing.h for the others.
+    """
+    job, sizes = builder.job, builder.job.sizes
+    builder.stats_block, positions = query_block, round_up(sizes.queries, query_block)
+    builder.output("row_stats", (sizes.heads, positions // 16, 16 * STATS), np.float32, "hrc")
+    builder.scratch("far_row", (2,), np.uint32, "c")
+    for name, gradient in zip(PER_ROW, PER_ROW_GRADIENTS, strict=True):
+        if getattr(job.operands, name) is not None:
+            builder.output(gradient, (sizes.heads, positions), np.float32, "hr")
+            axes = -1 if "N" in SPECS[name].axes else (-2, -1)
+            builder.finish_with(gradient, functools.partial(jnp.sum, axis=axes))
+    if job.dtype == np.float16:
+        builder.zeros("magnitudes", (sizes.key_heads, 3), np.float32, "hc")
+    members = {
+        "gradients": struct(builder, "d_out", "d_residual", *SUMS, *PER_ROW_GRADIENTS),
+        "query_block": query_block,
+        "cleared_heads": lead or job.batch_heads * sizes.group,
+        "cleared_parts": builder.tensor("cleared_parts"),
+        "tile_queue": builder.tile_queue() if lead else Tensor(None),
+    }
+    small_kernels.launch(builder, PrepareConfig(), members, warps=_strips(builder))
+
+
+def add_finish(
+    builder: Builder, query_block: int, key_block: int, *, shifts_keys: bool = True
+) -> None:
+    """Adds the kernel that turns the sums into gradients.
+
+    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length.
+    """
+    members = {
+        "gradients": struct(builder, "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS),
+        "query_block": query_block,
+        "key_block": key_block if shifts_keys else 1,
+        "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,
+    }
+    small_kernels.launch(builder, FinishConfig(), members, warps=_strips(builder))
+
+
+def _strips(builder: Builder) -> int:
+    sizes = builder.job.sizes
+    return builder.job.batch_heads * sizes.group * ceil_div(max(sizes.queries, sizes.keys), 16)

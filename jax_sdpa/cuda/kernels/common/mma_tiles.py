@@ -1,0 +1,64 @@
+"""The tiles in shared memory of the kernels that use mma.sync (sm80/tiles.h, sm80/key_tiles.h)."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.shared_memory import Array, Member, Type
+from jax_sdpa.cuda.kernels.tiling import round_up
+
+
+def tile(element: str, dtype: np.dtype, rows: int, columns: int, unit: int = 16) -> Type:
+    """`element` is the C++ name of the dtype. Rows are padded to a multiple of `unit` columns."""
+    size = rows * round_up(columns, unit) * dtype.itemsize
+    return Type(f"MmaTile<{element}, {rows}, {columns}, {unit}>", size, 128, "sm80/tiles.h")
+
+
+def query_tile(job: Job, rows: int) -> Type:
+    return tile("QElement", job.dtype, rows, job.sizes.head_dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputColumns:
+    """A wide output is too much for one warp. Two then share the scores, and have half each."""
+
+    column_parts: int
+    own_columns: int
+
+    @classmethod
+    def of(cls, job: Job) -> "OutputColumns":
+        dim = job.sizes.value_dim
+        return cls(2, round_up(dim, 128) // 2) if dim > 256 else cls(1, round_up(dim, 16))
+
+
+def _units(job: Job) -> tuple[int, int]:
+    unit = 32 if job.widens_keys else 16
+    return unit, 128 if OutputColumns.of(job).column_parts > 1 else unit
+
+
+def widths(job: Job) -> tuple[int, int]:
+    """The padded columns of a tile of keys and of one of values."""
+    of_keys, of_values = _units(job)
+    return round_up(job.sizes.head_dim, of_keys), round_up(job.sizes.value_dim, of_values)
+
+
+def keys_and_values(job: Job, keys: int) -> tuple[Type, Type]:
+    """A forward kernel's tiles for so many keys."""
+    dtype, (of_keys, of_values) = job.operands.key.dtype, _units(job)
+    return (
+        tile("KVElement", dtype, keys, job.sizes.head_dim, of_keys),
+        tile("KVElement", dtype, keys, job.sizes.value_dim, of_values),
+    )
+
+
+def scales(job: Job, keys: int) -> dict[str, Member]:
+    """Those of the keys and of the values, where each has its own."""
+    return {
+        f"{name}_scales": Array(
+            Type(f"Scales<{keys}, {of_values}>", 4 * keys, 16, "sm80/key_tiles.h"), is_there
+        )
+        for name, of_values, is_there in zip(
+            ("key", "value"), ("false", "true"), job.token_scales, strict=True
+        )
+    }

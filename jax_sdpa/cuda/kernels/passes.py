@@ -1,0 +1,114 @@
+"""Runs a pass on the kernels, as one FFI call of the Program that a planner fills."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_sdpa.core.operands import SPECS, Operands, Results, map_present, present
+from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass, Tangent
+from jax_sdpa.core.problem import Problem
+from jax_sdpa.cuda.kernels import storage
+from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.runtime import ffi
+
+_VECTORS = ("query", "key", "value")
+
+
+def run(
+    job: Job, problem: Problem, arrays: Pass, add_launches: Callable[[Builder], None]
+) -> Outputs:
+    """Traces the pass. `job` is what `storage.job_for` made of the problem and these arrays."""
+    builder = builder_for(job, problem, arrays)
+    add_launches(builder)
+    cleared = {
+        name: jnp.zeros(buffer.shape, buffer.dtype)
+        for name, buffer in builder.buffers.items()
+        if buffer.is_input and name not in builder.inputs
+    }
+    outputs = ffi.run(builder.program(), builder.inputs | cleared, job.target)
+    operands = arrays.operands
+    if isinstance(arrays, Backward):
+        found = {x: builder.finish(f"d_{x}", outputs) for x in problem.gradients(operands)}
+        cut = {x: found[x][..., : getattr(operands, x).shape[-1]] for x in _VECTORS}
+        return Operands(**found | cut)
+    if isinstance(arrays, Tangent):
+        results = Results(outputs["out_tangent"], outputs["residual_tangent"])
+    else:
+        results = Results(**{name: outputs[name] for name in problem.results})
+    return _with_value_dim(results, operands.value.shape[-1])
+
+
+def builder_for(job: Job, problem: Problem, arrays: Pass) -> Builder:
+    """A Builder that has the pass's arrays and results as its buffers. Traceable."""
+    job = _with_arrays(job, problem, arrays.operands)
+    builder = Builder(job)
+    if isinstance(arrays, Forward):
+        if job.operands.residual_out is not None:
+            builder.input("residual", job.operands.residual_out)
+        for name in problem.results:
+            builder.result(name)
+        return builder
+    assert isinstance(arrays, Backward | Tangent), "no kernel runs the other passes"
+    for name, x in present(_with_value_dim(arrays.results, job.sizes.value_dim)):
+        builder.input(name, x)
+    if isinstance(arrays, Tangent):
+        _add_tangents(builder, arrays)
+        return builder
+    for name, x in present(_with_value_dim(arrays.cotangents, job.sizes.value_dim)):
+        builder.input(f"d_{name}", x, like=name)
+    for name in _VECTORS:
+        builder.result(f"d_{name}", like=name)
+    return builder
+
+
+def _add_tangents(builder: Builder, arrays: Tangent) -> None:
+    job, (operands, _, tangents) = builder.job, arrays
+    zeros = {
+        x: jnp.zeros_like(getattr(operands, x)) for x in _VECTORS if getattr(tangents, x) is None
+    }
+    for name, x in present(tangents._replace(**zeros)):
+        operand = getattr(job.operands, name)
+        shape = (*x.shape[:-1], operand.shape[-1]) if name in _VECTORS else x.shape
+        like = jax.ShapeDtypeStruct(shape, operand.dtype)
+        builder.input(f"{name}_tangent", _conform_array(job, x, like), like=name)
+    for name in ("out", "residual"):
+        builder.result(f"{name}_tangent", like=name)
+
+
+def _with_value_dim(results: Results, value_dim: int) -> Results:
+    """Pads or cuts the results that have that axis. The kernels need a multiple of 8."""
+
+    def fit(name: str, x: jax.Array) -> jax.Array:
+        if not SPECS[name].axes.endswith("V"):
+            return x
+        return _widen(x[..., :value_dim], (*x.shape[:-1], value_dim))
+
+    return map_present(fit, results)
+
+
+def _with_arrays(job: Job, problem: Problem, operands: Operands) -> Job:
+    """The job with its arrays. Ordinary calls need no change, and so no copy."""
+    given = storage.as_in(job, problem, operands)
+    arrays = map_present(
+        lambda name, like: _conform_array(job, getattr(given, name), like),
+        job.operands._replace(residual_out=None),
+    )
+    return dataclasses.replace(job, operands=arrays._replace(residual_out=operands.residual_out))
+
+
+def _conform_array(job: Job, x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    shape, merged = like.shape, batch_letters(job).count("0")
+    # Merged axes broadcast together or not at all.
+    if any(size != 1 for size in shape[:merged]):
+        shape = (*job.sizes.batch[:merged], *shape[merged:])
+    return _widen(x, shape).astype(like.dtype)
+
+
+def _widen(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Pads the last axis with zeros, and broadcasts the others."""
+    if x.ndim and x.shape[-1] != shape[-1]:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, shape[-1] - x.shape[-1])])
+    return x if x.shape == shape else jnp.broadcast_to(x, shape)

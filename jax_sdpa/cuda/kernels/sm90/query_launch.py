@@ -1,0 +1,78 @@
+"""The launches around a kernel that owns tiles of queries."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from jax_sdpa.cuda.kernels import ragged
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import scheduler, splits
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.params import Map, Value
+from jax_sdpa.cuda.kernels.sm90 import memory
+from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiling
+from jax_sdpa.cuda.kernels.tiling import ceil_div
+from jax_sdpa.cuda.runtime.program import TensorMap
+
+
+def add(
+    builder: Builder,
+    tiling: QueryTiling,
+    config: QueryConfig,
+    members: Mapping[str, Value],
+    *,
+    mask_bits: str = "mask_bits",
+) -> None:
+    """Adds the kernel's launch, with a ragged call's before it and the merging of parts after."""
+    job = builder.job
+    config = _with_staged_result(job, config)
+    tiles, tokens, count = config.tiles, tiling.tokens, tiling.head_tiles(job)
+    used_rows, parts = tokens * tiling.pack, tiling.most_parts(job)
+    schedule = scheduler.query_schedule(
+        job, tiling, ceil_div(job.sizes.queries, tokens), _section_width(job, count)
+    )
+    ragged.add_prelude(builder, tiling, used_rows)
+    splits.add_scratch(builder, tiling, parts)
+    result = config.staged_result(job) if tiles.stages_result else None
+    box_rows = tiles.piece_rows or tiling.block_kv
+    builder.launch(
+        config,
+        {
+            "query_map": Map(TensorMap("query", tokens, tiling.pack)),
+            "key_map": Map(None if tiles.copies_keys else TensorMap("key", box_rows)),
+            "value_map": Map(None if tiles.copies_keys else TensorMap("value", box_rows)),
+            "bias_map": Map(TensorMap("bias", tiling.block_q) if tiles.stages_bias else None),
+            "result_map": Map(
+                TensorMap(result, 16 // tiling.pack, tiling.pack) if result else None
+            ),
+            "tile_queue": builder.tile_queue(),
+            "partials": builder.tensor("partials"),
+            "schedule": schedule,
+            **members,
+        },
+        max_ctas=job.persistent_ctas(
+            job.batch_heads * (count + job.sizes.is_ragged * job.sizes.queries) + parts
+        ),
+        mask_bits=mask_bits,
+    )
+    splits.add_merge(builder, tiling, used_rows, schedule)
+
+
+def _with_staged_result(job: Job, config: QueryConfig) -> QueryConfig:
+    """Stores by TMA (sm90/staged_store.h) are worth a third stage of queries."""
+    # With other packings, and in a ragged call, a warp's rows would be no box.
+    if not config.staged_result(job) or job.sizes.is_ragged or 16 % config.tiles.pack:
+        return config
+    for stages in (config.tiles.query_stages, min(config.tiles.query_stages, 2)):
+        tiles = dataclasses.replace(config.tiles, stages_result=True, query_stages=stages)
+        if (staged := dataclasses.replace(config, tiles=tiles)).fits(job):
+            return staged
+    return config
+
+
+def _section_width(job: Job, count: int) -> int:
+    """See Order (common/scheduler.h). A few tiles for each CTA even out the finish."""
+    if not memory.is_triangular(job):
+        return 1
+    sizes = job.sizes
+    in_cache = memory.L2_BYTES // (2 * sizes.keys * (sizes.head_dim + sizes.value_dim))
+    return min(ceil_div(4 * job.multiprocessors, count), in_cache)

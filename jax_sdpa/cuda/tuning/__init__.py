@@ -1,1 +1,0 @@
-"""Times candidate plans, and remembers the fastest."""

@@ -1,0 +1,70 @@
+"""What `explain` says of a call: the choice for each of its passes."""
+
+import dataclasses
+
+import jax
+
+from jax_sdpa.core.entry import Choice
+from jax_sdpa.core.operands import Operands, Results, obstacle_to_derivatives
+from jax_sdpa.core.passes import Backward, Forward, Tangent
+from jax_sdpa.core.problem import Problem
+from jax_sdpa.core.task import Placement, Task
+from jax_sdpa.dispatch.choice import choose
+
+
+def describe(
+    problem: Problem, operands: Operands, placement: Placement
+) -> tuple[bool, dict[str, object]]:
+    """Whether the forward pass takes the XLA path, and the facts."""
+    forward = Task(problem, Forward(operands), placement)
+    chosen = choose(forward)
+    facts = _facts(forward, chosen)
+    refusals = dict(chosen.refusals)
+    if operands.query.dtype.itemsize == 1 and facts.get("products", "FP8") != "FP8":
+        facts["no_fp8_with"] = refusals.get("sm90/fp8_forward", "another kernel family")
+    if not chosen.is_xla and not obstacle_to_derivatives(operands):
+        backward = backward_task(forward)
+        of_backward = choose(backward)
+        facts |= _backward_facts(backward, of_backward)
+        refusals |= of_backward.refusals
+        if problem.config.forward_mode:
+            assert isinstance(backward.arrays, Backward)
+            arrays = Tangent(operands, backward.arrays.results, Operands(*operands[:3]))
+            of_tangent = choose(dataclasses.replace(backward, arrays=arrays))
+            facts["tangent"] = (
+                "the XLA path" if of_tangent.is_xla else of_tangent.plan.tiling.kernel
+            )
+            refusals |= of_tangent.refusals
+    return chosen.is_xla, facts | {"why": chosen.reason, "refusals": refusals}
+
+
+def backward_task(forward: Task) -> Task:
+    """The backward pass of a gradient of the output, by shapes alone."""
+    problem, operands = forward.problem.before_backward().of_derivative(), forward.operands
+    operands = operands._replace(residual_out=None)
+    problem = dataclasses.replace(problem, residual_start=None)
+
+    def plain(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    types = jax.tree.map(jax.typeof, Forward(jax.tree.map(plain, operands)))
+    results = jax.tree.map(plain, types.output_types(problem))
+    return Task(problem, Backward(operands, results, Results(results.out)), forward.placement)
+
+
+def _facts(task: Task, chosen: Choice) -> dict[str, object]:
+    return {"entry": chosen.entry.name} | chosen.entry.planner.describe(task, chosen.plan, choose)
+
+
+def _backward_facts(task: Task, chosen: Choice) -> dict[str, object]:
+    if chosen.is_xla:
+        return {"backward": f"the XLA path, since {chosen.reason}"}
+    own = _facts(task, chosen)
+    facts = {f"backward_{x}": own[x] for x in ("tile", "scratch_bytes") if x in own}
+    facts = {"backward": "cudnn" if "cudnn" in chosen.entry.families else own["entry"]} | facts
+    imprecise = choose(task.configured(precise_gradients=False)).entry
+    if imprecise is not chosen.entry:
+        facts["faster"] = (
+            f"with Config(precise_gradients=False), training would run on {imprecise.families[0]}"
+        )
+    return facts

@@ -1,0 +1,17 @@
+"""Every way to run a pass, in the order in which they are tried."""
+
+from jax_sdpa import xla
+from jax_sdpa.core import config
+from jax_sdpa.cuda import cudnn
+from jax_sdpa.cuda.kernels import decode, operand_gradients, sm80, sm90
+
+ENTRIES = (
+    *cudnn.ENTRIES,
+    *sm90.ENTRIES,
+    *sm80.ENTRIES,
+    *decode.ENTRIES,
+    *operand_gradients.ENTRIES,
+    *xla.ENTRIES,
+)
+
+config.KERNEL_FAMILIES[:] = dict.fromkeys(name for entry in ENTRIES for name in entry.families)

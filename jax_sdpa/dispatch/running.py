@@ -1,0 +1,50 @@
+"""Runs a pass on one device, by the entry that is chosen for it."""
+
+import functools
+import warnings
+
+from jax_sdpa.core import ragged
+from jax_sdpa.core.entry import Choice, Unsupported
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.problem import Problem
+from jax_sdpa.core.task import Placement, Task
+from jax_sdpa.cuda.runtime import ffi  # noqa: F401  (registers the target that exported programs call)
+from jax_sdpa.dispatch import choice
+
+
+def run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
+    """Traces a pass on one device's arrays, whose shapes decide the entry and its plan."""
+    if arrays.operands.query_starts is not None and problem.mapped_axes:
+
+        def run_one(one: Problem, operands: Operands) -> Outputs:
+            return run(one, placement, Forward(operands))
+
+        return ragged.one_by_one(run_one, problem, arrays.operands)
+    task = Task(problem, arrays, placement)
+    failed: dict[str, str] = {}
+    while True:
+        chosen = choose_aloud(task, failed)
+        try:
+            return chosen.entry.planner.run(task, chosen.plan, choice.choose)
+        except Unsupported as unsupported:  # a limit that shows only in its launches
+            failed[chosen.entry.name] = str(unsupported)
+
+
+def choose_aloud(task: Task, failed: dict[str, str] | None = None) -> Choice:
+    """`choice.choose`, with a warning where a GPU falls back to the XLA path."""
+    chosen = choice.choose(task, failed)
+    is_on_gpu = task.placement.platform in choice.KERNEL_PLATFORMS
+    if chosen.is_xla and is_on_gpu and choice.wants_kernels(task):
+        warn_once(chosen.reason)
+    return chosen
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jax_sdpa is using its slower XLA path on this GPU: {reason}. "
+        'Pass implementation="xla" to accept that silently.',
+        RuntimeWarning,
+        stacklevel=2,
+    )

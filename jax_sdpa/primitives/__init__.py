@@ -1,0 +1,1 @@
+"""The passes as JAX primitives, with their batching, derivative and lowering rules."""
