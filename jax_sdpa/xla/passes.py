@@ -171,8 +171,9 @@ def backward(
 def _zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Operands:
     def zeros(name: str) -> jax.Array:
         shape = result_types.gradient_shape(problem, operands, name)
-        # Each row of dQ is finished in one step, so it needs no wide copy.
-        return jnp.zeros(shape, operands.query.dtype if name == "query" else dtype)
+        # Each row of dQ is finished in one step, so it needs no wide copy. Captures are wide.
+        is_own = name in ("query", "float_captures")
+        return jnp.zeros(shape, getattr(operands, name).dtype if is_own else dtype)
 
     return Operands(**{name: zeros(name) for name in problem.gradients(operands)})
 
