@@ -1,7 +1,8 @@
 """Where the arrays that a `score_mod` and a `mask_mod` read lie among the operands.
 
 They are flat and end to end in three operands, by type. So however many there are, batching,
-sharding and derivatives see nothing new.
+sharding and derivatives see nothing new. A float64, which only the XLA path reads, widens all of
+`float_captures`.
 """
 
 import functools
@@ -35,13 +36,19 @@ def _places(score: trace.Mod | None, mask: trace.Mod | None) -> tuple[list[Place
     for is_mask, mod in enumerate((score, mask)):
         for index, capture in enumerate(mod.captures if mod else ()):
             operand = "bool_captures" if capture.dtype == bool else "word_captures"
-            if capture.dtype == jnp.float32 and not is_mask:
+            if capture.dtype == jnp.float64 or (capture.dtype == jnp.float32 and not is_mask):
                 operand = "float_captures"
             has_cells = is_mask and index in bounded and capture.size > CELL
             first_cell = ends["cells"] if has_cells else None
             found[is_mask].append(Place(operand, ends[operand], capture, first_cell))
             ends[operand] += capture.size
             ends["cells"] += has_cells * (-(-capture.size // CELL) - (-capture.size // CELL**2))
+    for operand, size in ends.items():
+        if size >= 2**31:
+            raise ValueError(
+                f"the {operand.replace('_', ' ')} of score_mod and mask_mod have {size} elements "
+                "in all, and the limit is 2**31 - 1: pass one as `bias` or `mask`"
+            )
     return found
 
 
@@ -60,7 +67,7 @@ def pack(problem: Problem, values: Sequence[jax.Array]) -> dict[str, jax.Array]:
         parts.setdefault(place.operand, []).append(x if x.dtype == bool else _as(x, place.operand))
         if place.first_cell is not None:
             parts.setdefault("capture_bounds", []).extend(_bounds(x))
-    return {name: jnp.concatenate(arrays) for name, arrays in parts.items()}
+    return {name: _joined(arrays) for name, arrays in parts.items()}
 
 
 def unpack(own: Sequence[Place], operands: Operands) -> list[jax.Array]:
@@ -68,9 +75,15 @@ def unpack(own: Sequence[Place], operands: Operands) -> list[jax.Array]:
 
     def take(place: Place) -> jax.Array:
         x = getattr(operands, place.operand)[..., place.start : place.start + place.capture.size]
-        return x.view(place.capture.dtype) if x.dtype != place.capture.dtype else x
+        dtype = place.capture.dtype
+        return x.view(dtype) if x.dtype == jnp.int32 != dtype else x.astype(dtype)
 
     return [take(place) for place in own]
+
+
+def _joined(arrays: Sequence[jax.Array]) -> jax.Array:
+    widest = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+    return jnp.concatenate([x.astype(widest) for x in arrays])
 
 
 def _as(x: jax.Array, operand: str) -> jax.Array:

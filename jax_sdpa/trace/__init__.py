@@ -1,10 +1,12 @@
 """Turns a `score_mod` or `mask_mod` into a small program, and that into CUDA source or JAX.
 
-tracing -> steps -> translate (scalars, arrays, builder) -> program.Mod
-Mod -> interpreter                                   for the XLA path
-Mod -> derivatives -> cuda (cuda_values, cuda_bounds)  for the kernels
+tracing -> steps -> translate (scalars, arrays, widths, custom_rules, builder) -> program.Mod
+Mod -> interpreter (branches, rounding)                           for the XLA path
+Mod -> derivatives (branches) -> cuda (cuda_values, cuda_bounds)  for the kernels
+A function that has no program -> opaque -> replay (rounding)     for the XLA path alone
 """
 
+from jax_sdpa.trace.builder import MAX_OPERATIONS as MAX_OPERATIONS
 from jax_sdpa.trace.costs import Cost as Cost
 from jax_sdpa.trace.costs import cost as cost
 from jax_sdpa.trace.cuda import cuda_source as cuda_source
@@ -12,7 +14,5 @@ from jax_sdpa.trace.cuda_bounds import bounded_captures as bounded_captures
 from jax_sdpa.trace.interpreter import evaluate as evaluate
 from jax_sdpa.trace.program import Capture as Capture
 from jax_sdpa.trace.program import Mod as Mod
-from jax_sdpa.trace.tracing import MAX_CAPTURES as MAX_CAPTURES
-from jax_sdpa.trace.tracing import MAX_OPERATIONS as MAX_OPERATIONS
 from jax_sdpa.trace.tracing import mask_mod as mask_mod
 from jax_sdpa.trace.tracing import score_mod as score_mod

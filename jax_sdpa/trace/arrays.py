@@ -18,6 +18,7 @@ from jax_sdpa.trace import ranges
 from jax_sdpa.trace.builder import Builder
 from jax_sdpa.trace.program import BOOL, FLOAT, Unsupported
 from jax_sdpa.trace.scalars import ELEMENTWISE, Scalars, type_of
+from jax_sdpa.trace.widths import Fidelity
 
 Index = tuple[int, ...]  # a node for each axis, with a value in range
 
@@ -34,6 +35,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: Any
     at: Callable[[Index], int]
+    fidelity: Fidelity = Fidelity.EXACT
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from jax_sdpa.trace import ranges
-from jax_sdpa.trace.program import ARGUMENTS, BOOL, COMPARISONS, FLOAT, INT, Node
+from jax_sdpa.trace.program import ARGUMENTS, BOOL, COMPARISONS, FLOAT, INT, Node, Unsupported
 from jax_sdpa.trace.ranges import ANY, EITHER, Range
+
+# A kernel holds up to 64 copies of a function, and must still compile in seconds.
+MAX_OPERATIONS = 256
+TOO_LONG = f"more than {MAX_OPERATIONS} operations"
+# Most nodes are constants or are folded away, but no function within the limit makes this many.
+_MOST_NODES = 32 * MAX_OPERATIONS
 
 _COMMUTATIVE = ("add", "multiply", "min", "max", "and", "or", "xor", "equal", "not_equal")
 _RESULT_TYPES = {
@@ -59,10 +65,10 @@ class Builder:
     def real(self, value: float) -> int:
         return self.constant(FLOAT, value)
 
-    def load(self, capture: int, kind: str, size: int, index: int) -> int:
+    def load(self, capture: int, kind: str, size: int, index: int, known: Range = ANY) -> int:
         """Every load passes through this clamp, so one that lacks it is proven to be in range."""
         node = Node("load", kind, (self.clamp(index, 0, size - 1),), capture)
-        return self._add(node, EITHER if kind == BOOL else ANY)
+        return self._add(node, EITHER if kind == BOOL else known)
 
     def clamp(self, x: int, low: int, high: int) -> int:
         return self("min", self("max", x, self.integer(low)), self.integer(high))
@@ -95,6 +101,8 @@ class Builder:
 
     def _add(self, node: Node, known: Range) -> int:
         if node not in self._positions:
+            if len(self.nodes) == _MOST_NODES:
+                raise Unsupported(TOO_LONG)
             self._positions[node] = len(self.nodes)
             self.nodes.append(node)
             self.ranges.append(known)
@@ -102,7 +110,7 @@ class Builder:
 
     def _simplified(self, op: str, source: str, *operands: int) -> int | None:
         x, y = operands[0], operands[-1]
-        if op == "select":
+        if op in ("select", "branch"):
             return self._simplified_select(*operands)
         if op == "abs" and source == INT and self.ranges[x][0] >= 0:
             return x

@@ -12,10 +12,9 @@ from jax_sdpa.trace.program import (
     FLOAT,
     FUNCTIONS,
     INT,
-    ROUNDINGS,
     Node,
+    deciding,
     dependencies,
-    needed,
 )
 
 STORED_TYPES = {FLOAT: "float", INT: "int", BOOL: "u8"}
@@ -32,8 +31,6 @@ _APPROXIMATED = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p"),
     *("divide", "sqrt", "logistic", "tanh", "sin", "cos"),
 )
-# Operations that can turn the last bit of an operand into a large difference.
-_JUMPS = (*COMPARISONS, *ROUNDINGS, "to_int", "remainder", "bits_of_float")
 _LIBRARY = {
     **{name: f"{name}f" for name in (*FUNCTIONS, "floor", "ceil", "pow", "atan2")},
     "logistic": "mods::logistic",
@@ -83,8 +80,7 @@ class Writer:
         self._build = build
         self._nodes = nodes = build.nodes
         self._uses = dependencies(nodes)
-        jumps = [x for x in needed(nodes, [result]) if nodes[x].op in _JUMPS]
-        self._accurate = set(needed(nodes, jumps))
+        self._accurate = deciding(nodes, result)
 
     def name(self, x: int) -> str:
         node = self._nodes[x]

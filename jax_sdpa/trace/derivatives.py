@@ -4,10 +4,14 @@ import dataclasses
 import functools
 import math
 
+from jax_sdpa.trace.branches import Branches
 from jax_sdpa.trace.builder import Builder
 from jax_sdpa.trace.program import ARGUMENTS, FLOAT, NARROWINGS, ROUNDINGS, Mod, Node
 
 _FLAT = ("stop_gradient", "to_float", "float_from_bits", "load", *ROUNDINGS)
+_CHOICES = ("select", "branch")
+# These give finite results for finite operands. So does "score": at -inf the key is hidden.
+_FINITE = ("score", "to_float", "add", "subtract", "multiply", "negate", "abs", "min", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +37,11 @@ def without_gradients(mod: Mod) -> tuple[Builder, list[int]]:
             plain.append(build.constant(node.type, node.constant))
         elif node.op == "load":
             size = mod.captures[node.value].size
-            plain.append(build.load(node.value, node.type, size, *operands))
+            plain.append(build.load(node.value, node.type, size, operands[0]))
         elif node.op in ("stop_gradient", "custom_slope"):
             plain.append(operands[0])
         else:
-            plain.append(build(node.op, *operands))
+            plain.append(build("select" if node.op == "branch" else node.op, *operands))
     return build, plain
 
 
@@ -59,7 +63,7 @@ def differentiate(mod: Mod) -> Derivatives:
     for position, node in enumerate(mod.nodes):
         if node.op == "score":
             slopes[position] = build.real(1)
-        elif node.op == "select" and not slopes.keys().isdisjoint(node.operands):
+        elif node.op in _CHOICES and not slopes.keys().isdisjoint(node.operands):
             condition, *cases = node.operands
             slopes[position] = build(
                 "select", plain[condition], *(slopes.get(x, zero) for x in cases)
@@ -72,21 +76,52 @@ def differentiate(mod: Mod) -> Derivatives:
     last = len(mod.nodes) - 1
     cotangents = {last: build.cotangent()}
     loads: dict[int, int] = {}
+    branches = Branches(mod.nodes, plain.__getitem__, build)
+    at_risk = _at_risk(mod)
     for position, node in reversed(list(enumerate(mod.nodes))):
         if position not in cotangents:
             continue
         if node.op == "load":
             accumulate(loads, plain[position], cotangents[position])
         for number, x in _sources(node):
-            accumulate(cotangents, x, through(position, number, cotangents[position]))
+            change = through(position, number, cotangents[position])
+            if branches.needs_cut(position) and (position, number) in at_risk:
+                change = build("select", branches.taken(position), change, zero)
+            accumulate(cotangents, x, change)
     return Derivatives(build, plain[last], slopes.get(last, zero), dict(sorted(loads.items())))
+
+
+def _at_risk(mod: Mod) -> set[tuple[int, int]]:
+    """The (node, operand number) by which a cotangent of 0 can become NaN on its way to a load."""
+    finite: set[int] = set()
+    loaded: set[int] = set()
+    found = set()
+    for position, node in enumerate(mod.nodes):
+        floats = [x for x in node.operands if mod.nodes[x].type == FLOAT]
+        stays_finite = node.op in (*_FINITE, *_CHOICES) and finite.issuperset(floats)
+        if stays_finite or (node.op == "constant" and math.isfinite(node.constant)):
+            finite.add(position)
+        elif node.op == "load":
+            loaded.add(position)
+        for number, x in _sources(node):
+            if x not in loaded:
+                continue
+            loaded.add(position)
+            other = node.operands[number - 1]
+            if node.op == "divide" and number == 0 and mod.nodes[other].op == "constant":
+                is_safe = abs(mod.nodes[other].constant) > 0
+            else:
+                is_safe = node.op == "multiply" and other in finite
+            if not is_safe:
+                found.add((position, number))
+    return found
 
 
 def _sources(node: Node) -> list[tuple[int, int]]:
     """The operands that a node's derivative comes from, with their numbers."""
     if node.type != FLOAT or node.op in _FLAT:
         return []
-    skipped = {"select": 0, "custom_slope": 2}.get(node.op)
+    skipped = {"select": 0, "branch": 0, "custom_slope": 2}.get(node.op)
     return [(number, x) for number, x in enumerate(node.operands) if number != skipped]
 
 
@@ -98,7 +133,7 @@ def _through(build: Builder, op: str, operands: list[int], y: int, number: int, 
             return change
         case ("subtract", 1) | ("negate", 0):
             return build("negate", change)
-        case "select", _:
+        case (("select" | "branch"), _):
             return build(
                 "select", operands[0], *((change, zero) if number == 1 else (zero, change))
             )

@@ -8,8 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_sdpa.trace import rounding
+from jax_sdpa.trace.branches import Branches
 from jax_sdpa.trace.opaque import Opaque
-from jax_sdpa.trace.program import ARGUMENTS, FUNCTIONS, Mod
+from jax_sdpa.trace.program import ARGUMENTS, FLOAT, FUNCTIONS, ROUNDINGS, Mod, deciding
+from jax_sdpa.trace.replay import Mapped
+
+# Float operations that have no rounding for XLA to change.
+_UNROUNDED = (*ROUNDINGS, "select", "branch", "min", "max", "abs", "negate", "float_from_bits")
 
 
 def evaluate(
@@ -31,20 +37,45 @@ def evaluate(
     arguments = dict(zip(ARGUMENTS, (score, b, h, q, kv), strict=True))
     rank = jnp.ndim(kv)
     if mod.opaque:
-        return _mapped(mod.opaque, {name: arguments[name] for name in mod.uses}, captures, rank)
-    values: list[Any] = []
-    for node in mod.nodes:
-        operands = [values[x] for x in node.operands]
-        if node.op in ARGUMENTS:
-            values.append(arguments[node.op])
-        elif node.op == "constant":
-            values.append(node.constant)
-        elif node.op == "load":
-            x = _load(captures[node.value], operands[0], rank)
-            values.append(x if live is None else jnp.where(live, x, lax.stop_gradient(x)))
-        else:
-            values.append(_OPERATIONS[node.op](*operands))
+        used = {name: arguments[name] for name in mod.uses}
+        return _mapped(mod.opaque, used, captures, live, rank)
+    decisive = deciding(mod.nodes, len(mod.nodes) - 1)
+
+    def run(branches: Branches[Any] | None) -> list[Any]:
+        values: list[Any] = []
+        for position, node in enumerate(mod.nodes):
+            operands = [values[x] for x in node.operands]
+            if branches and operands and branches.needs_cut(position):
+                operands = [_cut(x, branches.taken(position)) for x in operands]
+            if node.op in ARGUMENTS:
+                values.append(arguments[node.op])
+            elif node.op == "constant":
+                values.append(node.constant)
+            elif node.op == "load":
+                values.append(_cut(_load(captures[node.value], operands[0], rank), live))
+            elif node.type == FLOAT and position in decisive:
+                values.append(_as_written(node.op, *operands))
+            else:
+                values.append(_OPERATIONS[node.op](*operands))
+        return values
+
+    values = run(None)
+    if any(node.op == "branch" for node in mod.nodes):
+        # A node may come before the condition that it counts under, hence the second run.
+        values = run(Branches(mod.nodes, values.__getitem__, lambda op, *x: _OPERATIONS[op](*x)))
     return _with_rank(values[-1], rank)
+
+
+def _cut(x: Any, counts: Any) -> Any:
+    """`x`, with a derivative only where it counts."""
+    if counts is None or x.dtype != jnp.float32:
+        return x
+    return jnp.where(counts, x, lax.stop_gradient(x))
+
+
+def _as_written(op: str, *operands: Any) -> jax.Array:
+    operation: Any = {"divide": rounding.divide, "sqrt": rounding.sqrt}.get(op, _OPERATIONS[op])
+    return operation(*operands) if op in _UNROUNDED else rounding.pinned(operation(*operands))
 
 
 def _with_rank(x: Any, rank: int) -> jax.Array:
@@ -59,20 +90,30 @@ def _load(capture: jax.Array, index: Any, rank: int) -> jax.Array:
 
 
 def _mapped(
-    function: Opaque, arguments: Mapping[str, Any], captures: Sequence[jax.Array], rank: int
+    function: Opaque,
+    arguments: Mapping[str, Any],
+    captures: Sequence[jax.Array],
+    live: Any,
+    rank: int,
 ) -> jax.Array:
     """Maps each axis over just the operands that vary along it, so that nothing is broadcast."""
+    block = (arguments, [jnp.expand_dims(x, (-4, -3, -2)) for x in captures], live)
+    names = [f"jax_sdpa axis {axis}" for axis in range(rank)]
 
-    def over(axes: int, operands: Any) -> jax.Array:
-        if not axes:
-            return function(*operands)
+    def labelled(x: Any, whole: Any) -> Mapped:
+        return Mapped(x, frozenset(names[n] for n in range(rank) if whole.shape[n] != 1))
+
+    def over(axis: int, operands: Any) -> jax.Array:
+        if axis == rank:
+            return function(*jax.tree.map(labelled, operands, block))
         in_axes = jax.tree.map(lambda x: None if x.shape[0] == 1 else 0, operands)
         operands = jax.tree.map(lambda x: x[0] if x.shape[0] == 1 else x, operands)
+        inner = functools.partial(over, axis + 1)
         if not jax.tree.leaves(in_axes):
-            return over(axes - 1, operands)[None]
-        return jax.vmap(functools.partial(over, axes - 1), (in_axes,))(operands)
+            return inner(operands)[None]
+        return jax.vmap(inner, (in_axes,), axis_name=names[axis])(operands)
 
-    return over(rank, (arguments, [jnp.expand_dims(x, (-4, -3, -2)) for x in captures]))
+    return over(0, block)
 
 
 @jax.custom_jvp
@@ -91,10 +132,6 @@ def _unsigned(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return lax.bitcast_convert_type(function(*words), jnp.int32)
 
     return on_bits
-
-
-def _through(*dtypes: Any) -> Callable[[Any], jax.Array]:
-    return lambda x: functools.reduce(lax.convert_element_type, dtypes, x)
 
 
 _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
@@ -122,13 +159,14 @@ _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "equal": lax.eq,
     "not_equal": lax.ne,
     "select": jnp.where,
-    "to_float": _through(jnp.float32),
-    "to_int": _through(jnp.int32),
+    "branch": jnp.where,
+    "to_float": lambda x: lax.convert_element_type(x, jnp.float32),
+    "to_int": lambda x: lax.convert_element_type(x, jnp.int32),
     "float_from_bits": lambda x: lax.bitcast_convert_type(x, jnp.float32),
     "bits_of_float": lambda x: lax.bitcast_convert_type(x, jnp.int32),
     "round_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "round_away": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
-    "round_to_bfloat16": _through(jnp.bfloat16, jnp.float32),
-    "round_to_float16": _through(jnp.float16, jnp.float32),
+    "round_to_bfloat16": lambda x: rounding.narrowed(x, jnp.bfloat16),
+    "round_to_float16": lambda x: rounding.narrowed(x, jnp.float16),
     "custom_slope": _custom_slope,
 }

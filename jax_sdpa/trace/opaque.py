@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jax_sdpa.trace import steps, storage
+from jax_sdpa.trace import replay, steps, storage
 from jax_sdpa.trace.graph import postorder
+from jax_sdpa.trace.replay import Mapped
 from jax_sdpa.trace.steps import Kind, Step, Term
 
 
@@ -25,7 +26,7 @@ class Opaque:
     def __init__(self, result: Term, arguments: Mapping[str, Term]) -> None:
         terms = frontier(result)
         self.uses = frozenset(name for name, term in arguments.items() if term in terms)
-        self.operations = sum(term.kind == Kind.VARYING and bool(term.step) for term in terms)
+        self.dtype = result.dtype
         # A copy that ends at the captures, so that it keeps no array or tracer alive.
         copies: dict[Term, Term] = {}
         for term in terms:
@@ -42,11 +43,15 @@ class Opaque:
         self._captures = [copies[term] for term in terms if term.kind == Kind.FIXED]
         self._digest = self._describe()
 
-    def __call__(self, arguments: Mapping[str, Any], captures: Sequence[jax.Array]) -> jax.Array:
+    def __call__(
+        self, arguments: Mapping[str, Mapped], captures: Sequence[Mapped], live: Mapped | None
+    ) -> jax.Array:
+        """The result for one score. It has derivatives only if `live` is true or None."""
         given = {self._arguments[name]: arguments[name] for name in self.uses}
-        for term, flat in zip(self._captures, captures, strict=True):
-            given[term] = storage.restored(flat, term.shape, term.dtype)
-        return jnp.asarray(steps.compute([self._result], given)[0])
+        for term, (flat, axes) in zip(self._captures, captures, strict=True):
+            given[term] = Mapped(storage.restored(flat, term.shape, term.dtype), axes)
+        results = [self._result]
+        return jnp.asarray(replay.compute(results, given, replay.deciding(results), live)[0].value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Opaque) and self._digest == other._digest

@@ -16,6 +16,7 @@ from jax_sdpa.trace.opaque import Opaque
 VERSION = 1
 
 FLOAT, INT, BOOL = "float", "int", "bool"
+DOUBLE = "double"  # only a capture of a function that has no program
 DTYPES: dict[str, np.dtype] = {
     FLOAT: np.dtype(np.float32),
     INT: np.dtype(np.int32),
@@ -33,6 +34,8 @@ FUNCTIONS = (
 ROUNDINGS = ("floor", "ceil", "round_even", "round_away")
 NARROWINGS = ("round_to_bfloat16", "round_to_float16")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+# Operations that can turn the last bit of an operand into a large difference.
+_JUMPS = (*COMPARISONS, *ROUNDINGS, "to_int", "remainder", "bits_of_float")
 
 # Each operation's number of operands. Integers behave as in XLA: they wrap, x / 0 is -1, the
 # remainder of that is x, and a shift by 32 or more shifts every bit out.
@@ -49,6 +52,7 @@ OPERANDS = {
     **dict.fromkeys(("negate", "abs", "not", "count_ones", "count_leading_zeros"), 1),
     **dict.fromkeys(COMPARISONS, 2),
     "select": 3,  # condition, if true, if false
+    "branch": 3,  # the same, and the side that is not taken has no part in the derivative
     **dict.fromkeys(("to_float", "to_int", "float_from_bits", "bits_of_float"), 1),
     **dict.fromkeys((*FUNCTIONS, *ROUNDINGS, *NARROWINGS), 1),
     "stop_gradient": 1,
@@ -78,7 +82,7 @@ class Node(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
-    """An array that the function reads. It is passed flat, as float32, int32 or bool."""
+    """An array that the function reads. It is passed flat, as storage.py says."""
 
     shape: tuple[int, ...]
     type: str
@@ -89,7 +93,7 @@ class Capture:
 
     @property
     def dtype(self) -> np.dtype:
-        return DTYPES[self.type]
+        return np.dtype(np.float64) if self.type == DOUBLE else DTYPES[self.type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +115,11 @@ class Mod:
         if self.opaque:
             return self.opaque.uses
         return frozenset(node.op for node in self.nodes if node.op in ARGUMENTS)
+
+    @property
+    def score_dtype(self) -> np.dtype:
+        """That of the scores which a `score_mod` was traced for."""
+        return self.opaque.dtype if self.opaque else DTYPES[FLOAT]
 
     def require_program(self) -> None:
         if self.unsupported:
@@ -153,6 +162,11 @@ class Mod:
 def needed(nodes: Sequence[Node], results: Iterable[int]) -> list[int]:
     """The positions of the nodes that the results depend on, in an order to compute them in."""
     return postorder(results, lambda position: nodes[position].operands)
+
+
+def deciding(nodes: Sequence[Node], result: int) -> set[int]:
+    """The nodes whose last bit can make a large difference to the result."""
+    return set(needed(nodes, (x for x in needed(nodes, [result]) if nodes[x].op in _JUMPS)))
 
 
 def dependencies(nodes: Sequence[Node]) -> list[frozenset[str]]:

@@ -1,7 +1,8 @@
 """JAX's elementwise primitives, on any of its dtypes, as operations on the program's three types.
 
 A narrower number is held in 32 bits, and rounded or wrapped after each operation. A uint32 is held
-as its bits. A float64 is computed as float32, and an int64 as int32 where that is the same.
+as its bits. An int64 is computed as int32 where that is the same, and a float64 as float32 where
+widths.py allows it.
 """
 
 import functools
@@ -15,6 +16,7 @@ import numpy as np
 from jax_sdpa.trace import ranges
 from jax_sdpa.trace.builder import Builder
 from jax_sdpa.trace.program import BOOL, FLOAT, FUNCTIONS, INT, Unsupported
+from jax_sdpa.trace.steps import IDENTITIES
 
 _TYPES = {
     "bool": BOOL,
@@ -34,11 +36,12 @@ _OPERATIONS = {
 _COMPARISONS = {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal"}
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _COUNTS = {"population_count": "count_ones", "clz": "count_leading_zeros"}
-IDENTITIES = ("copy", "stage", "name", "pvary", "reshard", "sharding_constraint", "device_put")
+_TOTAL_ORDER = {"lt_to": "less", "le_to": "less_equal", "eq_to": "equal"}
 ELEMENTWISE = {
     *_OPERATIONS,
     *_COMPARISONS,
     *_MIRRORED,
+    *_TOTAL_ORDER,
     *_COUNTS,
     *IDENTITIES,
     *("neg", "not", "sign", "square", "integer_pow", "pow", "round", "is_finite", "clamp"),
@@ -73,7 +76,21 @@ class Scalars:
         self, name: str, operands: Sequence[int], dtypes: Sequence[Any], dtype: Any, params: Mapping
     ) -> int:
         """`dtypes` are those of the operands, and `dtype` is the result's."""
+        result = self._apply(name, operands, dtypes, dtype, params)
+        if any(x == np.int64 for x in dtypes) and not self.truncated.isdisjoint(operands):
+            # Its range is unknown, so whatever was simplified by its 32-bit range is in doubt too.
+            # A choice is not, which is how JAX treats a negative index.
+            is_new_choice = self.build.nodes[result].op == "select" and result not in operands
+            if name != "select_n" or is_new_choice:
+                self._mark_truncated(result)
+        return result
+
+    def _apply(
+        self, name: str, operands: Sequence[int], dtypes: Sequence[Any], dtype: Any, params: Mapping
+    ) -> int:
         build, x, kind = self.build, operands[0], type_of(dtype)
+        if name in _TOTAL_ORDER:
+            return build(_TOTAL_ORDER[name], *(self._sort_key(y, dtypes[0]) for y in operands))
         if name in _MIRRORED:
             name, operands = _MIRRORED[name], operands[::-1]
         if name in _COMPARISONS:
@@ -129,15 +146,15 @@ class Scalars:
                 return self.operate("shift_right_unsigned", dtype, x, operands[1])
         raise Unsupported(f"{name} on {dtypes[0]}")
 
-    def choose(self, which: int, cases: Sequence[int]) -> int:
+    def choose(self, which: int, cases: Sequence[int], op: str = "select") -> int:
         """The case that a bool or an integer numbers."""
         build = self.build
         if build.nodes[which].type == BOOL:
-            return build("select", which, cases[-1], cases[0])
+            return build(op, which, cases[-1], cases[0])
         chosen = cases[-1]
         for number in reversed(range(len(cases) - 1)):
             is_it = build("less_equal", which, build.integer(number))
-            chosen = build("select", is_it, cases[number], chosen)
+            chosen = build(op, is_it, cases[number], chosen)
         return chosen
 
     def operate(self, op: str, dtype: Any, *operands: int) -> int:
@@ -213,6 +230,15 @@ class Scalars:
         """Flipping the top bit puts unsigned numbers in signed order, and back."""
         flip = self.build.integer(ranges.INT_MIN)
         return self.build("xor", x, flip) if dtype == np.uint32 else x
+
+    def _sort_key(self, x: int, dtype: Any) -> int:
+        """An integer in the total order of sorting, which puts -0 before 0 and NaN at the ends."""
+        build = self.build
+        if type_of(dtype) != FLOAT:
+            return self._ordered(x, dtype)
+        bits = build("bits_of_float", x)
+        sign = build("shift_right", bits, build.integer(31))
+        return build("xor", bits, build("and", sign, build.integer(ranges.INT_MAX)))
 
     def _sign(self, x: int, dtype: Any) -> int:
         build = self.build

@@ -3,14 +3,13 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-
-from jax_sdpa.trace.graph import postorder
 
 # Calls that mean the same as their bodies, and the parameter that holds the body.
 _CALLS = {
@@ -19,6 +18,14 @@ _CALLS = {
 }
 # The names of jax.numpy's functions that stay whole, since each can become one operation.
 IDIOMS = ("floor_divide", "remainder")
+IDENTITIES = ("copy", "stage", "name", "pvary", "reshard", "sharding_constraint", "device_put")
+# Primitives that round nothing: each element of the result is one of an operand, or its negative.
+EXACT = (
+    *IDENTITIES,
+    *("broadcast_in_dim", "squeeze", "reshape", "transpose", "rev", "slice", "dynamic_slice"),
+    *("split", "stack", "unstack", "concatenate", "gather", "select_n", "stop_gradient"),
+    *("neg", "abs", "min", "max", "clamp", "reduce_min", "reduce_max"),
+)
 # JAX builds an index from literals as a short array.
 _LARGEST_LITERAL = 8
 
@@ -53,6 +60,17 @@ class Step:
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+
+def is_float(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_jump(step: Step) -> bool:
+    """Whether it can turn the last bit of a float into a large difference."""
+    if step.name in ("floor", "ceil", "round", "rem", "sign"):
+        return True
+    return not all(is_float(x.dtype) for x in step.outputs)
 
 
 def flatten(jaxpr: Any, inputs: Sequence[Term]) -> list[Term]:
@@ -120,17 +138,6 @@ def bind(equation: Any, values: Sequence[Any]) -> Sequence[Any]:
     return outputs if primitive.multiple_results else [outputs]
 
 
-def compute(terms: Sequence[Term], given: Mapping[Term, Any] | None = None) -> list[Any]:
-    """The values of terms, which depend on no argument that is not given."""
-    values = dict(given or {})
-    for term in postorder(terms, lambda x: () if x in values else x.inputs):
-        if term in values:
-            continue
-        if term.step:
-            outputs = bind(term.step.equation, [values[x] for x in term.inputs])
-            values.update(zip(term.step.outputs, outputs, strict=True))
-        elif term.kind == Kind.LITERAL:
-            values[term] = np.asarray(term.value, term.dtype)
-        else:
-            values[term] = term.value
-    return [values[term] for term in terms]
+def value_of(term: Term) -> Any:
+    """That of a literal or a capture."""
+    return np.asarray(term.value, term.dtype) if term.kind == Kind.LITERAL else term.value

@@ -2,69 +2,76 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_sdpa.trace import opaque, steps, storage
+from jax_sdpa.trace import opaque, replay, steps, storage, widths
+from jax_sdpa.trace.builder import MAX_OPERATIONS, TOO_LONG
 from jax_sdpa.trace.derivatives import without_gradients
-from jax_sdpa.trace.program import ARGUMENTS, DTYPES, Capture, Mod, Unsupported, needed
+from jax_sdpa.trace.program import DOUBLE, Capture, Mod, Unsupported, needed
 from jax_sdpa.trace.scalars import type_of
 from jax_sdpa.trace.steps import Kind, Term
 from jax_sdpa.trace.translate import translate
 
-# A kernel holds up to 64 copies of the function, and must still compile in seconds.
-MAX_OPERATIONS = 256
-MAX_CAPTURES = 8
-
+_INDICES = dict.fromkeys(("b", "h", "q", "kv"), np.dtype(np.int32))
 _SIGNATURES = {
     "score_mod": "score_mod(score, b, h, q_idx, kv_idx)",
     "mask_mod": "mask_mod(b, h, q_idx, kv_idx)",
 }
 
 
-def score_mod(function: Callable[..., Any]) -> tuple[Mod, tuple[jax.Array, ...]]:
-    """Traces `function(score, b, h, q_idx, kv_idx)`. The captures come flat."""
-    return _trace("score_mod", function, list(ARGUMENTS))
+def score_mod(
+    function: Callable[..., Any], dtype: Any = np.float32
+) -> tuple[Mod, tuple[jax.Array, ...]]:
+    """Traces `function(score, b, h, q_idx, kv_idx)` on scores of `dtype`. Captures come flat."""
+    return _trace("score_mod", function, {"score": np.dtype(dtype), **_INDICES})
 
 
 def mask_mod(function: Callable[..., Any]) -> tuple[Mod, tuple[jax.Array, ...]]:
     """Traces `function(b, h, q_idx, kv_idx)`. The captures come flat."""
-    return _trace("mask_mod", function, list(ARGUMENTS)[1:])
+    return _trace("mask_mod", function, _INDICES)
 
 
 def _trace(
-    role: str, function: Callable[..., Any], names: Sequence[str]
+    role: str, function: Callable[..., Any], dtypes: Mapping[str, np.dtype]
 ) -> tuple[Mod, tuple[jax.Array, ...]]:
-    _check_signature(role, function, len(names))
-    arguments = {name: Term((), DTYPES[ARGUMENTS[name]], Kind.VARYING) for name in names}
+    _check_signature(role, function, len(dtypes))
+    arguments = {name: Term((), dtype, Kind.VARYING) for name, dtype in dtypes.items()}
     inputs = list(arguments.values())
     (result,) = steps.flatten(_jaxpr_of(role, function, inputs), inputs)
+    if not jax.enable_x64.value:
+        widths.check_nothing_was_cut(role, function, result)
+    decisive = replay.deciding([result])
     try:
         nodes, hoisted = translate(result, arguments)
+        _check_sizes(role, hoisted)
+        _check_length(Mod(nodes, tuple(Capture(x.shape, type_of(x.dtype)) for x in hoisted)))
         reason, whole = None, None
-    except Unsupported as error:
+    except (Unsupported, RecursionError) as error:
         nodes, hoisted = (), [x for x in opaque.frontier(result) if x.kind == Kind.FIXED]
+        _check_sizes(role, hoisted)
         if jax.sharding.get_abstract_mesh().manual_axes:
             (result,) = steps.flatten(_without_varying_axes(role, function, inputs), inputs)
-        reason, whole = str(error), opaque.Opaque(result, arguments)
+        # Each step of a chain on short vectors is a few calls deep.
+        reason = TOO_LONG if isinstance(error, RecursionError) else str(error)
+        whole = opaque.Opaque(result, arguments)
 
-    _check_captures(role, hoisted)
-    values = [storage.widened(value) for value in steps.compute(hoisted)]
-    mod = Mod(nodes, tuple(Capture(x.shape, type_of(x.dtype)) for x in values), reason, whole)
-    if (count := whole.operations if whole else _operations(mod)) > MAX_OPERATIONS:
-        raise ValueError(
-            f"{role} has {count} operations, and the limit is {MAX_OPERATIONS}: compute part of it "
-            "beforehand, as an array that it indexes"
-        )
-    return mod, tuple(x.reshape(-1) for x in values)
+    values = [storage.stored(x.value, bool(whole)) for x in replay.compute(hoisted, {}, decisive)]
+    captures = (
+        Capture(x.shape, DOUBLE if x.dtype == np.float64 else type_of(x.dtype)) for x in values
+    )
+    return Mod(nodes, tuple(captures), reason, whole), tuple(x.reshape(-1) for x in values)
 
 
-def _operations(mod: Mod) -> int:
+def _check_length(mod: Mod) -> None:
     build, plain = without_gradients(mod)
-    return sum(bool(build.nodes[x].operands) for x in needed(build.nodes, [plain[-1]]))
+    operations = sum(bool(build.nodes[x].operands) for x in needed(build.nodes, [plain[-1]]))
+    if operations > MAX_OPERATIONS:
+        raise Unsupported(TOO_LONG)
 
 
 def _check_signature(role: str, function: Any, count: int) -> None:
@@ -88,7 +95,7 @@ def _check_signature(role: str, function: Any, count: int) -> None:
 def _jaxpr_of(role: str, function: Callable[..., Any], inputs: Sequence[Term]) -> Any:
     # A new function each time, or JAX would reuse an earlier trace with the captures it had then.
     def checked(*arguments: jax.Array) -> jax.Array:
-        return _checked_result(role, function(*arguments))
+        return _checked_result(role, function(*arguments), inputs[0].dtype)
 
     try:
         return jax.make_jaxpr(checked)(*(jax.ShapeDtypeStruct((), x.dtype) for x in inputs))
@@ -120,7 +127,7 @@ def _without_varying_axes(role: str, function: Callable[..., Any], inputs: Seque
         return _jaxpr_of(role, function, inputs)
 
 
-def _checked_result(role: str, result: Any) -> jax.Array:
+def _checked_result(role: str, result: Any, score_dtype: Any) -> jax.Array:
     wanted = "a float scalar" if role == "score_mod" else "a bool scalar"
     if not (isinstance(result, bool | int | float) or hasattr(result, "dtype")):
         raise TypeError(f"{role} must return {wanted}, but returns {type(result).__name__}")
@@ -131,7 +138,7 @@ def _checked_result(role: str, result: Any) -> jax.Array:
             "scalars, so index each array that it reads down to one element"
         )
     if role == "score_mod" and jnp.issubdtype(result.dtype, jnp.floating):
-        return result.astype(jnp.float32)
+        return result.astype(score_dtype)
     if role == "mask_mod" and result.dtype == bool:
         return result
     if role == "mask_mod":
@@ -141,12 +148,7 @@ def _checked_result(role: str, result: Any) -> jax.Array:
     raise TypeError(f"{role} must return {wanted}, but returns {result.dtype}: {advice}")
 
 
-def _check_captures(role: str, captures: Sequence[Term]) -> None:
-    if len(captures) > MAX_CAPTURES:
-        raise ValueError(
-            f"{role} reads {len(captures)} arrays, and the limit is {MAX_CAPTURES}: stack some "
-            "into one and index that, or pass fixed numbers as Python scalars"
-        )
+def _check_sizes(role: str, captures: Sequence[Term]) -> None:
     for term in captures:
         if math.prod(term.shape) >= 2**31:
             raise ValueError(

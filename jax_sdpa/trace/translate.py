@@ -1,15 +1,16 @@
 """Turns a traced function's steps into a program, and finds what can be computed outside it."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.trace import arrays, scalars, steps
+from jax_sdpa.trace import arrays, custom_rules, scalars, steps, widths
 from jax_sdpa.trace.arrays import Array, Index
 from jax_sdpa.trace.builder import Builder
 from jax_sdpa.trace.graph import postorder
@@ -18,6 +19,7 @@ from jax_sdpa.trace.scalars import type_of
 from jax_sdpa.trace.steps import Kind, Step, Term
 
 _IDIOM_OPERATIONS = {"floor_divide": "floor_divide", "remainder": "modulo"}
+_LONGEST_LOOP = 16
 
 
 def translate(result: Term, arguments: Mapping[str, Term]) -> tuple[tuple[Node, ...], list[Term]]:
@@ -25,6 +27,8 @@ def translate(result: Term, arguments: Mapping[str, Term]) -> tuple[tuple[Node, 
     translator = _Translator()
     build = translator.build
     for name, term in arguments.items():
+        if term.dtype == np.float64:
+            raise Unsupported("float64 scores")
         translator.arrays[term] = _scalar(build.argument(name), term.dtype)
     # A custom rule usually calls its own function, so the orders of derivative must end somewhere.
     (array,) = translator.arrays_of([result], orders=2 if "score" in arguments else 0)
@@ -54,7 +58,9 @@ def _is_hoisted(term: Term) -> bool:
         source = term.inputs[0].dtype
         families = (jnp.floating, jnp.signedinteger)
         is_alike = any(all(jnp.issubdtype(x, y) for x in (source, term.dtype)) for y in families)
-        return not (is_alike and term.dtype.itemsize >= 4)
+        if not is_alike or term.dtype.itemsize < 4:
+            return True
+        return term.dtype.itemsize < source.itemsize and not widths.fits(term.inputs[0])
     return term.step.name not in ("pvary", "stage", "squeeze", "broadcast_in_dim")
 
 
@@ -80,9 +86,7 @@ class _Translator:
             if _is_hoisted(term):
                 self.arrays[term] = self._hoist(term)
             elif not term.step:
-                self.arrays[term] = _scalar(
-                    self.scalars.literal(term.value, term.dtype), term.dtype
-                )
+                self.arrays[term] = self._literal(term)
             else:
                 try:
                     outputs = self._outputs(term.step, orders)
@@ -93,15 +97,22 @@ class _Translator:
                 self.arrays.update(zip(term.step.outputs, outputs, strict=True))
         return [self.arrays[term] for term in terms]
 
+    def _literal(self, term: Term) -> Array:
+        array = _scalar(self.scalars.literal(term.value, term.dtype), term.dtype)
+        if term.dtype != np.float64:
+            return array
+        return dataclasses.replace(array, fidelity=widths.of_values(term.value))
+
     def _hoist(self, term: Term) -> Array:
+        fidelity, known = widths.of_capture(term)
         number = len(self.hoisted)
         self.hoisted.append(term)
 
         def at(index: Index) -> int:
             flat = arrays.flat_index(self.build, term.shape, index)
-            return self.build.load(number, type_of(term.dtype), math.prod(term.shape), flat)
+            return self.build.load(number, type_of(term.dtype), math.prod(term.shape), flat, known)
 
-        return Array(term.shape, term.dtype, at)
+        return Array(term.shape, term.dtype, at, fidelity)
 
     def _outputs(self, step: Step, orders: int) -> list[Array]:
         inputs, params = [self.arrays[x] for x in step.inputs], step.equation.params
@@ -110,16 +121,16 @@ class _Translator:
                 return self._idiom(params["name"], params["jaxpr"], inputs, orders)
             case "cond":
                 return self._cond(params["branches"], inputs, orders)
-            case "custom_jvp_call" if orders and step.outputs[0].kind != Kind.LITERAL:
-                return self._custom_jvp(step, inputs, orders)
-            case "custom_jvp_call":
-                return self._call(params["call_jaxpr"], inputs, 0)
-            case "custom_vjp_call" if not orders:
-                return self._call(params["call_jaxpr"], inputs, 0)
-        return [
+            case "scan":
+                return self._loop(step, inputs, orders)
+            case "custom_jvp_call" | "custom_vjp_call" | "call_hi_primitive":
+                return self._with_rule(step, inputs, orders)
+        outputs = [
             arrays.Application(self.scalars, step.name, inputs, params, n, x.shape, x.dtype).array()
             for n, x in enumerate(step.outputs)
         ]
+        fidelity = widths.of_step(step, [x.fidelity for x in inputs])
+        return [dataclasses.replace(x, fidelity=fidelity) for x in outputs]
 
     def _call(self, jaxpr: Any, inputs: Sequence[Array], orders: int) -> list[Array]:
         terms = [Term(x.shape, x.dtype, Kind.VARYING) for x in inputs]
@@ -152,43 +163,100 @@ class _Translator:
         """Every branch is computed, as under `vmap`."""
         which = inputs[0].at(())
 
-        def chosen(cases: Sequence[Array], index: Index) -> int:
-            return self.scalars.choose(which, [x.at(index) for x in cases])
+        def chosen(cases: Sequence[Array]) -> Array:
+            op = "branch" if orders and type_of(cases[0].dtype) == FLOAT else "select"
+            return dataclasses.replace(
+                cases[0],
+                at=lambda index: self.scalars.choose(which, [x.at(index) for x in cases], op),
+                fidelity=max(x.fidelity for x in cases),
+            )
 
         results = [self._call(branch, inputs[1:], orders) for branch in branches]
-        return [
-            Array(cases[0].shape, cases[0].dtype, functools.partial(chosen, cases))
-            for cases in zip(*results, strict=True)
+        return [chosen(cases) for cases in zip(*results, strict=True)]
+
+    def _loop(self, step: Step, inputs: Sequence[Array], orders: int) -> list[Array]:
+        """Unrolls a scan that only carries values, as in `fori_loop` and `searchsorted`."""
+        body, length = step.equation.params["jaxpr"], step.equation.params["length"]
+        shapes = [x.shape for x in (*body.in_avals, *body.out_avals)]
+        if shapes != [x.shape for x in (*step.inputs, *step.outputs)]:
+            raise Unsupported("scan over arrays")
+        if length > _LONGEST_LOOP:
+            raise Unsupported(f"scan of more than {_LONGEST_LOOP} steps")
+        first = len(inputs) - len(step.outputs)
+        carry = list(inputs[first:])
+        for _ in range(length):
+            carry = self._call(body, [*inputs[:first], *carry], orders)
+        return carry
+
+    def _with_rule(self, step: Step, inputs: Sequence[Array], orders: int) -> list[Array]:
+        """A call whose derivative is a rule of its own, and not that of its body."""
+        outputs = self._call(_body(step.equation), inputs, 0)
+        floats = [n for n, x in enumerate(outputs) if type_of(x.dtype) == FLOAT]
+        if not orders or not floats or step.outputs[0].kind == Kind.LITERAL:
+            return outputs
+        find = self._pulled if step.name == "custom_vjp_call" else self._pushed
+        slopes = [
+            slope
+            for number in range(step.equation.params.get("num_consts", 0), len(inputs))
+            if type_of(inputs[number].dtype) == FLOAT
+            for slope in find(step, inputs, number, floats, orders - 1)
         ]
 
-    def _custom_jvp(self, step: Step, inputs: Sequence[Array], orders: int) -> list[Array]:
-        params = step.equation.params
-        outputs = self._call(params["call_jaxpr"], inputs, 0)
-        if any(x.shape for x in (*inputs[params["num_consts"] :], *outputs)):
-            raise Unsupported("custom_jvp on arrays")
-        floats = [n for n, x in enumerate(outputs) if type_of(x.dtype) == FLOAT]
-        nodes = {n: self.build("stop_gradient", outputs[n].at(())) for n in floats}
-        for number in range(params["num_consts"], len(inputs)):
-            x = inputs[number].at(())
-            if type_of(inputs[number].dtype) == FLOAT and self.build.value_of(x) is None:
-                slopes = self._call(_slopes(step.equation, number, floats), inputs, orders - 1)
-                for n, slope in zip(floats, slopes, strict=True):
-                    nodes[n] = self.build("custom_slope", nodes[n], x, slope.at(()))
-        return [_scalar(nodes[n], x.dtype) if n in nodes else x for n, x in enumerate(outputs)]
+        def at(n: int, index: Index) -> int:
+            node = self.build("stop_gradient", outputs[n].at(index))
+            for x, by_output in slopes:
+                slope = by_output[floats.index(n)].at(index)
+                if not outputs[n].shape or self.build.value_of(slope) != 0:
+                    node = self.build("custom_slope", node, x, slope)
+            return node
+
+        def ruled(n: int, x: Array) -> Array:
+            rule = functools.cache(functools.partial(at, n))
+            if not x.shape:
+                rule(())  # now, or a long function would be a deep recursion
+            return dataclasses.replace(x, at=rule)
+
+        return [ruled(n, x) if n in floats else x for n, x in enumerate(outputs)]
+
+    def _pushed(
+        self, step: Step, inputs: Sequence[Array], number: int, floats: Sequence[int], orders: int
+    ) -> Iterator[tuple[int, list[Array]]]:
+        """Each element of one input that is not a constant, and the float outputs' slopes by it."""
+        build, array = self.build, inputs[number]
+        if math.prod(array.shape) > arrays.LONGEST_REDUCTION:
+            raise Unsupported(f"custom_jvp on more than {arrays.LONGEST_REDUCTION} elements")
+
+        def one_at(place: int, index: Index) -> int:
+            flat = arrays.flat_index(build, array.shape, index)
+            is_it = build("equal", flat, build.integer(place))
+            return build("select", is_it, build.real(1), build.real(0))
+
+        rule = functools.cache(lambda: custom_rules.pushforward(step.equation, number, floats))
+        for place, index in enumerate(np.ndindex(array.shape)):
+            x = array.at(tuple(map(build.integer, index)))
+            if build.value_of(x) is None:
+                tangent = Array(array.shape, array.dtype, functools.partial(one_at, place))
+                yield x, self._call(rule(), [*inputs, tangent], orders)
+
+    def _pulled(
+        self, step: Step, inputs: Sequence[Array], number: int, floats: Sequence[int], orders: int
+    ) -> Iterator[tuple[int, list[Array]]]:
+        """The same, from a `custom_vjp`."""
+        build, (output, *others) = self.build, step.outputs
+        if others or output.shape or inputs[number].shape:
+            raise Unsupported("custom_vjp on arrays")
+        if build.value_of(x := inputs[number].at(())) is not None:
+            return
+        rule = custom_rules.pullback(step.equation, number)
+        (general,) = self._call(rule, [*inputs, _scalar(build.cotangent(), output.dtype)], 0)
+        if not custom_rules.is_linear(build, general.at(()), build.cotangent()):
+            raise Unsupported("a custom_vjp that is not linear in its cotangent")
+        yield x, self._call(rule, [*inputs, _scalar(build.real(1), output.dtype)], orders)
 
 
-def _slopes(equation: Any, number: int, outputs: Sequence[int]) -> Any:
-    """A jaxpr of the derivatives of some outputs by one input, by the equation's own rule."""
-
-    def slopes(*values: Any) -> list[Any]:
-        def of_one(x: Any) -> Sequence[Any]:
-            return steps.bind(equation, (*values[:number], x, *values[number + 1 :]))
-
-        _, tangents = jax.jvp(of_one, (values[number],), (jnp.ones_like(values[number]),))
-        return [tangents[n] for n in outputs]
-
-    try:
-        return jax.make_jaxpr(slopes)(*(atom.aval for atom in equation.invars))
-    except Exception as error:
-        # The rule is the user's code. JAX will report its fault if the call is differentiated.
-        raise Unsupported("a custom_jvp whose rule cannot be traced") from error
+def _body(equation: Any) -> Any:
+    if "call_jaxpr" in equation.params:
+        return equation.params["call_jaxpr"]
+    # JAX 0.12 keeps some functions of jax.numpy whole until it lowers them.
+    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(expand)(*(atom.aval for atom in equation.invars))

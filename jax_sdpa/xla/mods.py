@@ -19,7 +19,9 @@ def modified(
     assert problem.score_mod
     own = captures.unpack(captures.places(problem)[0], operands)
     b, h, q, kv = _indices(operands, rows, keys)
-    found = trace.evaluate(problem.score_mod, own, scores.astype(jnp.float32), b, h, q, kv, live)
+    found = trace.evaluate(
+        problem.score_mod, own, scores.astype(problem.score_mod.score_dtype), b, h, q, kv, live
+    )
     return jnp.broadcast_to(found.astype(scores.dtype), scores.shape)
 
 

@@ -107,6 +107,62 @@ def test_long_hidden_stretches_are_never_loaded(backend, by, queries, keys):
     assert_accurate(found, **call, d_out=d_out[:, asks])
 
 
+def rounded(xp, tie=lambda j: True):
+    """Masks that one wrong last bit changes, a head each."""
+
+    def mask(b, h, i, j):
+        x, y = i.astype("float32"), j.astype("float32")
+        steps = xp.asarray(np.float32([49, 41]))
+        cases = [
+            xp.ceil(x / 7) == xp.ceil(y / 7),
+            xp.floor(x / steps[b]) == xp.floor(y / steps[b]),
+            (x * 3).astype(jnp.bfloat16).astype("float32") > y * 3,
+            (x * 23).astype("float16").astype("float32") > y * 23,
+            x * 0.1 + 0.3 <= (y + 3) * 0.1,
+            xp.floor(xp.sqrt(x)) == xp.floor(xp.sqrt(y)),
+        ]
+        return tie(j) & xp.select([h == n for n in range(6)], cases, False)
+
+    return mask
+
+
+def check_with_numpy(backend, mask_mod, in_numpy, **call):
+    (batch, queries, heads, _), keys = call["query"].shape, call["key"].shape[1]
+    mask = in_numpy(*np.indices((batch, heads, queries, keys), np.int32, sparse=True))
+
+    def attention(mask, **call):
+        return backend.attention(**call, mask_mod=mask_mod)
+
+    check(backend, attention=attention, mask=mask, gradients=False, **call)
+
+
+def test_floats_round_as_written(backend):
+    check_with_numpy(backend, rounded(jnp), rounded(np), **inputs(200, N=6, H=32))
+
+
+@pytest.mark.backends("xla")
+def test_floats_round_as_written_where_only_jax_runs_the_mask(backend):
+    mask_mod = rounded(jnp, lambda j: jax.lax.lgamma(j + 1.0) > -1)
+    check_with_numpy(backend, mask_mod, rounded(np), **inputs(200, N=6, H=32))
+
+
+@pytest.mark.parametrize("step", [np.int64(2**29), np.float64(0.5)], ids=["int64", "float64"])
+def test_64_bit_times(backend, step):
+    times = (1_700_000_000 + ORDER[:70]) * step
+
+    def check_times(times):
+        known = jnp.asarray(times)
+        masks = (lambda b, h, i, j, x=x: x[j] <= x[i] for x in (known, times))
+        check_with_numpy(backend, *masks, **inputs(70, H=32))
+
+    with jax.enable_x64():
+        if backend.family:
+            with pytest.raises(ValueError, match=f"mask_mod uses .*{step.dtype}"):
+                check_times(times)
+            times = ORDER[:70].astype(step.dtype)
+        check_times(times)
+
+
 def test_pages(backend):
     call = inputs(3, 256, H=32)
     lengths, table = np.int32([256, 100]), np.arange(32, dtype=np.int32).reshape(2, 16)

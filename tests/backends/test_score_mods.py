@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jax_sdpa
 from jax_sdpa import mods
@@ -29,6 +30,15 @@ MODS = {
     "undefined-where-hidden": (
         lambda x: lambda s, b, h, i, j: s / jnp.sqrt(x[h] * (i - j + 1)) + jnp.log(j + 1.0),
         np.float32([1, 2, 3, 4]),
+    ),
+    "undefined-where-not-taken": (
+        lambda x: (
+            lambda s, b, h, i, j: (
+                lax.cond(s > 0, lambda: jnp.sqrt(s) * s * s / (1 + s), lambda: s)
+                - lax.cond(i > j, lambda: x[h] * jnp.log(i - j), lambda: 0.0)
+            )
+        ),
+        np.float32([1, 0.5, 0.25, 2]),
     ),
     "hides-keys": (
         lambda x: lambda s, b, h, i, j: jnp.where((i % 50 == 3) | (j % 3 == 1), -jnp.inf, x[h] * s),
@@ -131,16 +141,88 @@ def test_vmap_over_a_capture(backend):
 @pytest.mark.backends("xla", "sm90", "emulated-sm90")
 @pytest.mark.parametrize("moving", [("query", "key", "value"), ("capture", "key")], ids="+".join)
 def test_tangents_and_second_derivatives(backend, moving):
-    point = inputs(100, H=32) | {"capture": MODS["temperature"][1]}
+    check_derivatives(backend, "temperature", moving)
+
+
+@pytest.mark.backends("xla", "sm90")
+def test_second_derivatives_of_branches(backend):
+    check_derivatives(backend, "undefined-where-not-taken", ("capture", "key"))
+
+
+def check_derivatives(backend, name, moving):
+    point = inputs(100, H=32) | {"capture": MODS[name][1]}
     direction = random_tangents(point, moving)
 
     def derivatives(attention, point, direction):
-        attend = as_function(attention, "temperature", is_causal=True)
-        moved = {name: point[name] for name in moving}
+        attend = as_function(attention, name, is_causal=True)
+        moved = {x: point[x] for x in moving}
         return jax.jvp(lambda x: both_passes(attend, point | x), (moved,), (direction,))[1]
 
     found = jit(functools.partial(derivatives, backend.attention))(point, direction)
     assert_close(found, exactly(functools.partial(derivatives, whole_matrix), point, direction))
+
+
+def paired(table):
+    """The kernels take no dot product of 32."""
+    return lambda s, b, h, i, j: lax.cond(i > j, lambda: s + table[i] @ table[j], lambda: s)
+
+
+@pytest.mark.backends("xla")
+def test_a_branch_does_not_copy_its_table_for_each_score(backend):
+    def scratch(tokens):
+        call = inputs(tokens, B=1, N=2, K=2, H=32)
+        gradient = jax.grad(lambda x, y: backend.attention(**y, score_mod=paired(x)).sum())
+        compiled = jit(gradient).lower(np.zeros((tokens, 32), np.float32), call).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(1024) < 16 * 2**20
+    assert scratch(10240) < 160 * 2**20
+
+
+@pytest.mark.backends("xla")
+def test_a_function_that_only_jax_runs_may_be_undefined_where_hidden(backend):
+    call, table = inputs(70, H=32), normal((70, 32), np.float32) / 4
+    table[60:] = np.nan
+
+    def gradients(attention, point):
+        def attend(point):
+            x = point.pop("capture")
+
+            def function(s, b, h, i, j):
+                return paired(x)(s, b, h, i, j) / jnp.sqrt((2 + x[0, h]) * (i - j + 1))
+
+            lengths = dict.fromkeys(
+                ("query_seq_lengths", "key_value_seq_lengths"), np.int32([60, 9])
+            )
+            return attention(**point, **lengths, score_mod=function, is_causal=True)
+
+        return both_passes(attend, point)
+
+    point = call | {"capture": table}
+    found = jit(functools.partial(gradients, backend.attention))(point)
+    assert_close(found, exactly(functools.partial(gradients, whole_matrix), point))
+
+
+@pytest.mark.backends("xla")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-11)])
+def test_float64_stays_float64(backend, dtype, tolerance):
+    call, times = inputs(70, H=8, dtype=dtype), 1.7e9 + np.cumsum(abs(normal((70,), np.float64)))
+    d_out = normal(call["query"].shape, dtype)
+
+    def attend(times):
+        def decay(s, b, h, i, j):
+            return s - abs(times[i] - times[j]) / 7
+
+        return backend.attention(**call, score_mod=decay)
+
+    with jax.enable_x64():
+        out, pull_back = jax.vjp(jax.jit(attend), times)
+        (d_times,) = pull_back(d_out)
+    gaps = times[:, None] - times
+    exact = oracle.attention(**call, bias=-abs(gaps) / 7, d_out=d_out)
+    d_gaps = -np.sign(gaps) * exact["d_bias"] / 7
+    np.testing.assert_allclose(out, exact["out"], atol=tolerance, rtol=0)
+    np.testing.assert_allclose(d_times, d_gaps.sum(1) - d_gaps.sum(0), atol=tolerance, rtol=0)
 
 
 @pytest.mark.memcheck

@@ -27,6 +27,26 @@ def _(primals, tangents):
     return straight_through(*primals), tangents[0] * primals[1] ** 2 + 3 * tangents[1]
 
 
+@jax.custom_vjp
+def reversed_gradient(x, gain):
+    return x * gain
+
+
+reversed_gradient.defvjp(
+    lambda x, gain: (x * gain, (x, gain)), lambda saved, g: (-g * saved[1] ** 2, g * saved[0] / 2)
+)
+
+
+def _switch(t, s, b, h, i, j):
+    """Two branches share a logarithm that the third must not differentiate."""
+    branches = [
+        lambda: s * jnp.log(t[h, j]),
+        lambda: lax.cond(i > 0, lambda: jnp.log(t[h, j]) / i, lambda: s),
+        lambda: jnp.sqrt(-t[h, j]) * s,
+    ]
+    return lax.switch(jnp.where(t[h, j] > 0, b % 2, 2), branches)
+
+
 def _within_domain(name):
     def function(t, s, b, h, i, j):
         x = s / 8
@@ -59,6 +79,18 @@ CASES = {
     "steps": lambda t, s, b, h, i, j: jnp.sign(s) * s + jnp.floor(s) + s % (t[h, j] + 4),
     "angle": lambda t, s, b, h, i, j: jnp.arctan2(s, t[h, j]) + jnp.copysign(s, t[b, j]),
     "cond": lambda t, s, b, h, i, j: lax.cond(i < j, lambda: s * t[h, j], lambda: -s),
+    "undefined branch": lambda t, s, b, h, i, j: (
+        s - lax.cond(i > j, lambda: t[h, 0] * jnp.log(i - j), lambda: 0.0)
+    ),
+    "root": lambda t, s, b, h, i, j: lax.cond(s * t[b, 1] > 0, jnp.sqrt, jnp.sin, s * t[b, 1]),
+    "switch": _switch,
+    "vector relu": lambda t, s, b, h, i, j: jax.nn.relu(s * t[h]) @ t[b],
+    "custom_vjp": lambda t, s, b, h, i, j: reversed_gradient(s, t[h, j]),
+    "loop": lambda t, s, b, h, i, j: lax.fori_loop(0, 3, lambda n, x: jnp.sin(x) * t[h, n], s),
+    "buckets": lambda t, s, b, h, i, j: (
+        s * jnp.searchsorted(jnp.sort(t[0]), s) + t[h, jnp.digitize(i, jnp.array([-3, 0, 4]))]
+    ),
+    "exponents": lambda t, s, b, h, i, j: jnp.ldexp(s + 9, b - 3) + jnp.frexp(s + 9)[1],
     "select": lambda t, s, b, h, i, j: jnp.select([i < 0, i < j], [s, -s], (t[h] * s).argmin()),
     "hidden": lambda t, s, b, h, i, j: jnp.where(j <= i, jax.checkpoint(jnp.sin)(s), -jnp.inf),
     "bfloat16": lambda t, s, b, h, i, j: s + t.astype(jnp.bfloat16)[h, j] * (i % 3),
@@ -85,6 +117,10 @@ def traced(case, table=TABLE):
     return mod, captures
 
 
+def captures_as_floats(case, table):
+    return [x.astype(np.float32) for x in traced(case, table)[1]]
+
+
 @jax.default_matmul_precision("highest")  # a GPU would multiply the tables in TF32
 def test_generated_code(run):
     cases = FUNCTIONS | CASES
@@ -94,7 +130,7 @@ def test_generated_code(run):
         close(found.value, value, name)
         close(found.slope, slope, name)
         if found.gradients:
-            chains = jax.jit(jax.jacfwd(lambda t, case=case: traced(case, t)[1]))(TABLE)
+            chains = jax.jit(jax.jacfwd(functools.partial(captures_as_floats, case)))(TABLE)
             pairs = zip(found.gradients, chains, strict=True)
             close(sum(np.tensordot(x, y, 1) for x, y in pairs), by_table, name)
         else:
@@ -115,17 +151,34 @@ def test_evaluate(name, on_cpu):
     close(np.diagonal(found_by_score), slope, name)
 
 
-@pytest.mark.parametrize("name", ["relu", "softplus", "custom"])
-def test_second_derivatives_follow_custom_rules(name, on_cpu):
+@pytest.mark.parametrize("name", ["relu", "softplus", "custom", "vector relu", "root", "switch"])
+def test_second_derivatives_follow_custom_rules_and_branches(name, on_cpu):
     def ours(score, *indices):
         points = (x.reshape(1, 1, 1) for x in (score, *indices))
         return trace.evaluate(*traced(CASES[name]), *points).reshape(())
 
     found, expected = (
-        jax.jit(jax.vmap(jax.jacfwd(jax.grad(function))))(SCORE, *INDICES)
+        lax.map(lambda x, f=function: jax.jacfwd(jax.grad(f))(*x), (SCORE, *INDICES))
         for function in (ours, functools.partial(CASES[name], jnp.asarray(TABLE)))
     )
     close(found, expected, name)
+
+
+@pytest.mark.parametrize("name", ["undefined branch", "root", "switch"])
+def test_branches_in_a_function_that_only_jax_runs(name, on_cpu):
+    def case(t, s, b, h, i, j):
+        return CASES[name](t, s, b % 3, h % 3, i, j % 5) + lax.lgamma(j + 1.0)
+
+    def values(table, score):
+        mod, captures = trace.score_mod(functools.partial(case, table))
+        assert mod.unsupported == "lgamma"
+        return trace.evaluate(mod, captures, *(x[None, None] for x in (score, *INDICES))).ravel()
+
+    value, (by_table, slope) = by_jax(case)
+    found_by_table, found_by_score = jax.jit(jax.jacrev(values, (0, 1)))(TABLE, SCORE)
+    close(jax.jit(values)(TABLE, SCORE), value, name)
+    close(found_by_table, by_table, name)
+    close(np.diagonal(found_by_score), slope, name)
 
 
 def test_costs():

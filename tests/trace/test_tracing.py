@@ -1,6 +1,7 @@
 """What a function becomes: its captures, its identity, its stored form, and its errors."""
 
 import functools
+import itertools
 import json
 import math
 
@@ -12,6 +13,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 
 from jax_sdpa import trace
+from jax_sdpa.trace import builder, program
 from tests.trace import patterns
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("on_cpu")]
@@ -146,7 +148,7 @@ def test_source_holds_no_text_of_the_function():
 
 UNSUPPORTED = {
     "lgamma": scaled(TABLE, gammaln),
-    "scan": scaled(TABLE, lambda x: lax.fori_loop(0, 3, lambda n, y: y * x, x)),
+    "scan": scaled(TABLE, lambda x: lax.fori_loop(0, 17, lambda n, y: (y + x) / 3, x)),
     "reduce_sum": lambda s, b, h, i, j: (s * jnp.arange(40)).sum(),
     "random": lambda s, b, h, i, j: (
         s + jax.random.uniform(jax.random.fold_in(jax.random.key(3), j))
@@ -199,7 +201,7 @@ def test_under_transformations(how, outer):
 @pytest.mark.parametrize("manual", [{"x"}, {"x", "y"}])
 def test_a_function_traced_in_shard_map_runs_on_local_data(manual):
     def outer(x):
-        return lax.fori_loop(0, 2, lambda n, y: jax.nn.softplus(y) * x, x)
+        return gammaln(lax.fori_loop(0, 2, lambda n, y: jax.nn.softplus(y) * x, x) + 3)
 
     found = []
 
@@ -228,7 +230,7 @@ def test_with_64_bits_and_strict_ranks():
         order, wide = jnp.asarray([2, -1, 0]), jnp.asarray(TABLE, jnp.float64)
 
         def function(s, b, h, i, j):
-            return s * wide[order[h], order[i] // 2] + jnp.where(i < j, 1, 0) * 0.5 + j % 3
+            return (s + jnp.where(i < j, 1, 0) * 0.5 + j % 3) * wide[order[h], order[i] // 2]
 
         assert trace.score_mod(function)[0].unsupported is None
         found = on_block(function)
@@ -242,12 +244,37 @@ def test_with_64_bits_and_strict_ranks():
         np.testing.assert_allclose(on_block(overflows), directly(overflows), 1e-6)
 
 
-def _long(s, b, h, i, j):
-    return functools.reduce(lambda x, _: jnp.sin(x), range(trace.MAX_OPERATIONS + 1), s)
+def sines(count, x):
+    return functools.reduce(lambda x, _: jnp.sin(x), range(count), x)
 
 
-def _greedy(b, h, i, j):
-    return sum(jnp.arange(n + 2)[j] for n in range(trace.MAX_CAPTURES + 1)) > i
+def test_the_longest_program():
+    function = functools.partial(sines, trace.MAX_OPERATIONS)
+    assert trace.score_mod(lambda s, *_: function(s))[0].unsupported is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, *_: sines(trace.MAX_OPERATIONS + 1, s),
+        lambda s, *_: sines(400, s * jnp.ones(2)).sum(),
+        lambda s, *_: (s * jnp.arange(16**4).reshape((16,) * 4)).sum(0).sum(0).sum(0).sum(0),
+    ],
+)
+def test_a_longer_one_soon_goes_to_jax(function, monkeypatch):
+    made = itertools.count()
+    monkeypatch.setattr(builder, "Node", lambda *x, **y: (next(made), program.Node(*x, **y))[1])
+    assert trace.score_mod(function)[0].unsupported == "more than 256 operations"
+    assert next(made) < 100_000
+
+
+def test_many_captures():
+    def function(s, b, h, i, j):
+        return sum((jnp.asarray(TABLE[0] + n)[i] for n in range(20)), s)
+
+    mod, captures = trace.score_mod(function)
+    assert mod.unsupported is None and len(captures) == 20
+    np.testing.assert_allclose(on_block(function), directly(function), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -265,8 +292,6 @@ def _greedy(b, h, i, j):
         ("score_mod", lambda s, b, h, i, j: None, TypeError, "returns NoneType"),
         ("mask_mod", lambda b, h, i, j: i - j, TypeError, "returns int32.*comparison"),
         ("mask_mod", lambda b, h, i, j: (i < j, i > j), TypeError, "returns tuple"),
-        ("score_mod", _long, ValueError, "257 operations, and the limit is 256"),
-        ("mask_mod", _greedy, ValueError, "9 arrays, and the limit is 8"),
         ("mask_mod", lambda b, h, i, j: jnp.tri(2**16, dtype=bool)[i, j], ValueError, "elements"),
     ],
 )
