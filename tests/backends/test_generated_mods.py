@@ -127,10 +127,11 @@ def check_both_passes(backend, call, visible, score, make_mods, config=None):
             assert excess.max() <= 0, f"{name} at {np.argwhere(excess > 0)[:5].tolist()}"
 
 
-def random_call(random, seed):
+def random_call(random, seed, family):
     """The first seeds, which run on every machine, have small heads."""
     dims = (32, 32, 64, 64, 64, 64, 128, 128, 128, 96, 192, 256)
-    H = 32 if seed < 2 else 512 if seed % 40 == 39 else pick(random, dims)
+    widest = 256 if family == "sm80" else 512  # that has a backward pass
+    H = 32 if seed < 2 else widest if seed % 37 == 36 else pick(random, dims)
     N, K = pick(random, ((2, 2), (2, 2), (2, 1), (4, 2), (3, 1)))
     T, S = pick(random, [(TOKENS, TOKENS)] * 5 + [(256, 384), (301, 333), (130, 400), (3, 400)])
     call = inputs(T, S, N=N, K=K, H=H, dtype=pick(random, [jnp.bfloat16] * 3 + [jnp.float16]))
@@ -146,7 +147,7 @@ def random_call(random, seed):
 
 def test_random(backend, seed):
     random = np.random.default_rng(seed)
-    call, sizes = random_call(random, seed)
+    call, sizes = random_call(random, seed, backend.family)
     config = jax_sdpa.Config(deterministic=bool(random.random() < 0.25))
     has_mask, has_score = [(True, False), (True, True), (True, False), (False, True)][seed % 4]
     mask, visible = None, None
