@@ -12,7 +12,6 @@ from jax_sdpa.trace import rounding
 from jax_sdpa.trace.branches import Branches
 from jax_sdpa.trace.opaque import Opaque
 from jax_sdpa.trace.program import ARGUMENTS, FLOAT, FUNCTIONS, ROUNDINGS, Mod, deciding
-from jax_sdpa.trace.replay import Mapped
 
 # Float operations that have no rounding for XLA to change.
 _UNROUNDED = (*ROUNDINGS, "select", "branch", "min", "max", "abs", "negate", "float_from_bits")
@@ -97,23 +96,17 @@ def _mapped(
     rank: int,
 ) -> jax.Array:
     """Maps each axis over just the operands that vary along it, so that nothing is broadcast."""
-    block = (arguments, [jnp.expand_dims(x, (-4, -3, -2)) for x in captures], live)
-    names = [f"jax_sdpa axis {axis}" for axis in range(rank)]
 
-    def labelled(x: Any, whole: Any) -> Mapped:
-        return Mapped(x, frozenset(names[n] for n in range(rank) if whole.shape[n] != 1))
-
-    def over(axis: int, operands: Any) -> jax.Array:
-        if axis == rank:
-            return function(*jax.tree.map(labelled, operands, block))
+    def over(axes: int, operands: Any) -> jax.Array:
+        if not axes:
+            return function(*operands)
         in_axes = jax.tree.map(lambda x: None if x.shape[0] == 1 else 0, operands)
         operands = jax.tree.map(lambda x: x[0] if x.shape[0] == 1 else x, operands)
-        inner = functools.partial(over, axis + 1)
         if not jax.tree.leaves(in_axes):
-            return inner(operands)[None]
-        return jax.vmap(inner, (in_axes,), axis_name=names[axis])(operands)
+            return over(axes - 1, operands)[None]
+        return jax.vmap(functools.partial(over, axes - 1), (in_axes,))(operands)
 
-    return over(0, block)
+    return over(rank, (arguments, [jnp.expand_dims(x, (-4, -3, -2)) for x in captures], live))
 
 
 @jax.custom_jvp

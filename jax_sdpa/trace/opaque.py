@@ -11,7 +11,6 @@ from jax.extend import core
 
 from jax_sdpa.trace import replay, steps, storage
 from jax_sdpa.trace.graph import postorder
-from jax_sdpa.trace.replay import Mapped
 from jax_sdpa.trace.steps import Kind, Step, Term
 
 
@@ -44,14 +43,14 @@ class Opaque:
         self._digest = self._describe()
 
     def __call__(
-        self, arguments: Mapping[str, Mapped], captures: Sequence[Mapped], live: Mapped | None
+        self, arguments: Mapping[str, Any], captures: Sequence[jax.Array], live: Any
     ) -> jax.Array:
         """The result for one score. It has derivatives only if `live` is true or None."""
         given = {self._arguments[name]: arguments[name] for name in self.uses}
-        for term, (flat, axes) in zip(self._captures, captures, strict=True):
-            given[term] = Mapped(storage.restored(flat, term.shape, term.dtype), axes)
+        for term, flat in zip(self._captures, captures, strict=True):
+            given[term] = storage.restored(flat, term.shape, term.dtype)
         results = [self._result]
-        return jnp.asarray(replay.compute(results, given, replay.deciding(results), live)[0].value)
+        return jnp.asarray(replay.compute(results, given, replay.deciding(results), live)[0])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Opaque) and self._digest == other._digest

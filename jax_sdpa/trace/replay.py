@@ -7,10 +7,12 @@ all branches run on the arrays as they are, and each step passes derivatives onl
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.extend import core
 
 from jax_sdpa.trace import rounding, steps
@@ -19,13 +21,6 @@ from jax_sdpa.trace.steps import Kind, Step, Term
 
 # A cotangent of 0 stays 0 through these, whatever their operands hold.
 _PASSING = (*steps.EXACT, "add", "add_any", "sub", "reduce_sum", "convert_element_type")
-
-
-class Mapped(NamedTuple):
-    """A value, and the names of the enclosing `vmap`s along which it varies."""
-
-    value: Any
-    axes: frozenset[str] = frozenset()
 
 
 def deciding(results: Sequence[Term]) -> set[Term]:
@@ -39,63 +34,66 @@ def deciding(results: Sequence[Term]) -> set[Term]:
 
 
 def compute(
-    results: Sequence[Term],
-    given: Mapping[Term, Mapped],
-    decisive: set[Term],
-    counts: Mapped | None = None,
-) -> list[Mapped]:
+    results: Sequence[Term], given: Mapping[Term, Any], decisive: set[Term], counts: Any = None
+) -> list[Any]:
     """The results, which have derivatives only where the bool `counts` is true."""
     values = dict(given)
     for term in postorder(results, lambda x: () if x in values else x.inputs):
         if term in values:
             continue
         if not term.step:
-            values[term] = Mapped(steps.value_of(term))
+            values[term] = steps.value_of(term)
             continue
         step, inputs = term.step, [values[x] for x in term.inputs]
-        axes = frozenset().union(*(x.axes for x in inputs))
         if step.name == "cond" and term.kind == Kind.VARYING:
             outputs = _cond(step, inputs, counts)
         else:
-            operands = [x.value for x in inputs]
             if counts is not None and step.name not in _PASSING:
-                operands = [_cut(step, x, axes, counts) for x in inputs]
-            outputs = _bind(step, operands, term in decisive)
-        values.update(zip(step.outputs, (Mapped(x, axes) for x in outputs), strict=True))
+                inputs = [_cut(step, x, inputs, counts) for x in inputs]
+            outputs = _bind(step, inputs, term in decisive)
+        values.update(zip(step.outputs, outputs, strict=True))
     return [values[term] for term in results]
 
 
-def _cond(step: Step, inputs: Sequence[Mapped], counts: Mapped | None) -> Sequence[Any]:
+def _cond(step: Step, inputs: Sequence[Any], counts: Any) -> Sequence[Any]:
     which, *operands = inputs
     terms = [Term(x.shape, x.dtype, Kind.VARYING) for x in step.inputs[1:]]
     given = dict(zip(terms, operands, strict=True))
     cases = []
     for number, branch in enumerate(step.equation.params["branches"]):
-        taken = Mapped(which.value == number, which.axes)
-        if counts is not None:
-            taken = Mapped(taken.value & counts.value, taken.axes | counts.axes)
+        taken = which == number if counts is None else (which == number) & counts
         results = steps.flatten(branch, terms)
         # What follows the branch is out of sight, so any last bit may matter.
         decisive = set(postorder(results, lambda x: x.inputs))
-        cases.append([x.value for x in compute(results, given, decisive, taken)])
-    return [lax.select_n(which.value, *values) for values in zip(*cases, strict=True)]
+        cases.append(compute(results, given, decisive, taken))
+    return [lax.select_n(which, *values) for values in zip(*cases, strict=True)]
 
 
-def _cut(step: Step, x: Mapped, axes: frozenset[str], counts: Mapped) -> Any:
+def _cut(step: Step, x: Any, inputs: Sequence[Any], counts: Any) -> Any:
     """An operand with no derivative where the step does not count, in no more memory than it takes.
 
     A large operand is cut only where it counts for none of the scores that share it.
     """
-    if not jnp.issubdtype(x.value.dtype, jnp.inexact):
-        return x.value
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
     is_product = step.name == "dot_general"
-    if is_product or x.value.size > max(math.prod(y.shape) for y in step.outputs):
-        axes = x.axes
-    keep = counts.value
-    if shared := tuple(sorted(counts.axes - axes)):
-        keep = lax.psum(keep.astype(jnp.int32), shared) > 0
+    is_large = is_product or x.size > max(math.prod(y.shape) for y in step.outputs)
+    keep = _anywhere(counts, lax.stop_gradient([x] if is_large else inputs))
     # Each factor of a product is the other's derivative, so it must not be NaN.
-    return jnp.where(keep, x.value, 0 if is_product else lax.stop_gradient(x.value))
+    return jnp.where(keep, x, 0 if is_product else lax.stop_gradient(x))
+
+
+@custom_vmap
+def _anywhere(counts: jax.Array, shared: Sequence[Any]) -> jax.Array:
+    """Under a `vmap` that maps none of `shared`, whether `counts` is true anywhere along it."""
+    return counts
+
+
+@_anywhere.def_vmap
+def _anywhere_mapped(size: int, mapped: Any, counts: jax.Array, shared: Any) -> tuple[Any, bool]:
+    if mapped[0] and not any(mapped[1]):
+        return _anywhere(counts.any(0), shared), False
+    return _anywhere(counts, shared), mapped[0]
 
 
 def _bind(step: Step, operands: Sequence[Any], is_decisive: bool) -> Sequence[Any]:

@@ -60,7 +60,7 @@ def _trace(
         reason = TOO_LONG if isinstance(error, RecursionError) else str(error)
         whole = opaque.Opaque(result, arguments)
 
-    values = [storage.stored(x.value, bool(whole)) for x in replay.compute(hoisted, {}, decisive)]
+    values = [storage.stored(x, bool(whole)) for x in replay.compute(hoisted, {}, decisive)]
     captures = (
         Capture(x.shape, DOUBLE if x.dtype == np.float64 else type_of(x.dtype)) for x in values
     )

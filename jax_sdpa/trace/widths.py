@@ -80,7 +80,7 @@ def of_capture(term: Term) -> tuple[Fidelity, Range]:
     if not all(map(_is_known, postorder([term], lambda x: x.inputs))):
         raise Unsupported(f"a traced {term.dtype} array, whose values may not fit 32 bits")
     with jax.ensure_compile_time_eval():
-        ((array, _),) = replay.compute([term], {}, set())
+        (array,) = replay.compute([term], {}, set())
     if not getattr(array, "is_fully_addressable", True):
         raise Unsupported(f"a {term.dtype} array on other hosts, whose values may not fit 32 bits")
     values = np.asarray(array)

@@ -204,6 +204,26 @@ def test_a_function_that_only_jax_runs_may_be_undefined_where_hidden(backend):
 
 
 @pytest.mark.backends("xla")
+def test_branches_that_only_jax_runs_inside_shard_map(backend):
+    call, table = inputs(40, H=8, dtype=np.float32), normal((40, 32), np.float32) / 4
+
+    def attend(attention, call, x):
+        def function(s, b, h, i, j):
+            return lax.cond(i > j, lambda: s + x[i] @ x[j] * jnp.log(i - j), lambda: s)
+
+        return attention(**call, score_mod=function)
+
+    def gradient(attend, call, table):
+        return jax.grad(lambda x: (attend(call, x) ** 2).sum())(table)
+
+    mesh, rows = jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x")
+    local, plain = (functools.partial(attend, x) for x in (backend.attention, whole_matrix))
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    found = jit(functools.partial(gradient, mapped))(call, table)
+    assert_close(found, exactly(functools.partial(gradient, plain), call, table))
+
+
+@pytest.mark.backends("xla")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-11)])
 def test_float64_stays_float64(backend, dtype, tolerance):
     call, times = inputs(70, H=8, dtype=dtype), 1.7e9 + np.cumsum(abs(normal((70,), np.float64)))
