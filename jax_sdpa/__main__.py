@@ -63,6 +63,10 @@ def _compiler() -> str:
 
 def _cache() -> str:
     folder = cache.directory().absolute()
+    try:
+        cache.check_folder(cache.directory() / "kernels")
+    except cache.Untrusted as reason:
+        return f"passed over, since {reason}: set JAX_SDPA_CACHE_DIR to keep compiled kernels"
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return f"{folder} cannot be written: set JAX_SDPA_CACHE_DIR to keep compiled kernels"

@@ -1,7 +1,6 @@
 """Compiles the emulator and kernel variants with g++, into a cache that processes share."""
 
 import concurrent.futures
-import fcntl
 import functools
 import hashlib
 import os
@@ -9,9 +8,10 @@ import re
 import subprocess
 from pathlib import Path
 
+import filelock
 import jax
 
-from jax_sdpa.cuda.runtime import compiler
+from jax_sdpa.cuda.runtime import cache, compiler
 
 HERE = Path(__file__).resolve().parent
 INCLUDE = HERE / "include"
@@ -42,8 +42,11 @@ class CompileError(RuntimeError):
 
 def cache_directory():
     """Apart from JAX_SDPA_CACHE_DIR, which tests point at empty folders."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return Path(os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR") or caches / "jax_sdpa_emulator")
+    if chosen := os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("jax_sdpa_emulator")
 
 
 @functools.cache
@@ -78,12 +81,11 @@ def _library(name, source, folders, flags):
     # The key holds no folder, so checkouts share whatever they have in common.
     key = repr((_toolchain(), _COMMON, flags, source, _included(source, folders)))
     path = cache_directory() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    cache.make_folder(path.parent)  # which refuses one that others could put a library in
     if path.exists():
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock, code, draft = (path.with_suffix(suffix) for suffix in (".lock", ".o", ".draft"))
-    with lock.open("w") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with filelock.FileLock(lock):
         if not path.exists():
             paths = (*(f"-I{folder}" for folder in folders), f"-ffile-prefix-map={REPOSITORY}=.")
             _gxx(*_COMMON, *flags, *paths, "-xc++", "-c", "-", "-o", code, source=source)
@@ -91,7 +93,6 @@ def _library(name, source, folders, flags):
             _gxx("-shared", code, "-o", draft)
             code.unlink()
             draft.replace(path)
-        lock.unlink(missing_ok=True)
     return path
 
 

@@ -56,3 +56,9 @@ def test_says_how_to_fix_an_unused_gpu_and_a_bad_cache(capsys, monkeypatch):
     assert "MISSING: this machine has an NVIDIA driver" in report
     assert "pip install '.[cuda13]'" in report
     assert "cannot be written: set JAX_SDPA_CACHE_DIR" in report
+
+
+def test_says_why_a_cache_is_passed_over(tmp_path, monkeypatch):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("JAX_SDPA_CACHE_DIR", str(tmp_path))
+    assert command._cache().startswith(f"passed over, since all users may write to {tmp_path}")

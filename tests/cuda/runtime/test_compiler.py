@@ -3,12 +3,14 @@
 import concurrent.futures
 import dataclasses
 import logging
+import os
 import re
 import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,15 +103,68 @@ def test_damaged_entry_is_replaced(damage, compiles, cache_folder):
     assert not compiles(probe.kernel())
 
 
-def test_home_that_cannot_be_written_warns_once(compiles, tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()  # unlike a folder's mode, this stops root too
-    monkeypatch.setenv("HOME", str(tmp_path / "file"))
-    monkeypatch.delenv("JAX_SDPA_CACHE_DIR")
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+def test_folder_that_cannot_be_written_warns_once(compiles, cache_folder, caplog):
+    cache_folder.touch()  # unlike a folder's mode, a file in its place stops root too
     assert compiles(probe.kernel())
-    assert "Set JAX_SDPA_CACHE_DIR to a writable folder" in caplog.text
+    assert re.search("cannot be written .* Set JAX_SDPA_CACHE_DIR", caplog.text)
     assert compiles(probe.kernel())
     assert "JAX_SDPA_CACHE_DIR" not in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep caches elsewhere")
+def test_default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_SDPA_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / ".cache/jax_sdpa"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
+    assert cache.directory() == tmp_path / "elsewhere/jax_sdpa"
+
+
+def test_cache_is_made_for_its_user_alone_whatever_the_umask(cache_folder):
+    umask = os.umask(0)
+    try:
+        assert cache.write("kernels/entry", b"code")
+    finally:
+        os.umask(umask)
+    modes = [(cache_folder / x).stat().st_mode & 0o777 for x in (".", "kernels", "kernels/entry")]
+    assert modes == [0o700, 0o700, 0o644]
+
+
+@pytest.mark.parametrize("part", [".", "kernels", "kernels/*"])
+def test_what_all_may_write_to_is_passed_over(part, compiles, cache_folder, caplog):
+    assert compiles(probe.kernel())
+    (path,) = [cache_folder] if part == "." else cache_folder.glob(part)
+    path.chmod(0o1777)
+    assert compiles(probe.kernel())
+    assert caplog.text.count(f"all users may write to {path}.") == 1
+    # An entry is replaced by a good one. A folder stays out of use.
+    assert compiles(probe.kernel()) == path.is_dir()
+    assert cache.write("kernels/new", b"") == path.is_file()
+
+
+@pytest.mark.parametrize("part", [".", "kernels", "kernels/entry"])
+def test_what_another_user_owns_is_passed_over(part, cache_folder, monkeypatch, caplog):
+    assert cache.write("kernels/entry", b"code")
+    if os.geteuid() == 0:
+        os.chown(cache_folder / part, 12345, -1)
+    else:  # only root can give a file away, so this user becomes the stranger
+        part = "."
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.read("kernels/entry") is None
+    assert f"{cache_folder / part} belongs to another user" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "is_trusted"),
+    [("me", [], True), ("me", ["me", "you"], False), ("staff", [], False)],
+)
+def test_only_a_group_of_one_may_write(name, members, is_trusted, cache_folder, monkeypatch):
+    assert cache.write("entry", b"code")
+    cache_folder.chmod(0o775)
+    monkeypatch.setattr("pwd.getpwuid", lambda _: SimpleNamespace(pw_name="me"))
+    monkeypatch.setattr("grp.getgrgid", lambda _: SimpleNamespace(gr_name=name, gr_mem=members))
+    assert cache.read("entry") == (b"code" if is_trusted else None)
 
 
 def test_processes_never_see_a_part_of_an_entry(cache_folder):
