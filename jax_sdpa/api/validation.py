@@ -86,7 +86,7 @@ def check_call(
         mod_calls.Extent(sizes, static_offset, arrays, arrangement or mod_calls.Arrangement())
     )
     score_program, of_score = (
-        (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod))
+        (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod), wide.dtype)
     )
     mask_program, of_mask = (None, ()) if mask_mod is None else trace.mask_mod(call.watch(mask_mod))
     call.check_draft(has_window=left < FAR or right < 0 or traced_window is not None)
