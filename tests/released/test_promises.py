@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_sdpa.cuda.tuning import autotune_cache
 
 import jax_sdpa
 from jax_sdpa.api.arguments import to_operands
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core import primitives
 from jax_sdpa.cuda.runtime import device, ffi
-from jax_sdpa.cuda.tuning import autotune_cache
 from jax_sdpa.sharding import placeholder
 from tests import emulator, harness, steps
 from tests.cuda.calls import lower

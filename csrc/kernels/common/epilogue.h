@@ -9,13 +9,19 @@ namespace sdpa {
 template <class T>
 DEVICE T* matching_place(const Call& call, const Tensor& result, OutElement* out,
                          int narrower = 1) {
-  if (!out || !result.data) return nullptr;
+  if (!out) return nullptr;
   return static_cast<T*>(result.data) + (out - static_cast<OutElement*>(call.out.data)) / narrower;
 }
 
-// What is lost when x is stored in the output.
-DEVICE float out_error_of(float x) {
-  return kSame<OutElement, float> ? 0 : x - as_operand<OutElement>(x, 0).x;
+// Replaces the thread's row r by what is lost when it is stored, times `factor`.
+template <int kCount>
+DEVICE void keep_out_error(float (&values)[kCount], int r, float factor) {
+#pragma unroll
+  for (int i = 2 * r; i < kCount; i += 4) {
+    float2 exact = make_float2(__fmul_rn(values[i], factor), __fmul_rn(values[i + 1], factor));
+    float2 stored = kSame<OutElement, float> ? exact : as_operand<OutElement>(exact.x, exact.y);
+    values[i] = exact.x - stored.x, values[i + 1] = exact.y - stored.y;
+  }
 }
 
 // Writes the thread's row r of the output, and of its error, from column `first` on. The whole
@@ -26,10 +32,7 @@ DEVICE void store_out(const Call& call, OutElement* out, float (&values)[kCount]
   if (out) out += first;
   store_row(out, values, r, factor, kValueDim - first);
   if constexpr (kOutError) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (row_of(i) == r) values[i] = out_error_of(__fmul_rn(values[i], factor));
-    }
+    keep_out_error(values, r, factor);
     store_row(matching_place<bf16>(call, call.out_error, out), values, r, 1, kValueDim - first);
   }
 }

@@ -31,14 +31,12 @@ DEVICE void mask_scores(float (&scores)[kCount], const Bits<kCount>& visible,
                         const ScoreSite<false, kAlignment>& site, Cover cover) {
   visible.fill_unset(scores, -infinity());
   if (!kPaged || !warp_any(cover == Cover::kMissing)) return;
-  using Word = typename Bits<kCount>::Word;
-  Word missing = 0;
   for_rolled<kCount / 2>([&](int slot) {
-    PageSlot key = PageSlot::of(site.call, site.batch, site.fragment.column(slot));
-    missing |= Word(key.is_missing(site.call)) << slot;
-  });
-  for_both_rows([&](int r) {
-    if (visible.row[r] & missing) scores[2 * r] = not_a_number();
+    if (PageSlot::of(site.call, site.batch, site.fragment.column(slot)).is_missing(site.call)) {
+      for_both_rows([&](int r) {
+        if (visible.row[r] >> slot & 1) scores[2 * r] = not_a_number();
+      });
+    }
   });
 }
 

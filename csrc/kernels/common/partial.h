@@ -117,8 +117,10 @@ class MergedRow {
       float4 y = factor == 0 ? float4{} : times(x, factor);
       store(target.out + column, y);
       if constexpr (kOutError) {
+        float lost[8] = {y.x, y.y, 0, 0, y.z, y.w};  // as one row of a strip
+        keep_out_error(lost, 0, 1);
         store(matching_place<bf16>(call, call.out_error, target.out) + column,
-              {out_error_of(y.x), out_error_of(y.y), out_error_of(y.z), out_error_of(y.w)});
+              {lost[0], lost[1], lost[4], lost[5]});
       }
     });
   }

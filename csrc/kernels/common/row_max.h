@@ -18,6 +18,7 @@ template <bool kOptimistic>
 class LazyRowMax {
  public:
   static constexpr bool kIsOptimistic = kOptimistic;
+  static constexpr int kWeightsInWord = 2;
 
   DEVICE void reset() { row_max_[0] = row_max_[1] = -infinity(); }
 

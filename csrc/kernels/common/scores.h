@@ -191,4 +191,12 @@ DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed, kAlignment>& si
   return bits;
 }
 
+// A word of weights as a matmul takes them, after dropout and without its gain.
+template <int kCount>
+DEVICE u32 pack_kept(int word, float2 weights, const Bits<kCount>& kept) {
+  if (kDropout && !kept[2 * word]) weights.x = 0;
+  if (kDropout && !kept[2 * word + 1]) weights.y = 0;
+  return ptx::pack<OutElement>(weights.x, weights.y);
+}
+
 }  // namespace sdpa

@@ -21,6 +21,7 @@ struct alignas(8) RowSums {
 //   move(call, values, rescale)  makes room for a block, and tells whether anything moved. If so,
 //                                it has called `rescale(r, factor)` for both rows.
 //   own_logit(unit)              the logit whose weight is 1, as in `own_sums`
+//   kWeightsInWord               2, or 4 for weights in eight bits
 //   kIsOptimistic                whether to try the weights first, and move only if `accepts` fails
 template <class RowMax>
 class Softmax {
@@ -34,8 +35,9 @@ class Softmax {
   }
 
   // Adds a block of the values that Scores::apply leaves, and hands their weights to
-  // `take(i, weight i, weight i + 1)`, perhaps twice. Tells, alike in the whole warp, whether what
-  // was accumulated so far must be multiplied by `factor`. With kFirst it starts anew.
+  // `take(word, weights)`, perhaps twice, by the words of a matmul's left operand. Tells, alike in
+  // the whole warp, whether what was accumulated so far must be multiplied by `factor`. With kFirst
+  // it starts anew.
   template <bool kFirst = false, int kCount, class Take>
   DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2], Take take) {
     if constexpr (kFirst) reset(), row_max.guess(call, values);
@@ -63,8 +65,8 @@ class Softmax {
   template <int kCount>
   DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2]) {
     static_assert(!RowMax::kIsOptimistic);
-    return update(call, values, factor, [&](int i, float first, float second) {
-      values[i] = first, values[i + 1] = second;
+    return update(call, values, factor, [&](int word, float2 pair) {
+      values[2 * word] = pair.x, values[2 * word + 1] = pair.y;
     });
   }
 
@@ -98,15 +100,22 @@ class Softmax {
   DEVICE void add_weights(const Call& call, const float (&values)[kCount], float (&sum)[2],
                           float (&rounded_sum)[2], Take take) const {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      float first = ptx::exp2(row_max.exponent(call, values[i], row_of(i)));
-      float second = ptx::exp2(row_max.exponent(call, values[i + 1], row_of(i)));
-      sum[row_of(i)] = sum[row_of(i)] + first + second;
-      if constexpr (kSumsRoundedWeights) {
-        float2 pair = as_operand<OutElement>(first, second);
-        rounded_sum[row_of(i)] += pair.x + pair.y;
+    for (int word = 0; word < kCount / RowMax::kWeightsInWord; ++word) {
+      int r = word % 2, i = word / 2 * 2 * RowMax::kWeightsInWord + 2 * r;
+      auto weight = [&](int j) { return ptx::exp2(row_max.exponent(call, values[i + j], r)); };
+      float first = weight(0), second = weight(1);
+      if constexpr (RowMax::kWeightsInWord == 4) {
+        float third = weight(4), fourth = weight(5);
+        sum[r] += (first + second) + (third + fourth);
+        take(word, make_float4(first, second, third, fourth));
+      } else {
+        sum[r] = sum[r] + first + second;
+        if constexpr (kSumsRoundedWeights) {
+          float2 pair = as_operand<OutElement>(first, second);
+          rounded_sum[r] += pair.x + pair.y;
+        }
+        take(word, make_float2(first, second));
       }
-      take(i, first, second);
     }
   }
 

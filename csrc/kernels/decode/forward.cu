@@ -58,12 +58,12 @@ class Loader {
   DEVICE Block fill(Stage& stage) {
     Block slice = next_;
     if (slice.exists()) {
+      if (kPaged && has_missing_page()) slice.cover = Cover::kMissing;
       stage.keys.template load<kSplitThreads>(thread_, rows_of(call_.key));
       if constexpr (!Config::kLatent)
         values_of(stage).template load<kSplitThreads>(thread_, rows_of(call_.value));
       if constexpr (kTokenKeyScale) load_scales(*stage.key_scales);
       if constexpr (kTokenValueScale) load_scales(*stage.value_scales);
-      if (kPaged && has_missing_page()) slice.cover = Cover::kMissing;
       look_ahead();
     }
     return slice;

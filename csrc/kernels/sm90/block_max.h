@@ -9,6 +9,7 @@ namespace sdpa {
 class BlockMax {
  public:
   static constexpr bool kIsOptimistic = false;
+  static constexpr int kWeightsInWord = 4;
 
   // A value's logit in powers of two is this times it. The kernel sets it.
   float scale_log2[2];

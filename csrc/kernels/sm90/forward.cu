@@ -120,25 +120,33 @@ class Consumer : QueryConsumer<Config> {
   // Tells whether the output must be scaled by factor_.
   template <bool kFirst>
   DEVICE bool softmax_step() {
-    return softmax_.update<kFirst>(call_, scores_, factor_, [&](int i, float a, float b) {
-      if (kDropout && !kept_[i]) a = 0;
-      if (kDropout && !kept_[i + 1]) b = 0;
-      p_[i / 2] = ptx::pack<QElement>(a, b);
+    return softmax_.update<kFirst>(call_, scores_, factor_, [&](int word, float2 pair) {
+      p_[word] = pack_kept(word, pair, kept_);
     });
   }
 
-  // Writes the previous tile's LSE while its last matmul runs.
+  // Writes the previous tile's LSE, or a part's sums, while its last matmul runs.
   DEVICE Epilogue end_tile() {
-    if (ended().is_part()) return {};
-    return Epilogue::of<!Config::kStagesResult>(call_, ended(), consumer_strip(), softmax_, unit());
+    if (ended().is_part()) {
+      Epilogue epilogue = {};
+      write_sums(own_part(), ended().rows(call_) - consumer_strip(), softmax_, unit(),
+                 epilogue.factor);
+      return epilogue;
+    }
+    return Epilogue::of<kHoldsOut>(call_, ended(), consumer_strip(), softmax_, unit());
   }
 
   DEVICE const Tile& ended() const { return shared_.tile(tile_ - 1); }
 
+  DEVICE PartialRow* own_part() const {
+    return partial_rows(params_.partials, ended()) + consumer_strip();
+  }
+
   DEVICE void store(const Epilogue& epilogue) {
     if (ended().is_part()) {
-      write_strip(partial_rows(params_.partials, ended()) + consumer_strip(),
-                  ended().rows(call_) - consumer_strip(), output_, softmax_, unit());
+      auto factor = [&](int r) { return kSumsRoundedWeights ? epilogue.factor[r] : 1; };
+      write_values(own_part(), ended().rows(call_) - consumer_strip(), output_,
+                   {factor(0), factor(1)}, 0);
       return;
     }
     // A padded query may be NaN, which a factor of zero would not clear.
@@ -150,13 +158,26 @@ class Consumer : QueryConsumer<Config> {
     }
     if constexpr (Config::kStagesResult) {
       store_staged(ended(), output_, epilogue.factor, params_.result_map);
+      if constexpr (kOutError) {
+        for_both_rows([&](int r) { keep_out_error(output_, r, epilogue.factor[r]); });
+        store_staged<bf16>(ended(), output_, {1, 1}, params_.out_error_map);
+      }
     } else {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) store_out(call_, epilogue.out[r], output_, r, epilogue.factor[r]);
+      for_both_rows([&](int r) {
+        int row = consumer_strip() + strip_row(r);
+        OutElement* out = kHoldsOut
+                              ? epilogue.out[r]
+                              : RowTarget::of<false>(call_, ended(), row, Tile::is_used(row)).out;
+        store_out(call_, out, output_, r, epilogue.factor[r]);
+      });
     }
   }
 
   DEVICE float unit() const { return Scores::unit_of(call_); }
+
+  // Whether the rows' addresses are found ahead. Storing the error too leaves no registers for
+  // them.
+  static constexpr bool kHoldsOut = !Config::kStagesResult && !kOutError;
 
   const Params& params_;
   bool ends_tile_, partial_;

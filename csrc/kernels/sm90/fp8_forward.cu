@@ -87,26 +87,13 @@ class Consumer : QueryConsumer<Config> {
     // Here the softmax is what the warpgroups take turns at, since it outlasts the matmuls.
     ping_pong_.take();
     u32 weights[kScores / 4];
-    softmax_step(scores, factor, weights);
+    softmax_.update(call_, scores, factor,
+                    [&](int word, float4 four) { weights[word] = ptx::pack_e4m3(four); });
     ptx::pin(weights);
     ping_pong_.pass();
     add_product(weights, shared_.values[stage()], factor);
     ++block_;
     return is_last;
-  }
-
-  // A word of a matmul's left operand has the thread's columns of one row among 16.
-  DEVICE void softmax_step(float (&scores)[kScores], float (&factor)[2],
-                           u32 (&weights)[kScores / 4]) {
-    float2 earlier[2];
-    softmax_.update(call_, scores, factor, [&](int i, float first, float second) {
-      float2& pair = earlier[row_of(i)];
-      if (i % 8 < 4) {
-        pair = make_float2(first, second);
-      } else {
-        weights[i / 8 * 2 + row_of(i)] = ptx::pack_e4m3(make_float4(pair.x, pair.y, first, second));
-      }
-    });
   }
 
   // In runs of columns, each of which is added while the next one's matmul runs.

@@ -45,11 +45,12 @@ class QueryConsumer {
   }
 
   // With kStagesResult. A warp's rows are then whole tokens.
-  template <int kCount>
+  template <class Stored = OutElement, int kCount>
   DEVICE void store_staged(const Tile& tile, const float (&values)[kCount],
                            const float (&factor)[2], const TensorMap& map) {
-    shared_.result->store(values, factor, map, tile.first_head, tile.query(consumer_strip()),
-                          tile.batch.map_index(call_.out));
+    shared_.result->template store<0, Stored>(values, factor, map, tile.first_head,
+                                              tile.query(consumer_strip()),
+                                              tile.batch.map_index(call_.out));
   }
 
   const Call& call_;

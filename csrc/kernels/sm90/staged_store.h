@@ -21,8 +21,8 @@ struct StagedStrip {
   Strip strip;
 
   // Writes the rows times their factors to the map's box at that corner. What lies outside the
-  // array is left out.
-  template <int kCount>
+  // array is left out. `Stored` may be another type of T's size.
+  template <class Stored = T, int kCount>
   DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
                     int head, int row, int batch) {
 #pragma unroll
@@ -31,7 +31,8 @@ struct StagedStrip {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         int i = first + 2 * j;
-        words[j] = ptx::pack<T>(values[i] * factor[row_of(i)], values[i + 1] * factor[row_of(i)]);
+        words[j] =
+            ptx::pack<Stored>(values[i] * factor[row_of(i)], values[i + 1] * factor[row_of(i)]);
       }
       strip.write_square(words, 0, 2 * first);
     }
@@ -54,12 +55,12 @@ struct StagedStore {
   StagedStrip<T, kColumns> strips[kWarps];
 
   // The warp has made kSince other stores since its last from here.
-  template <int kSince = 0, int kCount>
+  template <int kSince = 0, class Stored = T, int kCount>
   DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
                     int head, int row, int batch) {
     auto& strip = strips[uniform(consumer_strip() / 16)];
     await_staged_reads<kSince>();
-    strip.store(values, factor, map, head, row, batch);
+    strip.template store<Stored>(values, factor, map, head, row, batch);
   }
 };
 

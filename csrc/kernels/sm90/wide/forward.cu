@@ -69,10 +69,8 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
       if (steps.is_partial) mask_scores(scores, visible, site, cover);
       u32 weights[kWideScores / 2];
-      bool moved = softmax.update(call, scores, factors.before, [&](int i, float a, float b) {
-        if (kDropout && !kept[i]) a = 0;
-        if (kDropout && !kept[i + 1]) b = 0;
-        weights[i / 2] = ptx::pack<QElement>(a, b);
+      bool moved = softmax.update(call, scores, factors.before, [&](int word, float2 pair) {
+        weights[word] = pack_kept(word, pair, kept);
       });
       if (steps.is_last) end_rows(params, tile, softmax, factors.last);
       leader.add(weights, steps.is_first, steps.is_last, moved && !steps.is_first, factors);

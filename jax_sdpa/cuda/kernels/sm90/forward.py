@@ -20,8 +20,7 @@ class ForwardConfig(QueryConfig):
     held: memory.HeldColumns
 
     def staged_result(self, job: Job) -> str | None:
-        # Only ordinary stores find the output's rounding error.
-        return None if job.problem.is_precise else "out"
+        return "out"
 
     def shared_memory(self, job: Job) -> SharedMemory:
         return self.query_memory(job, job.sizes.value_dim)

@@ -34,6 +34,10 @@ def add(
     splits.add_scratch(builder, tiling, parts)
     result = config.staged_result(job) if tiles.stages_result else None
     box_rows = tiles.piece_rows or tiling.block_kv
+
+    def strip_map(name: str | None) -> Map:
+        return Map(TensorMap(name, 16 // tiling.pack, tiling.pack) if name else None)
+
     builder.launch(
         config,
         {
@@ -41,8 +45,9 @@ def add(
             "key_map": Map(None if tiles.copies_keys else TensorMap("key", box_rows)),
             "value_map": Map(None if tiles.copies_keys else TensorMap("value", box_rows)),
             "bias_map": Map(TensorMap("bias", tiling.block_q) if tiles.stages_bias else None),
-            "result_map": Map(
-                TensorMap(result, 16 // tiling.pack, tiling.pack) if result else None
+            "result_map": strip_map(result),
+            "out_error_map": strip_map(
+                "out_error" if result == "out" and job.problem.is_precise else None
             ),
             "tile_queue": builder.tile_queue(),
             "partials": builder.tensor("partials"),
