@@ -156,6 +156,7 @@ def test_uneven_sharding():
         ("AAA", ("data", "outer", "inner")),
         ("AAA", ("data",)),
         ("EAE", ("data",)),
+        ("EEE", ("data",)),
         ("AAA", ("outer",)),
     ],
 )
@@ -169,18 +170,25 @@ def test_inside_shard_map(kinds, manual):
         groups = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
         return P(*(tuple(name for name in names if name in manual) or None for names in groups))
 
-    def mapped(return_residual, **arrays):
+    def mapped(body, return_residual, **arrays):
         return jax.shard_map(
-            lambda own: attention(**own, return_residual=True),
+            lambda own: body(**own, return_residual=True),
             in_specs=({name: manual_part(support.spec_of(name, specs)) for name in arrays},),
             out_specs=manual_part(specs["query"]),
             axis_names=frozenset(manual),
         )(arrays)
 
     bias = normal((1, 1, 16, 16), np.float32)
-    compiled = check_sharded(mapped, mesh, specs, **call, bias=bias)
-    # JAX 0.10's shard_map itself gathers the Explicit axes that it does not make manual.
-    assert only_sums(compiled) or ("E" in kinds and jax.__version_info__ < (0, 11))
+    compiled = check_sharded(functools.partial(mapped, attention), mesh, specs, **call, bias=bias)
+    if not only_sums(compiled):
+        # In some versions of JAX, shard_map itself gathers the Explicit axes that it does not make
+        # manual, whatever its body is. Only that is an excuse.
+        elementwise = functools.partial(mapped, lambda query, **_: (2 * query, query[..., 0]))
+        arrays, _ = support.split_call(call)
+        arrays["d_residual"] = arrays["d_out"][..., 0]
+        control = support.compile_sharded(elementwise, mesh, specs, arrays)
+        assert "E" in kinds and "all-gather" in collectives(control)
+        assert set(collectives(compiled)) <= {"all-gather", "all-reduce"}
 
 
 def test_under_pmap():
