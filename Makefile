@@ -17,7 +17,10 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\)
 EXTRA ?= $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+# Few of the installed modules are ever imported, so each is compiled at its first use.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+export PYTHONPYCACHEPREFIX ?= $(abspath $(VENV))/pycache
+unexport PYTHONDONTWRITEBYTECODE
 # An editable install remembers where each module was, so it goes stale when one moves.
 PACKAGE := $(VENV)/.package-$(EXTRA)$(firstword $(shell find jax_sdpa -name '*.py' | sort | cksum))
 CPP_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
@@ -49,7 +52,7 @@ lint: $(PACKAGE) $(VENV)/.lint
 
 install: $(PACKAGE)
 
-install-test: $(PACKAGE) $(VENV)/.test
+install-test: $(VENV)/.test
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -60,12 +63,15 @@ $(VENV)/.created:
 
 $(PACKAGE): $(VENV)/.created pyproject.toml build/CMakeLists.txt $(wildcard csrc/ffi/*) csrc/kernels/common/tensor.h
 	@echo "Installing JAX and jax_sdpa. The first time, this takes a minute or more."
-	$(INSTALL) --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	$(INSTALL) --editable ".$(if $(EXTRA),[$(EXTRA)])" $(NEEDS)
 	@rm -f $(VENV)/.package-*
 	@touch $@
 
+# These may hold JAX back, so a first install of the package takes them along, and JAX's CUDA plugin
+# follows a change of version.
+$(VENV)/.test: NEEDS = --group test --group integrations $(if $(EXTRA),"jax[$(EXTRA)]",--group nvrtc)
 $(VENV)/.test: $(PACKAGE)
-	$(INSTALL) --group test --group integrations $(if $(EXTRA),,--group nvrtc)
+	$(INSTALL) $(NEEDS)
 	@touch $@
 
 $(VENV)/.lint $(VENV)/.wheel: $(VENV)/.%: $(VENV)/.created pyproject.toml

@@ -16,6 +16,8 @@ from jax_sdpa.cuda.runtime import cache, compiler
 HERE = Path(__file__).resolve().parent
 INCLUDE = HERE / "include"
 REPOSITORY = HERE.parent.parent
+# Found once, since some tests point JAX_SDPA_CACHE_DIR at empty folders.
+_CACHE = Path(os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR") or cache.directory() / "emulator")
 
 _INCLUDE_LINE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _COMMON = ("-std=c++20", "-fPIC", "-pipe", "-fno-strict-aliasing")
@@ -41,12 +43,9 @@ class CompileError(RuntimeError):
 
 
 def cache_directory():
-    """Apart from JAX_SDPA_CACHE_DIR, which tests point at empty folders."""
-    if chosen := os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("jax_sdpa_emulator")
+    """Makes the folder, and refuses one that others could put a library in."""
+    cache.make_folder(_CACHE)
+    return _CACHE
 
 
 @functools.cache
@@ -81,7 +80,6 @@ def _library(name, source, folders, flags):
     # The key holds no folder, so checkouts share whatever they have in common.
     key = repr((_toolchain(), _COMMON, flags, source, _included(source, folders)))
     path = cache_directory() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
-    cache.make_folder(path.parent)  # which refuses one that others could put a library in
     if path.exists():
         return path
     lock, code, draft = (path.with_suffix(suffix) for suffix in (".lock", ".o", ".draft"))
