@@ -1,7 +1,7 @@
 # Every target installs what it needs into its own virtual environment.
 #
 #   make demo        train a small language model; TEXT=file names the text to train on
-#   make test        run the tests, those for the GPU too where there is one
+#   make test        run a covering set of the tests, and all those for the GPU where there is one
 #   make benchmark   time jax_sdpa beside each installed peer
 #   make wheel       build a manylinux wheel in dist/, which installs with no compiler
 #   make lint        check style and types
@@ -32,7 +32,7 @@ demo: $(PACKAGE)
 
 test: install-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
-	  -m "not install and not gate and not second_family and not many_variants" $(ARGS)
+	  -m "not install and not gate and not slow" $(ARGS)
 
 benchmark: $(PACKAGE)
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -1,6 +1,7 @@
 """The `backend` fixture, and what becomes of GPU tests on a machine with no GPU."""
 
 import contextlib
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -8,6 +9,9 @@ import shutil
 # Several test processes share one card and a few cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# In the processes that this one starts, glibc keeps freed arrays and does not page them in again.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))
 if not shutil.which("nvidia-smi"):
     # On a CPU the tests' time goes on compiling. Their subprocesses inherit this.
     flags = "--xla_backend_optimization_level=0"
@@ -20,6 +24,7 @@ import jax
 import pytest
 
 from jax_sdpa.cuda.runtime import device
+from tests import covering
 from tests.harness import Backend
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -27,11 +32,6 @@ jax.config.update("jax_num_cpu_devices", 8)
 NO_GPU = "needs an NVIDIA GPU"
 # The files that have calls for cuDNN. It refuses the others in them, which are skipped.
 ON_CUDNN = ("dense", "extremes", "masks", "residual", "transformations")
-# The files whose emulated runs spend most of their time in g++.
-MANY_VARIANTS = (
-    *("extremes", "forward_mode", "mask_mods", "precise_gradients", "properties", "residual"),
-    *("score_mods", "scores", "wide_heads"),
-)
 
 
 def pytest_addoption(parser):
@@ -114,19 +114,20 @@ def _is_wanted(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = filter(_is_wanted, items)
-    names = {item.nodeid for item in items}
+    for item in list(covering.slow_tests(items)):
+        item.add_marker("slow")
     for item in items:
         if item.get_closest_marker("gpu"):
             continue
-        twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
-        if twin != item.nodeid and twin in names:
-            item.add_marker("second_family")
-        is_listed = item.path.stem.removeprefix("test_") in MANY_VARIANTS
-        if is_listed and "emulated-" in item.name:
-            item.add_marker("many_variants")
         # `quick` is about JAX's versions and `memcheck` about the card: neither is emulated.
         unwanted = ("memcheck", "quick") if item.get_closest_marker("emulator") else ("memcheck",)
         item.own_markers[:] = [x for x in item.own_markers if x.name not in unwanted]
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk those of every module.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

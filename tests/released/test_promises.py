@@ -53,6 +53,14 @@ def launch_arguments(name):
     return arrays, options
 
 
+def partition_arguments(name):
+    """The same for a stored call on Auto axes, and how each array is sharded."""
+    if name == "ragged":
+        return cases.PAGED, {}, {x: cases.PAGED_SPECS.get(x, jax.P()) for x in cases.PAGED}
+    arrays, options = support.split_call(cases.PARTITIONS[name])
+    return arrays, options, {x: support.spec_of(x, cases.SPECS) for x in arrays}
+
+
 def assert_right(name, results, arrays, options):
     results = jax.device_get(results)
     if name == "ragged":
@@ -129,12 +137,7 @@ def test_stored_launch_on_misaligned_arrays(path):
 def test_stored_call_on_auto_axes_runs(path):
     """CPU devices stand in for GPUs too: the kernels are chosen only when XLA compiles."""
     name, exported = case_of(path), dataclasses.replace(load(path), platforms=("cpu",))
-    if name == "ragged":
-        arrays, options = cases.PAGED, {}
-        specs = {x: cases.PAGED_SPECS.get(x, jax.P()) for x in arrays}
-    else:
-        arrays, options = support.split_call(cases.PARTITIONS[name])
-        specs = {x: support.spec_of(x, cases.SPECS) for x in arrays}
+    arrays, options, specs = partition_arguments(name)
     mesh = support.make_mesh("AA", data=2, model=2)
     sharded = {x: jax.device_put(arrays[x], jax.NamedSharding(mesh, specs[x])) for x in arrays}
     with emulator.activate("sm90"):

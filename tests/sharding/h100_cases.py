@@ -13,7 +13,7 @@ from jax.experimental import topologies
 import jax_sdpa
 from jax_sdpa.cuda.runtime import compiler, ffi
 from tests.cuda import placement
-from tests.released import cases, test_promises
+from tests.released import test_promises
 from tests.sharding import support
 from tests.sharding.support import collectives
 
@@ -190,13 +190,13 @@ def test_a_layer_of_a_stacked_cache_is_not_copied():
     assert not re.search(r"= bf16\[\S*4096\S* (copy|fusion)\(", text)
 
 
-@pytest.mark.parametrize("release", cases.RELEASES)
-@pytest.mark.parametrize("name", cases.PARTITIONS)
-def test_stored_call_on_auto_axes_compiles(release, name):
-    exported = test_promises.load(release, f"partition-{name}-cuda")
+@test_promises.stored("partition-*-cuda")
+def test_stored_call_on_auto_axes_compiles(path):
+    name = test_promises.case_of(path)
+    arrays, _, specs = test_promises.partition_arguments(name)
     mesh = support.make_mesh("AA", devices(), data=2, model=2)
-    arrays, _ = support.split_call(cases.PARTITIONS[name])
-    shardings = {x: jax.NamedSharding(mesh, support.spec_of(x, cases.SPECS)) for x in arrays}
-    traced = jax.jit(exported.call, in_shardings=(shardings,)).trace(arrays)
+    shardings = {x: jax.NamedSharding(mesh, specs[x]) for x in arrays}
+    traced = jax.jit(test_promises.load(path).call, in_shardings=(shardings,)).trace(arrays)
     compiled = traced.lower(lowering_platforms=("cuda",)).compile()
-    assert [operands[0] for operands in launches(compiled)] == ["bf16[1,80,2,64]"] * 2
+    queries = ["bf16[1,232,2,64]"] if name == "ragged" else ["bf16[1,80,2,64]"] * 2
+    assert [operands[0] for operands in launches(compiled)] == queries

@@ -1,0 +1,126 @@
+"""Chooses the covering set that `make test` runs. The other tests are marked `slow`, for CI.
+
+Without a GPU nearly all of a test's time goes on compiling, in XLA or in g++, and each case of a
+parametrised test compiles anew. So the set has most tests, but one case of each on each back end.
+Tests that run on a GPU are never left out.
+
+Each entry of a table is the start of some tests' ids, from the folder `tests`.
+"""
+
+# Beside the tests that take `backend`, those whose every case compiles a large program.
+ONE_CASE = (
+    "api/test_against_jax_nn.py::test_quirk",
+    "api/test_mods.py::test_positions_are_global_under_context_parallelism",
+    "api/test_override.py::test_derivatives_need_no_switch",
+    "backends/",
+    "benchmarks/test_benchmarks.py::test_contenders_agree_with_the_reference",
+    "context_parallel/test_context.py",
+    "cuda/kernels/test_splits.py",
+    "cuda/test_cudnn.py::test_our_kernels_take_over_where_it_would_be_wrong",
+    "emulator/test_start_order.py",
+    "released/test_promises.py::test_stored_call_on_auto_axes_runs",
+    "sharding/",
+)
+
+# The files in which most emulated tests need kernel variants of their own.
+NOT_EMULATED = (
+    "backends/test_batch_invariance.py",
+    "backends/test_extremes.py",
+    "backends/test_forward_mode.py",
+    "backends/test_mask_mods.py",
+    "backends/test_precise_gradients.py",
+    "backends/test_residual.py",
+    "backends/test_score_mods.py",
+    "backends/test_scores.py",
+    "backends/test_second_derivatives.py",
+    "backends/test_wide_heads.py",
+)
+
+# Each takes seconds, in every case. A test may also bear the mark `slow` itself.
+LONG = (
+    "api/test_against_jax_nn.py::test_any_call",
+    "api/test_keras.py::test_a_step_of_training_gives_the_same_weights[emulated",
+    "api/test_keras.py::test_each_layer_launches_a_kernel",
+    "backends/test_dense.py::test_long_odd_length",
+    "backends/test_masks.py::test_mask_true_only_in_the_top_left_quarter",
+    "backends/test_masks.py::test_narrow_window_with_more_keys_than_queries",
+    "backends/test_properties.py",
+    "backends/test_score_mods.py::test_both_mods_beside_every_other_feature",
+    "backends/test_score_mods.py::test_deterministic_covers_captures",
+    "backends/test_second_derivatives.py::test_check_grads_in_every_order",
+    "backends/test_second_derivatives.py::test_memory_is_linear_in_length",
+    "backends/test_serving.py::test_heads_and_dtypes",
+    "backends/test_transformations.py::test_shard_map_sums_the_gradient_of_a_replicated_bias[emu",
+    "backends/test_transformations.py::test_vjp_of_vmap[emulated",
+    "backends/test_transformations.py::test_vmap_over_the_other_operands[emulated",
+    "benchmarks/test_gradient_errors.py",
+    "benchmarks/test_mods.py",
+    "benchmarks/test_perplexity.py",
+    "context_parallel/test_context.py::test_error_does_not_grow_with_the_ring",
+    "context_parallel/test_context.py::test_gradient_of_a_vmap",
+    "context_parallel/test_context.py::test_ring_memory_stays_that_of_a_shard",
+    "context_parallel/test_kernels.py::test_strategy_in_the_emulator",
+    "context_parallel/test_programs.py",
+    "cuda/kernels/test_backward_forms.py::test_few_keys_split_the_backward_pass_over_queries",
+    "cuda/kernels/test_bias_gradient.py",
+    "cuda/kernels/test_compile_gate.py::test_default_plans_fit_shared_memory",
+    "cuda/kernels/test_compile_gate.py::test_gate_finds_a_planted_fault",
+    "cuda/kernels/test_compile_gate.py::test_kernels_compile_without_lost_performance",
+    "cuda/kernels/test_decode_plans.py::test_the_benchmark_of_plans_checks_and_ranks_them",
+    "cuda/kernels/test_key_schedule.py::test_gradients_are_right",
+    "cuda/kernels/test_small_cards.py",
+    "cuda/kernels/test_splits.py::test_more_sequences_than_lanes_and_than_a_pool",
+    "cuda/kernels/test_splits.py::test_packing_splits_and_layouts_together",
+    "cuda/tuning/test_autotune.py::test_eight_bit_calls_are_tuned_apart_from_others",
+    "cuda/tuning/test_autotune.py::test_given_shapes_it_times_work_that_visits_every_block",
+    "cuda/tuning/test_autotune.py::test_later_calls_run_the_winners_of_both_passes",
+    "examples/",
+    "package/test_docs.py::test_code_runs",
+    "released/test_promises.py::test_stored_call_for_several_gpus_runs_on_one",
+    "sharding/test_processes.py",
+    "trace/test_derivatives.py::test_generated_code",
+    "trace/test_machine_code.py",
+)
+
+# In the set, whatever the rules say.
+KEPT = (
+    # One emulated case of each feature whose file is in NOT_EMULATED.
+    "backends/test_forward_mode.py::test_tangents[emulated-sm90-dense]",
+    "backends/test_mask_mods.py::test_masks[emulated-sm90-images]",
+    "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",
+    "backends/test_scores.py::test_everything_at_once",
+    "backends/test_wide_heads.py::test_lengths_bias_cap_sinks_and_a_traced_scale[emulated-sm90]",
+    # Cases that share their kernels, and so cost little.
+    "backends/test_dense.py::test_logits_that_drift_along_the_keys[emulated",
+    "backends/test_masks.py::test_causal_offset[emulated-sm90",
+    "backends/test_masks.py::test_causal_segments[emulated-sm90",
+    "backends/test_masks.py::test_window_alone[emulated-sm90",
+    # One example and one page of the manual.
+    "examples/test_generate.py::test_tokens_equal_those_of_plain_attention_with_no_cache",
+    "package/test_docs.py::test_code_runs[README.md]",
+)
+
+
+def slow_tests(items):
+    """The collected tests that are not in the covering set."""
+    ids = {item.nodeid for item in items}
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("gpu") or _is_in(KEPT, item):
+            continue
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
+        is_second_family = twin != item.nodeid and twin in ids
+        has_own_variants = _is_in(NOT_EMULATED, item) and "emulated-" in item.name
+        if is_second_family or has_own_variants or _is_in(LONG, item):
+            yield item
+        elif isinstance(backend, str) or _is_in(ONE_CASE, item):
+            cases.setdefault((item.nodeid.partition("[")[0], backend), []).append(item)
+    for of_one_test in cases.values():
+        # These marks are on the cases that are most likely to find a fault.
+        chosen = max(of_one_test, key=lambda x: ("quick" in x.keywords, "memcheck" in x.keywords))
+        yield from (item for item in of_one_test if item is not chosen)
+
+
+def _is_in(table, item):
+    return item.nodeid.removeprefix("tests/").startswith(table)
