@@ -4,7 +4,7 @@
 #   make test        run a covering set of the tests, and all those for the GPU where there is one
 #   make benchmark   time jax_sdpa beside each installed peer
 #   make wheel       build a manylinux wheel in dist/, which installs with no compiler
-#   make lint        check style and types
+#   make lint        check style, types and the layers of imports
 #
 # ARGS passes options on, as in: make test ARGS="-k dropout"
 
@@ -48,6 +48,7 @@ lint: $(PACKAGE) $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 install: $(PACKAGE)

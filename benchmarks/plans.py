@@ -18,20 +18,28 @@ from benchmarks.contender import Contender, Variant, our_arguments
 from benchmarks.workloads import Inputs, Workload, input_shapes
 from jax_sdpa.api.arguments import abstract_operands, to_operands
 from jax_sdpa.api.validation import check_call
+from jax_sdpa.core.entry import Choice
 from jax_sdpa.core.operands import Results
-from jax_sdpa.cuda import backend
-from jax_sdpa.cuda.kernels import plan
-from jax_sdpa.cuda.kernels.tiling import Plan, Tiling
-from jax_sdpa.cuda.runtime import device
+from jax_sdpa.core.passes import Backward, Forward, Pass
+from jax_sdpa.core.task import Placement, Task
+from jax_sdpa.cuda.kernels.tiling import Tiling
+from jax_sdpa.dispatch import choice, running, tuner
+from jax_sdpa.dispatch.description import backward_task
 
 
-def candidates(w: Workload, train: bool) -> list[Plan]:
-    """The default plan, then those that differ from it in the pass under test."""
+def _task(w: Workload, train: bool) -> Task:
+    """The pass under test."""
     shapes = input_shapes(w)
     problem, arguments = check_call(*shapes[:3], **our_arguments(w, shapes))
-    operands = abstract_operands(problem, arguments)
-    first, *others = plan.candidates(problem, operands, device.current_target())
-    return [first, *(x for x in others if (x.forward == first.forward) == train)]
+    problem = dataclasses.replace(problem, bias_gradient=train and w.bias is not None)
+    arrays = Forward(abstract_operands(problem, arguments))
+    forward = Task(problem, arrays, Placement("cuda", self_contained=True))
+    return backward_task(forward) if train else forward
+
+
+def candidates(w: Workload, train: bool) -> list[Choice]:
+    """The plans of the pass under test, the default first."""
+    return tuner.contenders(_task(w, train))
 
 
 def _label(tiling: Tiling) -> str:
@@ -45,22 +53,22 @@ def _contender(index: int, w: Workload, train: bool) -> list[Variant]:
     plans = candidates(w, train)
     if index >= len(plans):
         return []
-    chosen = plans[index]
+    task, chosen = _task(w, train), plans[index]
+
+    def run_chosen(arrays: Pass) -> Any:
+        own = dataclasses.replace(task, arrays=arrays)
+        return chosen.entry.planner.run(own, chosen.plan, choice.choose)
 
     def attend(inputs: Inputs) -> tuple[jax.Array, ...]:
-        problem, arguments = check_call(*inputs[:3], **our_arguments(w, inputs))
-        operands = to_operands(problem, arguments)
-        results = backend.forward(problem, operands, chosen.forward)
+        operands = to_operands(*check_call(*inputs[:3], **our_arguments(w, inputs)))
         if not train:
-            return (results.out,)
-        problem = dataclasses.replace(problem, bias_gradient=w.bias is not None)
-        gradients = backend.backward(
-            problem, operands, results, Results(inputs.d_out), chosen.backward
-        )
+            return (run_chosen(Forward(operands)).out,)
+        results = running.run(task.problem.wanting(()), task.placement, Forward(operands))
+        gradients = run_chosen(Backward(operands, results, Results(inputs.d_out)))
         return (results.out, *jax.tree.leaves(gradients))
 
     compiled = jax.jit(attend).lower(input_shapes(w)).compile()
-    label = _label(chosen.backward if train else chosen.forward)
+    label = _label(chosen.plan.tiling)
     return [Variant(lambda inputs: lambda: jax.block_until_ready(compiled(inputs)), label)]
 
 

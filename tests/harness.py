@@ -33,10 +33,10 @@ class Backend:
         return "emulated" if self.name.startswith("emulated-") else "gpu"
 
     def options(self, config=None):
-        return {
-            "implementation": "cuda" if self.family else "xla",
-            "config": dataclasses.replace(config or jax_sdpa.Config(), kernel=self.family),
-        }
+        config = dataclasses.replace(config or jax_sdpa.Config(), kernel=self.family)
+        if self.family == "cudnn":  # or our own kernels would take both passes of a gradient
+            config = dataclasses.replace(config, precise_gradients=False)
+        return {"implementation": "cuda" if self.family else "xla", "config": config}
 
     def attention(self, *args, config=None, **kwargs):
         return jax_sdpa.attention(*args, **kwargs, **self.options(config))

@@ -58,8 +58,9 @@ def candidates(task: Task, failed: Mapping[str, str] | None = None) -> list[Choi
 
     for_cards, family = [x for x in entries if x.cards], task.problem.config.kernel
     found = offers([x for x in for_cards if family in x.families]) if family else []
-    is_asked = bool(found)
-    found = found or offers(for_cards)
+    # An entry that several families share does not alone stand for the one that is asked for.
+    is_asked = any(x.entry.families == (family,) for x in found)
+    found = found if is_asked else offers(for_cards)
     if not found:
         reason = (
             refusals[_nearest(task, for_cards).name] if for_cards else "no kernel has this pass"
@@ -83,7 +84,7 @@ def with_card(task: Task) -> Task:
     if task.sizes.is_empty:
         raise Unsupported("an axis is empty")
     try:
-        card = device.target_named(task.problem.config.target)
+        card = task.card or device.target_named(task.problem.config.target)
         if device.has_gpu() and card.capability >= (8, 0):
             compiler.check_available(card)
     except device.Unavailable as error:
@@ -142,7 +143,7 @@ def _check_family(task: Task, family: str, entries: list[Entry], refusals: dict[
     if task.problem.is_precise:
         candidates(task.configured(precise_gradients=False))
         return
-    own = [x for x in entries if family in x.families]
+    own = [x for x in entries if x.families == (family,)]
     reason = refusals[_nearest(task, own).name] if own else "it has no forward pass"
     raise BadConfig(f'Config(kernel="{family}") cannot be honoured: {reason}')
 

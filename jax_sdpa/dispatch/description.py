@@ -49,7 +49,8 @@ def backward_task(forward: Task) -> Task:
 
     types = jax.tree.map(jax.typeof, Forward(jax.tree.map(plain, operands)))
     results = jax.tree.map(plain, types.output_types(problem))
-    return Task(problem, Backward(operands, results, Results(results.out)), forward.placement)
+    arrays = Backward(operands, results, Results(results.out))
+    return dataclasses.replace(forward, problem=problem, arrays=arrays)
 
 
 def _facts(task: Task, chosen: Choice) -> dict[str, object]:

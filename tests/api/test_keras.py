@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_sdpa
-from jax_sdpa.cuda import backend as cuda
+from jax_sdpa.cuda.kernels.common import gradients
 from tests import harness
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="needs Keras")
@@ -52,8 +52,8 @@ def test_each_layer_launches_a_kernel(keras, caplog):
 
 @pytest.mark.backends("xla", "sm80", "emulated-sm80")
 def test_a_step_of_training_gives_the_same_weights(keras, backend, caplog, monkeypatch):
-    on_kernels = mock.Mock(wraps=cuda.backward)
-    monkeypatch.setattr(cuda, "backward", on_kernels)
+    on_kernels = mock.Mock(wraps=gradients.add_prepare)
+    monkeypatch.setattr(gradients, "add_prepare", on_kernels)
 
     def step():
         model = make_model(keras)

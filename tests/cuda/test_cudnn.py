@@ -1,6 +1,7 @@
 """Which calls cuDNN gets, and what surrounds it. On a GPU the common suite runs on it too."""
 
 import collections
+import dataclasses
 import re
 import types
 
@@ -11,7 +12,8 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
-from jax_sdpa.cuda import cudnn
+from jax_sdpa.cuda.cudnn import fmha
+from jax_sdpa.cuda.kernels import passes
 from jax_sdpa.cuda.runtime import compiler, device, ffi
 from tests import emulator, harness
 from tests.cuda.calls import Call, array, dense, ints, lower
@@ -19,6 +21,7 @@ from tests.harness import Backend, check, inputs
 
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
 B200 = Config(target="B200")
+IMPRECISE = Config(target="B200", precise_gradients=False)
 
 TAKEN = {
     "plain": {},
@@ -71,7 +74,7 @@ def test_other_calls_stay_on_our_kernels_and_cannot_ask_for_it(reason):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"kernel": "sm80"}, {"block_q": 64}, {"precise_gradients": True}, {"batch_invariant": True}],
+    [{"kernel": "sm80"}, {"block_q": 64}, {"batch_invariant": True}],
     ids=str,
 )
 def test_a_config_for_our_kernels_is_honoured_on_blackwell(fields):
@@ -92,12 +95,14 @@ def no_compiling(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "targets"),
     [
-        ({"config": B200}, [FORWARD, BACKWARD]),
-        ({"config": B200, "dtype": jnp.float16}, [FORWARD]),
-        ({"config": B200, "return_residual": True}, [FORWARD]),
-        ({"config": Config(target="B200", deterministic=True)}, [FORWARD]),
+        ({"config": B200}, []),
+        ({"config": Config(target="B200", kernel="cudnn")}, []),
+        ({"config": IMPRECISE}, [FORWARD, BACKWARD]),
+        ({"config": IMPRECISE, "dtype": jnp.float16}, [FORWARD]),
+        ({"config": IMPRECISE, "return_residual": True}, [FORWARD]),
+        ({"config": dataclasses.replace(IMPRECISE, deterministic=True)}, [FORWARD]),
     ],
-    ids=["plain", "float16", "cotangent-of-the-residual", "deterministic"],
+    ids=["precise", "asked-for", "plain", "float16", "cotangent-of-the-residual", "deterministic"],
 )
 def test_which_passes_it_gets(no_compiling, options, targets):
     call = Call(dense(128, K=4, is_causal=True, local_window_size=99, **options))
@@ -105,6 +110,58 @@ def test_which_passes_it_gets(no_compiling, options, targets):
     assert re.findall(r"@\"?(__cudnn\$\w+)", text) == targets
     assert len(re.findall(r"sliding_window_length\W+(?:22\W+)?100\b", text)) == len(targets)
     assert text.count(f"@{ffi.TARGET_NAME}") == 2
+
+
+def test_explain_says_when_imprecise_gradients_would_be_faster():
+    facts = jax_sdpa.explain(**dense(128), config=B200).details
+    assert facts["backward"] == "sm80/backward" and "precise_gradients=False" in facts["faster"]
+    for config in (IMPRECISE, Config(target="H100")):
+        assert "faster" not in jax_sdpa.explain(**dense(128), config=config).details
+
+
+def passes_on(monkeypatch, capability, version, **options):
+    """Which passes of a gradient cuDNN gets, on a machine with that card and that version."""
+    card = dataclasses.replace(device.target_named("B200"), capability=capability)
+    monkeypatch.setattr(device, "current_target", lambda: card)
+    monkeypatch.setattr(device, "has_gpu", lambda: True)
+    monkeypatch.setattr(compiler, "check_available", lambda _: None)
+    monkeypatch.setattr(fmha, "check_cudnn_version", lambda: version)
+    call = Call(dense(128, **options, config=Config(precise_gradients=False)))
+    jax.clear_caches()
+    return re.findall(r"@\"?(__cudnn\$\w+)", lower(call.train, call.arrays).as_text())
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "keys", "expected"),
+    [
+        ((10, 0), 92400, 4000, [FORWARD, BACKWARD]),
+        ((10, 3), 91100, 4096, [FORWARD, BACKWARD]),
+        ((10, 3), 91002, 4096, []),
+        ((10, 7), 92400, 4096, []),
+        ((10, 0), 91500, 4000, [FORWARD]),
+    ],
+)
+def test_it_runs_only_where_it_is_known_to_be_right(
+    no_compiling, monkeypatch, capability, version, keys, expected
+):
+    assert passes_on(monkeypatch, capability, version, S=keys) == expected
+
+
+@pytest.mark.parametrize("name", ["check_is_flash_attention", "_dot_product_attention_fwd_p"])
+def test_a_refusal_from_jax_falls_back_to_our_kernels(no_compiling, monkeypatch, name):
+    def refuse(*_, **__):
+        raise NotImplementedError("not today")
+
+    refuse.bind = refuse
+    monkeypatch.setattr(fmha, name, refuse)
+    assert FORWARD not in passes_on(monkeypatch, (10, 0), 92400)
+    facts = jax_sdpa.explain(**dense(128), config=B200).details
+    assert facts["kernel"] == "sm80" and "not today" in facts["refusals"]["cudnn/forward"]
+
+
+def test_xlas_determinism_flag_keeps_it_from_the_backward_pass(no_compiling, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops")
+    assert passes_on(monkeypatch, (10, 0), 91700) == [FORWARD]
 
 
 def test_an_export_that_names_no_card_needs_only_our_call(no_compiling, monkeypatch):
@@ -146,12 +203,16 @@ def runs(monkeypatch):
         return [jnp.where(is_right, x, jnp.nan) for x in function(d_out)[0]]
 
     forward = counted("forward", lambda *arrays, **parameters: attend(arrays[:3], **parameters))
-    monkeypatch.setattr(cudnn, "_forward_p", types.SimpleNamespace(bind=forward))
+    monkeypatch.setattr(fmha, "_dot_product_attention_fwd_p", types.SimpleNamespace(bind=forward))
     backward = counted("backward", pull_back)
-    monkeypatch.setattr(cudnn, "_backward_p", types.SimpleNamespace(bind=backward))
-    for name in ("forward", "backward"):
-        own = counted(f"own {name}", getattr(cudnn.backend, name))
-        monkeypatch.setattr(cudnn.backend, name, own)
+    monkeypatch.setattr(fmha, "_dot_product_attention_bwd_p", types.SimpleNamespace(bind=backward))
+    run = passes.run
+
+    def own(job, problem, arrays, add_launches):
+        name = f"own {type(arrays).__name__.lower()}"
+        return counted(name, run)(job, problem, arrays, add_launches)
+
+    monkeypatch.setattr(passes, "run", own)
     with emulator.activate("sm80"):
         yield counts
     jax.clear_caches()

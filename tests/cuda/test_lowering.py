@@ -211,5 +211,6 @@ def test_scratch_is_float32_gradients_and_a_few_numbers_a_row(deterministic):
         )
         for program in programs(call.train, call.arrays, device.H100)
     )
-    assert forward <= 2 * rows + 16  # the residual, its error and the tile queue
+    # What rounding took from the output, and then the residual, its error and the tile queue.
+    assert forward <= call.arrays["query"].size * 2 + 2 * rows + 16
     assert backward <= gradients + 8 * rows

@@ -4,7 +4,6 @@ import concurrent.futures
 import functools
 import hashlib
 import os
-import re
 import subprocess
 from pathlib import Path
 
@@ -19,7 +18,6 @@ REPOSITORY = HERE.parent.parent
 # Found once, since some tests point JAX_SDPA_CACHE_DIR at empty folders.
 _CACHE = Path(os.environ.get("JAX_SDPA_EMULATOR_CACHE_DIR") or cache.directory() / "emulator")
 
-_INCLUDE_LINE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _COMMON = ("-std=c++20", "-fPIC", "-pipe", "-fno-strict-aliasing")
 # runtime/memory.cc answers the calls that these sanitizers insert.
 _CHECKS = (
@@ -78,7 +76,8 @@ def kernel_library(kernel, capability):
 
 def _library(name, source, folders, flags):
     # The key holds no folder, so checkouts share whatever they have in common.
-    key = repr((_toolchain(), _COMMON, flags, source, _included(source, folders)))
+    headers = list(compiler.included(source, folders).values())
+    key = repr((_toolchain(), _COMMON, flags, source, headers))
     path = cache_directory() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     if path.exists():
         return path
@@ -92,21 +91,6 @@ def _library(name, source, folders, flags):
             code.unlink()
             draft.replace(path)
     return path
-
-
-def _included(source, folders):
-    """The text of every file that the source includes in quotes, directly or not."""
-    texts = {}
-    pending = [(source, ())]
-    while pending:
-        text, beside = pending.pop()
-        for name in _INCLUDE_LINE.findall(text):
-            found = (folder / name for folder in (*beside, *folders))
-            path = next(filter(Path.is_file, found), None)
-            if path and path not in texts:
-                texts[path] = path.read_text(encoding="utf-8")
-                pending.append((texts[path], (path.parent,)))
-    return list(texts.values())
 
 
 @functools.cache

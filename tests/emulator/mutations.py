@@ -16,6 +16,7 @@ from tests.emulator.build import REPOSITORY
 # A file under csrc/kernels, some text that stands in it once, and what replaces that.
 MUTATIONS = {
     "causal-bound": ("common/visibility.h", "row + high + 1}", "row + high + 2}"),
+    "softmax-rescale": ("common/row_max.h", "(before - logit(r, unit))", "(before - before)"),
     "barrier-phase": ("sm90/pipeline.h", ".wait(lap(item));", ".wait(0);"),
     "lse-stride": (
         "common/epilogue.h",
@@ -23,7 +24,7 @@ MUTATIONS = {
         "at<float>(call.residual, head) + query * call.heads",
     ),
     "gqa-head": (
-        "common/scheduler.h",
+        "common/query_tile.h",
         "key_head * schedule.packs.value",
         "(call.key_heads - 1 - key_head) * schedule.packs.value",
     ),

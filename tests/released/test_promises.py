@@ -13,17 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_sdpa.cuda.tuning import autotune_cache
 
 import jax_sdpa
 from jax_sdpa.api.arguments import to_operands
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.core import primitives
 from jax_sdpa.cuda.runtime import device, ffi
+from jax_sdpa.dispatch import autotune_cache
+from jax_sdpa.primitives import definitions
 from jax_sdpa.sharding import placeholder
 from tests import emulator, harness, steps
 from tests.cuda.calls import lower
-from tests.cuda.jobs import job_of, plans_of, shapes
+from tests.cuda.jobs import chosen_plan, job_of, plans_of, shapes
 from tests.released import cases
 from tests.sharding import support
 
@@ -159,7 +159,7 @@ def test_stored_call_for_several_gpus_runs_on_one(path, backend):
 
     def run(text, *tables):
         call = placeholder.Placeholder.from_json(text, iter(jax.tree.leaves(tables)))
-        return primitives.run(
+        return definitions.run(
             dataclasses.replace(call.problem, implementation="cuda"), call.arguments
         )
 
@@ -186,12 +186,12 @@ def test_stored_winners_are_still_chosen(release, name, tmp_path, monkeypatch):
         details = jax_sdpa.explain(**cases.TUNED[name]).details
     tile, packing, backward_tile = cases.WINNERS[release][name]
     job = job_of(**cases.TUNED[name])
-    before = autotune_cache.choose(job, plans_of(job))
+    before = chosen_plan(job)
     # Storing another winner writes the file again, in the present version.
     other = job_of(**shapes(1, 100))
     autotune_cache.store([other], {"forward": plans_of(other)[0].forward})
     assert json.loads(autotune_cache.path().read_text())["version"] == autotune_cache.VERSION
-    assert autotune_cache.choose(job, plans_of(job)) == before
+    assert chosen_plan(job) == before
     assert name not in ("sm90", "mods") or not before.backward.fused_dq
     assert details["why"] == "autotune chose it"
     assert (details["tile"], details["packing"]) == (tile, packing)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 import jax_sdpa
 from jax_sdpa import attention
-from jax_sdpa.core import lowering
+from jax_sdpa.primitives import lowering
 from tests import emulator, harness
 from tests.harness import coin, inputs, normal
 from tests.sharding import support

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_sdpa import xla
 from jax_sdpa.api.arguments import to_operands
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.operands import Results
-from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.problem import Sizes
+from jax_sdpa.xla import passes
 from jax_sdpa.xla.blocks import axes_of
 from jax_sdpa.xla.scores import Scorer
 from tests.harness import (
@@ -74,8 +74,8 @@ def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
     def both_passes():
         problem, arguments = check_call(**inputs(512, B=1, N=1, K=1, H=8), **options)
         operands = to_operands(problem, jax.tree.map(jnp.asarray, arguments))
-        results = xla.forward(problem, operands)
-        return xla.backward(problem, operands, results, Results(results.out))
+        results = passes.forward(problem, False, operands)
+        return passes.backward(problem, False, operands, results, Results(results.out))
 
     jax.block_until_ready(both_passes())
     jax.effects_barrier()
@@ -102,7 +102,7 @@ def test_export_with_symbolic_shapes(shapes):
 def test_an_accelerator_gets_larger_blocks_where_there_are_few_heads():
     def block(heads, on_accelerator):
         sizes = Sizes((2,), 16384, 16384, heads, 1, 512, 512)
-        return axes_of(Problem(1.0, on_accelerator=on_accelerator), sizes)[0].block_size
+        return axes_of(sizes, on_accelerator)[0].block_size
 
     assert (block(1, False), block(1, True), block(8, True), block(64, True)) == (
         512,

@@ -46,7 +46,8 @@ class KernelConfig:
     def declaration(self, job: Job) -> str:
         """Follows that of the kernel's Params."""
         lines = ["using Params = sdpa::Params;", "template <class Records> struct SharedMemory;"]
-        for name, value in _flat_fields(self):
+        for field, value in flat_fields(self):
+            name = camel_case(field)
             if isinstance(value, str):
                 lines.append(f"using {name} = {value};")
             elif isinstance(value, bool):
@@ -60,10 +61,11 @@ class KernelConfig:
         )
 
 
-def _flat_fields(config: Any) -> Iterator[tuple[str, Any]]:
+def flat_fields(config: Any) -> Iterator[tuple[str, Any]]:
+    """The names and values of a configuration's fields, and of those of its parts."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
-            yield from _flat_fields(value)
+            yield from flat_fields(value)
         else:
-            yield camel_case(field.name), value
+            yield field.name, value

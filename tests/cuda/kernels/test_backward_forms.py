@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
-from jax_sdpa.cuda.kernels import sm90
+from jax_sdpa.cuda.kernels.sm90 import key_tilings
 from jax_sdpa.cuda.runtime import device
 from tests.cuda.calls import Call, dense, programs
 from tests.cuda.jobs import job_of, plans_of
+from tests.dispatch.entries import replace_planner
 from tests.harness import check, coin, inputs, normal, poison
 
 
@@ -55,13 +56,13 @@ CALLS = {
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "split"])
 @pytest.mark.parametrize("name", CALLS)
 def test_each_form_is_right(backend, name, fused, monkeypatch):
-    all_tilings, offered = sm90.backward_tilings, []
+    offered = []
 
     def tilings(job):
-        offered[:] = [x for x in all_tilings(job) if x.fused_dq == fused]
+        offered[:] = [x for x in key_tilings.tilings(job) if x.fused_dq == fused]
         return offered
 
-    monkeypatch.setattr(sm90, "backward_tilings", tilings)
+    replace_planner(monkeypatch, "sm90/backward", tilings=tilings)
     # Beside three multiprocessors these calls are large, and get the tiles of large calls.
     small = dataclasses.replace(device.current_target(), multiprocessors=3)
     monkeypatch.setattr(device, "current_target", lambda: small)

@@ -286,11 +286,10 @@ def test_gate_finds_a_planted_fault(source, fault, tmp_path, monkeypatch):
     assert fault in found
 
 
-def test_no_struct_ends_with_a_member_that_may_be_empty():
-    """NVRTC 13.0 then gives it a wrong size inside other structs, which the emulator cannot see."""
-    ending = re.compile(r"\[\[no_unique_address]][^;]*;(\s*//.*)*\s*(};|DEVICE)")
-    assert ending.search("struct S {\n  [[no_unique_address]] Optional<T, kIs> x;  // why\n};")
-    assert not [x.name for x in compiler.SOURCE_ROOT.rglob("*.*") if ending.search(x.read_text())]
+def test_no_member_may_be_empty():
+    """NVRTC 13.0 can give its struct a wrong size inside others, which the emulator cannot see."""
+    sources = {x.name: x.read_text() for x in compiler.SOURCE_ROOT.rglob("*.*")}
+    assert sources and not [name for name, text in sources.items() if "no_unique_address" in text]
 
 
 @pytest.mark.gate

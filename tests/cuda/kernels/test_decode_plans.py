@@ -12,12 +12,11 @@ from benchmarks import measure, plans, timing
 from benchmarks.workloads import Workload
 from jax_sdpa import Config
 from jax_sdpa.core.cards import Target
-from jax_sdpa.cuda import backend
-from jax_sdpa.cuda.kernels import decode, plan
+from jax_sdpa.core.entry import BadConfig, Unsupported
 from jax_sdpa.cuda.runtime import device
 from jax_sdpa.cuda.runtime.program import Buffer, Program
 from tests import emulator
-from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
+from tests.cuda.jobs import forward_program, job_for, job_of, plans_of, shapes, stand_in
 
 CARDS = [device.H100, Target("A100", (8, 0), 108, 166912), Target("L4", (8, 9), 58, 101376)]
 LLAMA = {"N": 32, "K": 8, "H": 128}
@@ -25,7 +24,7 @@ on_each_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name
 
 
 def main_launch(job, tiling):
-    return backend.build_forward(job, tiling).program().launches[-1]
+    return forward_program(job, tiling).launches[-1]
 
 
 @on_each_card
@@ -69,8 +68,8 @@ def test_every_candidate_fits_and_its_config_finds_it_again(card, dtype, H, T, N
     assert {x.pack > 1 for x in tilings} == {False, N > K}
     for tiling in tilings:
         assert main_launch(job, tiling).shared_bytes <= card.shared_bytes
-        problem = dataclasses.replace(job.problem, config=plan.config_of(tiling, job))
-        assert tiling in [x.forward for x in plan.candidates(problem, job.operands, card)]
+        problem = dataclasses.replace(job.problem, config=tiling.as_config(job))
+        assert tiling in [x.forward for x in plans_of(dataclasses.replace(job, problem=problem))]
 
 
 @pytest.mark.parametrize("kernel", ["sm90", "sm80"])
@@ -79,11 +78,11 @@ def test_every_candidate_fits_and_its_config_finds_it_again(card, dtype, H, T, N
 def test_any_number_of_splits_is_honoured(kernel, T, num_splits):
     job = job_of(**shapes(T, 300), config=Config(kernel=kernel, num_splits=num_splits))
     assert {x.forward.splits for x in plans_of(job)} == {num_splits}
-    assert not any(decode.is_stream_k(x.forward) for x in plans_of(job))
+    assert all(x.forward.splits_alike(job) for x in plans_of(job))
 
 
 def test_where_no_backward_tile_fits_the_forward_pass_still_has_a_plan():
-    job = job_of(dataclasses.replace(device.H100, shared_bytes=65536), **shapes(1, 300, H=256))
+    job = job_of(dataclasses.replace(device.H100, shared_bytes=40000), **shapes(1, 300, H=256))
     assert plans_of(job)[0].forward.kernel == "decode" and plans_of(job)[0].backward is None
 
 
@@ -91,13 +90,13 @@ def test_a_pool_whose_rows_overflow_is_refused():
     job = job_of(**shapes(1, 48))
     pages = stand_in(1, 2**27, 24, 2, 64, dtype=job.dtype)
     operands = job.operands._replace(key=pages, value=pages, page_table=stand_in(2, 2))
-    with pytest.raises(plan.Unsupported, match="pools of under 2\\^31 tokens"):
-        plan.choose(job.problem, operands, job.target)
+    with pytest.raises(Unsupported, match="pools of under 2\\^31 tokens"):
+        job_for(job.problem, operands, job.target)
 
 
 def test_more_parts_than_a_launch_takes_are_refused():
     job = job_of(**shapes(2**16, 2**16, B=64), config=Config(num_splits=4000))
-    with pytest.raises(plan.BadConfig, match=r"num_splits=4000 cannot be honoured: it makes \d+"):
+    with pytest.raises(BadConfig, match=r"num_splits=4000 cannot be honoured: it makes \d+"):
         main_launch(job, plans_of(job)[0].forward)
 
 

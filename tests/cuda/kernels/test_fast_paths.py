@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
+from jax_sdpa.cuda.kernels.config import flat_fields
 from jax_sdpa.cuda.runtime import ffi
 from tests.harness import check, inputs, normal, poison
 
@@ -25,43 +26,43 @@ def with_a_far_row(**shape):
     return call
 
 
-# The call, and constants that must be set in one of its kernels together.
+# The call, and what must be set together in the configuration of one of its kernels.
 CALLS = {
     "staged-rows-end-inside-a-warp": (
         lambda: inputs(139, 203, N=2, K=2, H=72),
         [
-            {"kStagesResult": True, "kBackward": False, "kPack": 1},
-            {"kStagesResult": True, "kBackward": True},
+            {"stages_result": True, "name": "sm90_forward", "pack": 1},
+            {"stages_result": True, "name": "sm90_backward_dq"},
         ],
     ),
     "staged-token-of-16-heads": (
         lambda: inputs(70, 150, N=16, K=1, H=24, dtype=jnp.float16) | {"is_causal": True},
-        [{"kStagesResult": True, "kPack": 16}, {"kStagesDk": True, "kStagesDv": True}],
+        [{"stages_result": True, "pack": 16}, {"stages_dk": True, "stages_dv": True}],
     ),
     "staged-padding-and-sinks": (
         lambda: short_queries() | {"sinks": normal((4,), np.float32)},
-        [{"kStagesResult": True, "kBackward": x} for x in (False, True)],
+        [{"stages_result": True, "name": f"sm90_{x}"} for x in ("forward", "backward_dq")],
     ),
     "held-keys-and-values": (
         lambda: inputs(200, 140, H=88) | {"is_causal": True, "query_offset": -30},
-        [{"kHeldColumns": 80, "kHeldValueColumns": 80, "kHoldsPickers": True}],
+        [{"held_columns": 80, "held_value_columns": 80, "holds_pickers": True}],
     ),
-    "folded-stats-of-a-far-row": (with_a_far_row, [{"kFoldsStats": True}]),
+    "folded-stats-of-a-far-row": (with_a_far_row, [{"folds_stats": True}]),
     "folded-stats-small-scale": (
         lambda: (
             inputs(100, 140) | {"scale": 1e-18, "local_window_size": (3, 3), "query_offset": 90}
         ),
-        [{"kFoldsStats": True}],
+        [{"folds_stats": True}],
     ),
     "pickers-in-shared-memory": (
         lambda: short_queries(H=192, V=128),
-        [{"kFoldsStats": True, "kHoldsPickers": False}],
+        [{"folds_stats": True, "holds_pickers": False}],
     ),
     "dv-in-wider-blocks": (
         lambda: inputs(140, 130, N=2, K=1, H=256) | {"scale": np.float32(0.05)},
-        [{"kWithDk": False, "kBlockQ": 64}, {"kWithDv": False, "kBlockQ": 48}],
+        [{"with_dk": False, "block_q": 64}, {"with_dv": False, "block_q": 48}],
     ),
-    "dv-with-lengths": (lambda: short_queries(H=256), [{"kWithDk": False, "kBlockQ": 48}]),
+    "dv-with-lengths": (lambda: short_queries(H=256), [{"with_dk": False, "block_q": 48}]),
 }
 
 
@@ -73,7 +74,8 @@ def test_each_path_is_taken_and_right(backend, name, monkeypatch):
     run, launched = ffi.run, []
 
     def record(program, *arguments):
-        launched.extend(set(launch.kernel.constants) for launch in program.launches)
+        for config in (launch.kernel.config for launch in program.launches):
+            launched.append({*flat_fields(config), ("name", config.name)})
         return run(program, *arguments)
 
     monkeypatch.setattr(ffi, "run", record)

@@ -32,7 +32,6 @@ def test_a_partly_unrolled_mask_mod_keeps_the_right_keys(block, unrolling, width
     ((launch,),) = (x.launches for x in programs(call.forward, call.arrays, device.H100))
     constants = dict(launch.kernel.constants) | {
         "kMaskModUnrolling": unrolling,
-        "kColumnAlignment": width & -width,
         "kProbeWidth": width,
         "kProbeTransposed": transposed,
     }

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
-from jax_sdpa.cuda.kernels import decode
 from jax_sdpa.cuda.runtime import device
 from tests import emulator
 from tests.cuda.jobs import job_of, plans_of
@@ -46,7 +45,7 @@ def card(request):
 def check_split(card, *, balanced, **call):
     options = card.options(call.get("config"))
     tiling = plans_of(job_of(device.current_target(), **call | options))[0].forward
-    assert (tiling.kernel, decode.is_stream_k(tiling)) == ("decode", balanced)
+    assert (tiling.kernel, tiling.stream_k) == ("decode", balanced)
     return check(card, **call, gradients=False)
 
 

@@ -14,12 +14,14 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
+from jax_sdpa.api import samples
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.cuda import backend as cuda
-from jax_sdpa.cuda.kernels import plan
+from jax_sdpa.core.passes import Forward
+from jax_sdpa.cuda.kernels import storage
+from jax_sdpa.cuda.kernels.planner import KernelPlanner
 from jax_sdpa.cuda.runtime import device
-from jax_sdpa.cuda.tuning import autotune_cache, samples, tuner
-from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
+from jax_sdpa.dispatch import autotune_cache, tuner
+from tests.cuda.jobs import chosen_plan, job_of, plans_of, shapes, stand_in, task_of
 from tests.harness import check, inputs
 from tests.sharding import support
 
@@ -36,14 +38,8 @@ def table(tmp_path, monkeypatch):
 @pytest.fixture
 def few_plans(monkeypatch):
     """Two candidates for each pass, and one copy of the data, which an emulator can afford."""
-    every = plan.candidates
-
-    def some(*call, **options):
-        first, *others = every(*call, **options)
-        forward = [x for x in others if x.backward == first.backward]
-        return [first, *forward[:1], *[x for x in others if x not in forward][:1]]
-
-    monkeypatch.setattr(plan, "candidates", some)
+    every = tuner.contenders
+    monkeypatch.setattr(tuner, "contenders", lambda task: every(task)[:2])
     monkeypatch.setattr(tuner, "MOST_COPIES", 1)
     monkeypatch.setattr(tuner, "ROUNDS", 2)
 
@@ -74,7 +70,7 @@ def test_given_shapes_it_times_work_that_visits_every_block(backend, few_plans, 
     blocks = np.broadcast_to(np.eye(32).repeat(16, 0)[:, None], (2, keys, 1, 32))
 
     def visited(program, batch, **changes):
-        cases = [(x._replace(value=jnp.bfloat16(blocks), **changes),) for (x,) in batch]
+        cases = [Forward(x._replace(value=jnp.bfloat16(blocks), **changes)) for (x,) in batch]
         return np.asarray(program(cases)[0].out > 0).all((1, 2))
 
     assert len({id(program) for program, _ in timed}) == 2
@@ -118,16 +114,16 @@ def test_later_calls_run_the_winners_of_both_passes(backend, few_plans, monkeypa
     call = inputs(40, B=1, N=2, K=1, H=32) | backend.options()
     job = job_of(device.current_target(), **call)
     default, other_forward, other_backward = plans_of(job)
-    ran, build = [], cuda.build_forward
-    monkeypatch.setattr(cuda, "build_forward", lambda *x: ran.append(x[1]) or build(*x))
+    ran, run = [], KernelPlanner.run
+    monkeypatch.setattr(KernelPlanner, "run", lambda *x: ran.append(x[2].tiling) or run(*x))
     jax_sdpa.attention(**call)
     assert ran[-1] == default.forward
 
     make_the_last_plan_fastest(monkeypatch)
     config = jax_sdpa.autotune(**call)
-    assert config == plan.config_of(other_forward.forward, job)
+    assert config == other_forward.forward.as_config(job)
     for asked in (job.problem.config, config):
-        chosen = cuda.plan_for(dataclasses.replace(job.problem, config=asked), job.operands)
+        chosen = chosen_plan(job_of(job.target, **call | {"config": asked}))
         assert chosen.forward == other_forward.forward
         assert chosen.backward == other_backward.backward
     assert jax_sdpa.explain(**call).details["why"] == "autotune chose it"
@@ -159,16 +155,22 @@ def test_a_wrong_plan_never_wins(backend, few_plans, monkeypatch):
     call = shapes(1, 200, B=1, N=2, K=1, H=32) | backend.options()
     job = job_of(device.current_target(), **call)
     default, other = (x.forward for x in plans_of(job)[:2])
-    wrong, forward = {other}, cuda.forward
+    wrong, run = {other}, KernelPlanner.run
 
-    def losing_a_block(problem, operands, tiling):
-        lengths = jnp.int32([184 if tiling in wrong else 200])
-        return forward(problem, operands._replace(key_lengths=lengths), tiling)
+    def losing_a_block(planner, task, plan, choose):
+        lengths = jnp.int32([184 if plan.tiling in wrong else 200])
+        task = dataclasses.replace(
+            task, arrays=Forward(task.operands._replace(key_lengths=lengths))
+        )
+        shorter = dataclasses.replace(
+            plan, job=storage.job_for(dataclasses.replace(task, card=job.target))
+        )
+        return run(planner, task, shorter, choose)
 
-    monkeypatch.setattr(cuda, "forward", losing_a_block)
+    monkeypatch.setattr(KernelPlanner, "run", losing_a_block)
     make_the_last_plan_fastest(monkeypatch)
     with pytest.warns(RuntimeWarning, match="passes over .* differs from the XLA path"):
-        assert jax_sdpa.autotune(**call) == plan.config_of(default, job)
+        assert jax_sdpa.autotune(**call) == default.as_config(job)
     wrong.add(default)
     with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match=r"no plan .* agrees"):
         jax_sdpa.autotune(**call)
@@ -211,7 +213,7 @@ def test_sharded_arrays_are_refused():
 
 
 def planned(job):
-    return autotune_cache.choose(job, plans_of(job)).forward
+    return chosen_plan(job).forward
 
 
 def store_another(job):
@@ -249,7 +251,7 @@ def test_a_winner_that_is_no_candidate_is_passed_over():
         (b"\xff\x00\xfe", "cannot be read"),
         (b"[]", "not a table"),
         (b'{"version": 1, "winners": {"a": 3}}', "not a table"),
-        (b'{"version": 3, "winners": {}}', "has version 3"),
+        (b'{"version": 4, "winners": {}}', "has version 4"),
     ],
 )
 def test_an_unusable_table_is_passed_over_and_kept(table, content, reason):
@@ -261,6 +263,14 @@ def test_an_unusable_table_is_passed_over_and_kept(table, content, reason):
         winner = store_another(job)
     assert planned(job) == winner
     assert table.read_bytes() == content
+
+
+def test_a_table_that_others_may_write_to_is_passed_over(table):
+    job = job_of(**shapes(1, 4096))
+    store_another(job)
+    table.chmod(0o666)
+    with pytest.warns(RuntimeWarning, match="all users may write to"):
+        assert planned(job) == plans_of(job)[0].forward
 
 
 def test_a_failed_write_leaves_the_table_whole(table, monkeypatch):
@@ -283,7 +293,7 @@ def test_tuners_side_by_side_keep_each_others_winners(table):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         stored = list(pool.map(store_another, jobs))
     content = json.loads(table.read_text())
-    assert (content["version"], len(content["winners"])) == (2, 12)
+    assert (content["version"], len(content["winners"])) == (3, 12)
     assert [planned(job) for job in jobs] == stored
 
 
@@ -312,11 +322,11 @@ def test_only_a_winner_that_a_shard_could_use_changes_the_program(monkeypatch):
 def test_the_processes_of_a_job_neither_read_nor_write_their_tables(backend, table, monkeypatch):
     call = shapes(1024, 1024, B=16) | backend.options()
     job = job_of(device.current_target(), **call)
-    empty = autotune_cache.digest(job)
+    empty = autotune_cache.digest(task_of(job))
     store_another(job)
     stored = table.read_bytes()
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert (planned(job), autotune_cache.digest(job)) == (plans_of(job)[0].forward, empty)
+    assert (planned(job), autotune_cache.digest(task_of(job))) == (plans_of(job)[0].forward, empty)
     with pytest.warns(RuntimeWarning, match="Tune in a single process") as caught:
         assert jax_sdpa.autotune(**call) == call["config"]
     assert caught[0].filename == __file__ and table.read_bytes() == stored

@@ -9,7 +9,7 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
-from jax_sdpa.core import lowering
+from jax_sdpa.dispatch import running
 from tests.harness import assert_accurate, check, inputs
 
 on_kernels = pytest.mark.backends("gpu", "emulated")
@@ -18,7 +18,7 @@ TOO_WIDE = inputs(9, H=584)
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    lowering.warn_once.cache_clear()
+    running.warn_once.cache_clear()
 
 
 @pytest.mark.usefixtures("on_cpu")
