@@ -79,7 +79,7 @@ BAD_RAGGED = [
     (
         {"config": Config(batch_invariant=True)},
         ValueError,
-        "Config(batch_invariant=True) on the XLA path",
+        "on the XLA path, since it does not take Config.batch_invariant",
     ),
 ]
 

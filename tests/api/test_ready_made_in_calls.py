@@ -171,12 +171,12 @@ def test_query_positions_go_by_row_in_pages(backend, is_ragged):
     query, *cache = arrays(3)
     paged = *(x.reshape(4, 4, 4, 16) for x in cache), [[0, 1], [2, 3]], np.int32([8, 6])
     expected = BY_POSITION & (np.arange(8) <= np.array([[5, 6, 7], [3, 4, 5]])[..., None])
-    options = {"mask_mod": mods.causal_by_position(KEY_POSITIONS, POSITIONS)}
+    options = {"mask_mod": mods.causal_by_position(KEY_POSITIONS, POSITIONS), "is_causal": True}
     if is_ragged:
         query, expected = query.reshape(6, 4, 16), expected.reshape(6, 8)
         with pytest.raises(ValueError, match=r"\[total\] = \[6\]"):
             backend.paged_attention(query, *paged, **options, query_starts=[0, 3, 6])
-        options = {
+        options |= {
             "mask_mod": mods.causal_by_position(KEY_POSITIONS, POSITIONS.ravel()),
             "query_starts": [0, 3, 6],
         }
@@ -255,3 +255,26 @@ def test_masks_that_look_ahead_are_named():
         (None, None),
     ]:
         assert look_ahead_mask(mask) == name
+
+
+LOOK_AHEAD = {
+    "prefix_lm": mods.prefix_lm([7, 5]),
+    "sliding_window": mods.sliding_window(2, 1),
+    "bidirectional_spans": mods.bidirectional_spans(np.int32([[0, 0, 0, 0, 1, 1, 1, 1]] * 2)),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_AHEAD)
+def test_pages_are_not_silently_causal_under_a_mask_that_looks_ahead(backend, name):
+    query, *cache = arrays(3)
+    lengths, mask = np.int32([8, 6]), LOOK_AHEAD[name]
+    paged = query, *(x.reshape(4, 4, 4, 16) for x in cache), [[0, 1], [2, 3]], lengths
+    with pytest.raises(ValueError, match=f"mods.{name} may show a query keys after its own"):
+        backend.paged_attention(*paged, mask_mod=mask)
+    b, keys = np.arange(2)[:, None, None], np.arange(8)
+    rows = lengths[b] - 3 + np.arange(3)[:, None]
+    shown = np.asarray(mask(b, 0, rows, keys)) & (keys < lengths[b])
+    assert (shown & (keys > rows)).any()
+    for is_causal, expected in ((False, shown), (True, shown & (keys <= rows))):
+        out = backend.paged_attention(*paged, mask_mod=mask, is_causal=is_causal)
+        np.testing.assert_array_equal(seen(out), expected)

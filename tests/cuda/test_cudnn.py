@@ -230,7 +230,7 @@ def runs(monkeypatch):
     ids=["ordinary", "cotangent-of-the-residual", "huge-logits", "low-logits"],
 )
 def test_our_kernels_take_over_where_it_would_be_wrong(runs, largest, with_residual, expected):
-    call = inputs(70, B=(2, 3)) | {"is_causal": True, "local_window_size": 20}
+    call = inputs(128, B=(2, 3)) | {"is_causal": True, "local_window_size": 20}
     call["key"][..., 0] = 8
     call["query"][1, 2, 33, 1, 0] = largest
     given = harness.cotangents(call) | ({} if with_residual else {"d_residual": None})

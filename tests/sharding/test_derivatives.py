@@ -98,7 +98,7 @@ def test_the_ring_names_what_it_lacks(derivative):
 @pytest.mark.parametrize("strategy", support.STRATEGIES)
 def test_precise_gradients_under_context_parallelism(strategy):
     def attention(**call):
-        split = support.on_one_device(2, strategy=strategy, config=precise.PRECISE)
+        split = support.on_one_device(2, strategy=strategy)
         return split(**call, return_residual=True)[0]
 
     call = precise.CALLS["ahead-by-12"]

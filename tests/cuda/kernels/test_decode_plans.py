@@ -82,7 +82,7 @@ def test_any_number_of_splits_is_honoured(kernel, T, num_splits):
 
 
 def test_where_no_backward_tile_fits_the_forward_pass_still_has_a_plan():
-    job = job_of(dataclasses.replace(device.H100, shared_bytes=40000), **shapes(1, 300, H=256))
+    job = job_of(dataclasses.replace(device.H100, capability=(8, 0)), **shapes(1, 300, H=512))
     assert plans_of(job)[0].forward.kernel == "decode" and plans_of(job)[0].backward is None
 
 

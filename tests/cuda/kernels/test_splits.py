@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
+from jax_sdpa.cuda.kernels.decode import tilings
 from jax_sdpa.cuda.runtime import device
 from tests import emulator
 from tests.cuda.jobs import job_of, plans_of
@@ -62,7 +63,7 @@ def test_ragged_batches_of_every_sort(card):
 
 @pytest.mark.parametrize("B", [45, 300])
 def test_more_sequences_than_lanes_and_than_a_pool(card, B, monkeypatch):
-    monkeypatch.setattr(decode, "_SHORT_TASK_BYTES", 0)  # or the cache would have to be large
+    monkeypatch.setattr(tilings, "_SHORT_TASK_BYTES", 0)  # or the cache would have to be large
     lengths = np.random.default_rng(B).integers(0, 40, B)
     lengths[[7, 40, -1]] = 530, 401, 499
     check_split(card, **cache(1, 530, lengths, N=2, K=1, H=64), balanced=True)
