@@ -10,7 +10,6 @@ from tests.harness import assert_accurate
 from tests.steps import cache, paginate, run_paged, step, unpack
 
 not_emulated = pytest.mark.backends("xla", "gpu")
-pytestmark = pytest.mark.memcheck
 
 
 def check_rows(found, call, missing):
@@ -47,6 +46,7 @@ def lose_pages(paged, lost):
     ],
     ids=str,
 )
+@pytest.mark.memcheck
 def test_an_entry_outside_the_pool(backend, T, page_size, shape):
     call = cache(T, 384, [384, 193, 384, 200], **shape)
     paged = paginate(call, page_size)
@@ -55,6 +55,7 @@ def test_an_entry_outside_the_pool(backend, T, page_size, shape):
     check_rows(run_paged(backend, paged), call, missing)
 
 
+@pytest.mark.memcheck
 def test_in_a_ragged_step(backend):
     call = step([(70, 333), (1, 384), (150, 150), (1, 77), (0, 100)], 384)
     paged = paginate(call, 16)
@@ -65,6 +66,7 @@ def test_in_a_ragged_step(backend):
 @not_emulated
 @pytest.mark.parametrize("T", [3, 150])
 @pytest.mark.parametrize("rule", ["window", "mask_mod"])
+@pytest.mark.memcheck
 def test_only_rows_whose_window_reaches_the_page(backend, T, rule):
     call = cache(T, 384, [384, 384]) | {"local_window_size": 40}
     paged = paginate(call, 8)
@@ -83,6 +85,7 @@ def test_only_rows_whose_window_reaches_the_page(backend, T, rule):
 @not_emulated
 @pytest.mark.parametrize("T", [2, 150])
 @pytest.mark.parametrize("kind", ["int8", "latent"])
+@pytest.mark.memcheck
 def test_other_caches(backend, T, kind):
     shape = {"H": 576, "N": 16, "K": 1} if kind == "latent" else {}
     paged = paginate(cache(T, 192, [192, 161], **shape), 16)
@@ -104,6 +107,7 @@ def test_other_caches(backend, T, kind):
     ("T", "window"),
     [(3, None), (150, None), *(pytest.param(T, 5, marks=not_emulated) for T in (3, 150))],
 )
+@pytest.mark.memcheck
 def test_a_length_past_the_table(backend, T, window):
     """The queries keep their positions, so the first ones are still right."""
     call = cache(T, 768, [386, 300, 768])
@@ -114,6 +118,7 @@ def test_a_length_past_the_table(backend, T, window):
     check_rows(run_paged(backend, paged, local_window_size=window), call, missing)
 
 
+@pytest.mark.memcheck
 def test_the_longest_and_shortest_lengths(backend):
     paged = paginate(cache(3, 384, [384, 384]), 16)
     paged["key_value_seq_lengths"] = np.int32([2**31 - 1, -(2**31)])
