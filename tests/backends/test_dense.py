@@ -150,6 +150,14 @@ def test_logits_that_drift_along_the_keys(backend, slope):
     check(backend, **call)
 
 
+def test_a_late_key_that_leads_leaves_the_earlier_ones_their_weight(backend):
+    """In bfloat16 the sm90 kernel rescales only past 2^56, where a wrong factor cannot show."""
+    call = inputs(40, 700, B=1, N=2, K=1, dtype=jnp.float16)
+    call["query"][..., -1], call["key"][..., -1] = 8, 0
+    call["key"][:, -1, :, -1] = 12
+    check(backend, **call, config=Config(num_splits=1), gradients=False)
+
+
 @causal_or_not
 @pytest.mark.backends("gpu")
 def test_more_tiles_than_multiprocessors(backend, is_causal):
