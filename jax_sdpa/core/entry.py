@@ -46,6 +46,8 @@ class Entry:
       families: The values of `Config.kernel` that ask for it. The XLA path has none.
       cards: Those that it runs on. With None it runs on any platform.
       features: All that it takes (core/features.py). A task with any other is refused.
+      hands_over: Whether other families run the derivatives that its own cannot, even where
+        `Config.kernel` asks for it.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Entry:
     cards: Cards | None
     features: frozenset[str]
     planner: Planner
+    hands_over: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

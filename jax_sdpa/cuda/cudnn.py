@@ -86,7 +86,7 @@ _FEATURES = frozenset({"bfloat16", "window", "mapped_axes", "residual_layout", "
 _OF_FORWARD = _FEATURES | {"float16", "deterministic", "residual_out"}
 
 ENTRIES = (
-    Entry("cudnn/forward", "forward", ("cudnn",), _CARDS, _OF_FORWARD, _Planner()),
+    Entry("cudnn/forward", "forward", ("cudnn",), _CARDS, _OF_FORWARD, _Planner(), hands_over=True),
     Entry("cudnn/backward", "backward", ("cudnn",), _CARDS, _FEATURES, _Planner()),
 )
 

@@ -57,19 +57,22 @@ def candidates(task: Task, failed: Mapping[str, str] | None = None) -> list[Choi
         return _offers(task, [x for x in among if x.name not in refusals], features, refusals)
 
     for_cards, family = [x for x in entries if x.cards], task.problem.config.kernel
-    found = offers([x for x in for_cards if family in x.families]) if family else []
-    # An entry that several families share does not alone stand for the one that is asked for.
-    is_asked = any(x.entry.families == (family,) for x in found)
-    found = found if is_asked else offers(for_cards)
+    asked = [x for x in for_cards if family in x.families]
+    is_forward = isinstance(task.arrays, Forward)
+    found = offers(asked)
+    is_asked = bool(found) and (not is_forward or _suits_family(task, asked, features))
+    if family and not is_forward and not _hands_over(family):
+        for_cards = asked
+    elif not is_asked:
+        found = offers(for_cards)
     if not found:
-        reason = (
-            refusals[_nearest(task, for_cards).name] if for_cards else "no kernel has this pass"
-        )
+        lack = f"the {family} family lacks this pass" if family else "no kernel has this pass"
+        reason = refusals[_nearest(task, for_cards).name] if for_cards else lack
         return [_on_xla(task, entries, features, reason, refusals)]
-    if family and not is_asked and isinstance(task.arrays, Forward):
+    if family and is_forward and not is_asked:
         _check_family(task, family, for_cards, refusals)
     choices = _ranked(found, "Config.kernel asks for it" if is_asked else None, refusals)
-    is_tuned = isinstance(task.arrays, Forward) and isinstance(choices[0].plan, KernelPlan)
+    is_tuned = is_forward and isinstance(choices[0].plan, KernelPlan)
     return _as_configured(task, choices) if is_tuned else choices
 
 
@@ -108,8 +111,10 @@ def _offers(
     for entry in entries:
         if found and not set(entry.families) & set(found[0].entry.families):
             continue
+        if reason := _refusal(task, entry, features):
+            refusals[entry.name] = reason
+            continue
         try:
-            _check(task, entry, features)
             plans = entry.planner.plans(task)
         except Unsupported as unsupported:
             refusals[entry.name] = str(unsupported)
@@ -118,14 +123,21 @@ def _offers(
     return found
 
 
-def _check(task: Task, entry: Entry, features: Mapping[str, str]) -> None:
+def _refusal(task: Task, entry: Entry, features: Mapping[str, str]) -> str | None:
+    """What the entry's declarations have against the task."""
     if entry.cards and task.card and not entry.cards.include(task.card.capability):
         major, minor = task.card.capability
-        raise Unsupported(
-            f"{task.card.name} has compute capability {major}.{minor}, not {entry.cards.words}"
-        )
-    if reason := next((why for name, why in features.items() if name not in entry.features), None):
-        raise Unsupported(reason)
+        return f"{task.card.name} has compute capability {major}.{minor}, not {entry.cards.words}"
+    return next((why for name, why in features.items() if name not in entry.features), None)
+
+
+def _suits_family(task: Task, asked: list[Entry], features: Mapping[str, str]) -> bool:
+    """Whether more speaks for the family than an entry that it shares with others."""
+    return any(len(x.families) == 1 and not _refusal(task, x, features) for x in asked)
+
+
+def _hands_over(family: str) -> bool:
+    return any(x.hands_over for x in registry.ENTRIES if family in x.families)
 
 
 def _nearest(task: Task, entries: list[Entry]) -> Entry:
