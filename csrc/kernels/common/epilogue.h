@@ -81,7 +81,7 @@ struct RowTarget {
     bool is_live = int(query) < item.visibility.queries;
     float sink = kMayHaveSink ? sink_of(call, batch, head) : -infinity();
     // As a sink, a key that cannot be read reaches the row however its keys were split.
-    if (item.visibility.sees_past_table(call, batch, query)) sink = not_a_number();
+    if (item.sees_past_table(call, query)) sink = not_a_number();
     OutElement* out = batch.at<OutElement>(call.out, head, u32(item.row_of(query)));
     bool exists = int(query) < item.own_rows(call);
     return {exists ? out : nullptr, is_live ? sink : -infinity(), exists, is_live};

@@ -45,11 +45,6 @@ struct alignas(16) Visibility {
   // The keys that may be read. The pages behind the first query's window may have been freed.
   DEVICE Span live_keys() const { return {kPaged ? max(low, 0) : 0, keys}; }
 
-  // Whether a paged sequence is longer than its table, and the query sees keys past that.
-  DEVICE bool sees_past_table(const Call& call, const Batch& batch, int query) const {
-    return kPaged && query + high >= call.keys && batch.value_or(call.key_lengths, 0) > call.keys;
-  }
-
   // No key outside the result is visible to these queries.
   DEVICE Span keys_seen_by(Span rows) const {
     rows = rows.within(queries);

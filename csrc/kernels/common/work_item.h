@@ -44,6 +44,7 @@ struct WorkItem {
   Split split;
   int slot;       // where a part's partial result goes
   int first_row;  // with kRagged, of its sequence
+  bool outgrows_table;
 
   // The item with all the keys that the queries may see.
   static DEVICE WorkItem whole(const Call& call, int entry, Span queries, int first_head,
@@ -52,8 +53,16 @@ struct WorkItem {
     Visibility visibility = Visibility::of(call, batch);
     Span keys = visibility.keys_seen_by(queries);
     if (keys.empty()) keys = {0, 0};
-    return {visibility, batch, queries, first_head, key_head,
-            keys,       pack,  {0, 0},  0,          first_row_of(call, batch)};
+    WorkItem item = {visibility, batch, queries, first_head, key_head,
+                     keys,       pack,  {0, 0},  0,          first_row_of(call, batch)};
+    if constexpr (kPaged) item.outgrows_table = batch.value_or(call.key_lengths, 0) > call.keys;
+    return item;
+  }
+
+  // Whether a paged sequence is longer than its table, and the query sees keys past that.
+  DEVICE bool sees_past_table(const Call& call, int query) const {
+    if constexpr (kPaged) return outgrows_table & (query + visibility.high >= call.keys);
+    return false;
   }
 
   DEVICE int query(int row) const { return queries.begin + pack.token(row); }

@@ -157,10 +157,8 @@ struct Attention {
     }
     ScoreSite<false> site = {call, batch, fragment};
     rules.apply(scores[0], site, BiasReader(site, item.visibility));
-    if (cover != Cover::kFull) {
-      auto visible = item.visibility.visible<kScores>(call, batch, fragment, cover);
-      mask_scores(scores[0], visible, site, cover);
-    }
+    if (cover != Cover::kFull)
+      ScoreMask<kScores>::of(item.visibility, site, cover).apply(scores[0]);
     float factor[2];
     if (softmax.update(call, scores[0], factor)) scale_rows(out[0], factor);
     if constexpr (kDropout) {

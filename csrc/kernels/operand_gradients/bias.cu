@@ -29,18 +29,28 @@ DEVICE T from_float(float x) {
   }
 }
 
-// Each thread has one column of the tile, and of its first `rows` a share, kAtOnce at a time.
-template <int kAtOnce, class Visit>
-DEVICE void for_own_rows(int rows, Visit visit) {
+// Each thread has one column of the tile, and a share of its rows. It calls `write(row, read(row))`
+// for each, with kAtOnce reads in flight.
+template <int kAtOnce, class Read, class Write>
+DEVICE void move_own_rows(Read read, Write write) {
   constexpr int kDown = Config::kThreads / Config::kBlockKV;
-  for_rolled<Config::kBlockQ, kAtOnce * kDown>([&](int first) {
+  constexpr int kRun = kAtOnce * kDown < Config::kBlockQ ? kAtOnce : Config::kBlockQ / kDown;
+  static_assert(Config::kBlockQ % (kRun * kDown) == 0);
+  int own = threadIdx.x % Config::kThreads / Config::kBlockKV;
+  for_rolled<Config::kBlockQ, kRun * kDown>([&](int first) {
+    decltype(read(0)) found[kRun];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (int row = first + i * kDown + threadIdx.x % Config::kThreads / Config::kBlockKV;
-          row < rows)
-        visit(row);
-    }
+    for (int i = 0; i < kRun; ++i) found[i] = read(first + i * kDown + own);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) write(first + i * kDown + own, found[i]);
   });
+}
+
+// Adds kTerms numbers, kStride apart, to the first of them.
+template <int kTerms, int kStride>
+DEVICE void add_up(float* terms) {
+#pragma unroll
+  for (int i = 1; i < kTerms; ++i) terms[0] += terms[i * kStride];
 }
 
 class BiasTile {
@@ -68,11 +78,14 @@ class BiasTile {
       auto& tile = shared_.loop.bias;
       u32 j = threadIdx.x % Config::kBlockKV, bytes = j * sizeof(BiasElement);
       int key = min(block.first_key + int(j), call_.keys - 1);
-      for_own_rows<16>(Config::kBlockQ, [&](int i) {
-        int query = min(block.first_query + i, call_.queries - 1);
-        tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) =
-            *batch.at<BiasElement>(bias, block.head, query, key);
-      });
+      move_own_rows<16>(
+          [&](int i) {
+            int query = min(block.first_query + i, call_.queries - 1);
+            return *batch.at<BiasElement>(bias, block.head, query, key);
+          },
+          [&](int i, BiasElement x) {
+            tile.at<BiasElement>(tile.offset(i, bytes / 16) + bytes % 16) = x;
+          });
     }
   }
 
@@ -104,13 +117,11 @@ class BiasTile {
     }
     __syncthreads();
     if (d_bias.rows == 1) {
-      if (thread < Config::kBlockKV)
-        for_rolled<Config::kBlockQ - 1>([&](int i) { sums[0][thread] += sums[i + 1][thread]; });
+      if (thread < Config::kBlockKV) add_up<Config::kBlockQ, Config::kSumPitch>(&sums[0][thread]);
       __syncthreads();
     }
     if (d_bias.columns == 1) {
-      if (thread < Config::kBlockQ)
-        for_rolled<Config::kBlockKV - 1>([&](int j) { sums[thread][0] += sums[thread][j + 1]; });
+      if (thread < Config::kBlockQ) add_up<Config::kBlockKV, 1>(&sums[thread][0]);
       __syncthreads();
     }
     auto& [batch, block] = share_.site;
@@ -119,8 +130,10 @@ class BiasTile {
     Result* column = batch.at<Result>(d_bias, share_.part * call_.bias.heads + block.head,
                                       block.first_query, block.first_key + j);
     int rows = min(Config::kBlockQ, d_bias.rows - block.first_query);
-    for_own_rows<8>(rows,
-                    [&](int i) { column[i * d_bias.row_stride] = from_float<Result>(sums[i][j]); });
+    move_own_rows<8>([&](int i) { return from_float<Result>(sums[i][j]); },
+                     [&](int i, Result x) {
+                       if (i < rows) column[i * d_bias.row_stride] = x;
+                     });
   }
 
   Shared& shared_ = shared_memory<Shared>();

@@ -158,7 +158,6 @@ class Rows {
   // Turns a block's dot products into weights.
   template <int kCount>
   DEVICE void softmax_step(float (&values)[kStrips][kCount], Block block, int first_row) {
-    const Batch& batch = tile_.batch;
     const Visibility& visibility = tile_.visibility;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
@@ -166,8 +165,7 @@ class Rows {
       auto site = [&] { return tile_.site(call_, row, tile_.first_key(block.index)); };
       tile_.scores.apply(values[strip], site(), bias().strip<kCount>(site(), visibility, row, 0));
       if (block.cover != Cover::kFull) {
-        auto visible = visibility.visible<kCount>(call_, batch, site().fragment, block.cover);
-        mask_scores(values[strip], visible, site(), block.cover);
+        ScoreMask<kCount>::of(visibility, site(), block.cover).apply(values[strip]);
       }
       float factor[2];
       if (softmax_[strip].update(call_, values[strip], factor)) {

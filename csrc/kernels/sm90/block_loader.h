@@ -53,6 +53,12 @@ struct alignas(8) Piece {
   int row, entry;
 };
 
+// What the page table says of a block, which serves all loads of its keys and values.
+struct BlockPages {
+  Piece own;  // this lane's, among one batch entry's pages
+  Cover cover;
+};
+
 // The copiers' part of shared memory.
 template <class C>
 struct CopierRecords {
@@ -76,17 +82,29 @@ class BlockLoader {
 
   DEVICE BlockLoader(const Params& params, Records& shared) : params_(params), shared_(shared) {}
 
-  // The cover to give a tile's block that starts at key `first`.
-  DEVICE Cover cover_of(const auto& tile, int first, Cover cover) const {
-    return with_missing_pages<C::kBlockKV, C::kPieceRows ? C::kPieceRows : 1>(params_.call, tile,
-                                                                              first, cover);
+  // Looks up a tile's block that starts at key `first`, and has `cover` if no page is missing.
+  DEVICE BlockPages look_up(const auto& tile, int first, Cover cover) const {
+    const Call& call = params_.call;
+    if constexpr (C::kPieceRows == 0 || C::kCopiesKeys) {
+      return {{}, with_missing_pages<C::kBlockKV>(call, tile, first, cover)};
+    } else {
+      int key = first + lane_index() * C::kPieceRows;
+      Span live = tile.visibility.live_keys();
+      bool is_live =
+          lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;
+      PageSlot slot = PageSlot::of(call, tile.batch, key);
+      bool is_missing = slot.is_missing(call);
+      // A piece with no live key, or with no page, lies where TMA reads zeros.
+      return {is_live && !is_missing ? Piece{slot.place, slot.entry} : Piece{-C::kPieceRows, 0},
+              kPaged && warp_any(is_live && is_missing) ? Cover::kMissing : cover};
+    }
   }
 
   // Fills `tile`, the stage of a pipeline's item, from `column` on. One lane runs `write(stage)`
   // first. kSummed is whether a matmul sums over its keys, where even a weight of 0 keeps a NaN.
   template <bool kOfValues, bool kSummed = kOfValues, int kStageCount, class Tile, class Write>
   DEVICE void load(Pipeline<kStageCount>& pipeline, u32 item, Tile& tile, const KeyBlock& block,
-                   int column, Write write) {
+                   Piece piece, int column, Write write) {
     const Call& call = params_.call;
     const TensorMap& map = kOfValues ? params_.value_map : params_.key_map;
     int entry = block.batch.map_index(kOfValues ? call.value : call.key);
@@ -96,7 +114,7 @@ class BlockLoader {
         tile.load(map, column, block.key_head, block.first, entry, full);
       });
     } else {
-      Piece piece = C::kCopiesKeys ? Piece{} : piece_of(block, entry);
+      piece.entry += kPaged ? entry * call.key.batch[kPageAxis] : entry;
       // Handing over takes longer than one piece does.
       if (!C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
         piece = {uniform(piece.row), uniform(piece.entry)};
@@ -119,19 +137,6 @@ class BlockLoader {
   }
 
  private:
-  // This lane's. One with no live key, or with no page, lies where TMA reads zeros.
-  DEVICE Piece piece_of(const KeyBlock& block, int entry) const {
-    const Call& call = params_.call;
-    int key = block.first + lane_index() * C::kPieceRows;
-    if (lane_index() >= kPieces<C> || key >= block.live.end ||
-        key + C::kPieceRows <= block.live.begin) {
-      return {-C::kPieceRows, 0};
-    }
-    PageSlot slot = PageSlot::of(call, block.batch, key);
-    if (slot.is_missing(call)) return {-C::kPieceRows, 0};
-    return {slot.place, kPaged ? entry * call.key.batch[kPageAxis] + slot.entry : entry};
-  }
-
   template <class Write>
   DEVICE void post(const CopyOrder& order, Piece piece, Write write) {
     u32 copier = count_ % kCopiers, nth = count_++ / kCopiers;

@@ -95,7 +95,7 @@ class Consumer : QueryConsumer<Config> {
   DEVICE void look_ahead() {
     partial_ = warp_any(step_.cover != Cover::kFull);
     ends_tile_ = warp_any(step_.is_last);
-    if (partial_) visible_ = visible_scores();
+    if (partial_) mask_ = ScoreMask<kScores>::of(tile().visibility, site(), step_.cover);
     if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(site());
   }
 
@@ -114,7 +114,7 @@ class Consumer : QueryConsumer<Config> {
     Scores::of(call_, tile().batch).apply(scores_, site(), biases());
     if constexpr (Config::kStagesBias) shared_.key_pipeline.release(block_);
     ++block_;
-    if (partial_) mask_scores(scores_, visible_, site(), step_.cover);
+    if (partial_) mask_.apply(scores_);
   }
 
   // Tells whether the output must be scaled by factor_.
@@ -181,7 +181,8 @@ class Consumer : QueryConsumer<Config> {
 
   const Params& params_;
   bool ends_tile_, partial_;
-  Bits<kScores> visible_, kept_;
+  ScoreMask<kScores> mask_;
+  Bits<kScores> kept_;
   Softmax<LazyRowMax<true>> softmax_;
   HeldColumns<Config::kHeldColumns> held_queries_;
   float factor_[2];

@@ -54,9 +54,10 @@ class QueryLoads {
 
   DEVICE void step(const Tile& tile, u32 nth, Block block, bool is_first, bool is_last) {
     int first_key = QueryWalk<C>::first_key(call_, tile, block.index);
-    load_keys(tile, {first_key, loader_.cover_of(tile, first_key, block.cover), is_last});
+    BlockPages pages = loader_.look_up(tile, first_key, block.cover);
+    load_keys(tile, {first_key, pages.cover, is_last}, pages.own);
     if (Inputs::kDelaysValues && blocks_ > 0) load_values(blocks_ - 1);
-    values_ = {&tile, batch_, tile.key_head, first_key};
+    values_ = {&tile, batch_, tile.key_head, first_key, pages.own};
     if constexpr (!Inputs::kDelaysValues) load_values(blocks_);
     // A single stage comes free only just before it is needed.
     if (C::kQueryStages == 1 && is_first) load_queries(tile, nth);
@@ -80,7 +81,7 @@ class QueryLoads {
                                 });
   }
 
-  DEVICE void load_keys(const Tile& tile, KeyStep step) {
+  DEVICE void load_keys(const Tile& tile, KeyStep step, Piece piece) {
     auto write_step = [&](int stage) { shared_.steps[stage] = step; };
     if constexpr (kLoadsBoxes<C>) {
       u32 bytes = C::kStagesBias * sizeof(*shared_.biases);
@@ -99,7 +100,7 @@ class QueryLoads {
     } else {
       loader_.template load<false>(shared_.key_pipeline, blocks_,
                                    shared_.keys[blocks_ % C::kStages],
-                                   KeyBlock::of(tile, step.first_key), 0, write_step);
+                                   KeyBlock::of(tile, step.first_key), piece, 0, write_step);
     }
   }
 
@@ -116,7 +117,8 @@ class QueryLoads {
       });
     } else {
       loader_.template load<true>(shared_.value_pipeline, block, shared_.values[block % C::kStages],
-                                  KeyBlock::of(*values_.tile, values_.first_key), 0, [](int) {});
+                                  KeyBlock::of(*values_.tile, values_.first_key), values_.piece, 0,
+                                  [](int) {});
     }
   }
 
@@ -130,6 +132,7 @@ class QueryLoads {
     const Tile* tile;
     Batch batch;
     int head, first_key;
+    Piece piece;
   } values_ = {};  // those to load next
 };
 

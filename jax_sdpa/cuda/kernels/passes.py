@@ -33,6 +33,8 @@ def run(
     if isinstance(arrays, Backward):
         found = {x: builder.finish(f"d_{x}", outputs) for x in problem.gradients(operands)}
         cut = {x: found[x][..., : getattr(operands, x).shape[-1]] for x in _VECTORS}
+        if "bias" in found:
+            found["bias"] = _summed_to(found["bias"], operands.bias, problem.mapped_axes)
         return Operands(**found | cut)
     if isinstance(arrays, Tangent):
         results = Results(outputs["out_tangent"], outputs["residual_tangent"])
@@ -62,6 +64,12 @@ def builder_for(job: Job, problem: Problem, arrays: Pass) -> Builder:
     for name in _VECTORS:
         builder.result(f"d_{name}", like=name)
     return builder
+
+
+def _summed_to(gradient: jax.Array, operand: jax.Array, mapped_axes: int) -> jax.Array:
+    """Adds up the batch axes along which the operand was broadcast to merge them."""
+    axes = [i for i in range(mapped_axes, operand.ndim) if gradient.shape[i] != operand.shape[i]]
+    return gradient.sum(axes, keepdims=True).astype(operand.dtype)
 
 
 def _add_tangents(builder: Builder, arrays: Tangent) -> None:

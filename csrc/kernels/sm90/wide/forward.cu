@@ -52,11 +52,11 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
     do {
       const Tile& tile = steps.tile();
       float scores[kWideScores];
-      Bits<kWideScores> visible, kept;
+      ScoreMask<kWideScores> mask;
+      Bits<kWideScores> kept;
       leader.multiply<kHeadDim>(scores, *shared.queries, [&] {
         if (steps.is_partial) {
-          visible = tile.visibility.visible<kWideScores>(
-              call, tile.batch, site_of(call, steps).fragment, steps.data().step.cover);
+          mask = mask.of(tile.visibility, site_of(call, steps), steps.data().step.cover);
         }
         softmax.row_max.prepare(call);
         if constexpr (kDropout) kept = kept_by_dropout<kWideScores>(site_of(call, steps));
@@ -64,10 +64,9 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       if (!steps.is_first) leader.begin_softmax();
       steps.release_held();
       auto site = site_of(call, steps);
-      Cover cover = steps.data().step.cover;
       steps.release_data();
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
-      if (steps.is_partial) mask_scores(scores, visible, site, cover);
+      if (steps.is_partial) mask.apply(scores);
       u32 weights[kWideScores / 2];
       bool moved = softmax.update(call, scores, factors.before, [&](int word, float2 pair) {
         weights[word] = pack_kept(word, pair, kept);

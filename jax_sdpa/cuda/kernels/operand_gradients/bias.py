@@ -7,7 +7,6 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.operands import Shaped
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
 from jax_sdpa.cuda.kernels.job import Job
@@ -60,8 +59,7 @@ def add(builder: Builder, tiling: WarpTiling) -> None:
     is_final = parts == 1 and batch_letters(job).count("0") <= 1
     dtype = jnp.dtype(job.operands.bias.dtype if is_final else jnp.float32)
     builder.output("d_bias", (parts * heads, queries, keys), dtype, "hrc", batch)
-    collect = functools.partial(_collect, job.operands.bias, job.problem.mapped_axes)
-    builder.finish_with("d_bias", collect)
+    builder.finish_with("d_bias", functools.partial(_add_parts, heads))
     config = dataclasses.replace(_config(job, tiling), result=ELEMENT_TYPES[dtype.name])
     members = {
         **terms.members(builder, parts),
@@ -70,12 +68,8 @@ def add(builder: Builder, tiling: WarpTiling) -> None:
     ctas.launch(builder, config, members, tiles * parts)
 
 
-def _collect(bias: Shaped, mapped_axes: int, d_bias: jax.Array) -> jax.Array:
-    """The gradient of `bias`, from the parts that the kernel wrote."""
-    rank = d_bias.ndim - 3
-    d_bias = d_bias.reshape(*d_bias.shape[:rank], -1, *bias.shape[rank:])
-    widened = [axis for axis in range(mapped_axes, rank) if d_bias.shape[axis] != bias.shape[axis]]
-    return d_bias.sum((*widened, rank), keepdims=True).squeeze(rank).astype(bias.dtype)
+def _add_parts(heads: int, d_bias: jax.Array) -> jax.Array:
+    return d_bias.reshape(*d_bias.shape[:-3], -1, heads, *d_bias.shape[-2:]).sum(-4)
 
 
 def _kernel_shape(job: Job) -> tuple[int, ...]:
