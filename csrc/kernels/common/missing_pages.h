@@ -26,34 +26,48 @@ DEVICE Cover with_missing_pages(const Call& call, const Item& item, int first, C
   return warp_any(is_missing) ? Cover::kMissing : cover;
 }
 
-// The masking of a thread's scores in a block of the forward pass that is not full. It can be
-// worked out before the scores arrive.
+// A bit for each of the thread's two rows that sees a key with no page.
+template <int kCount, int kAlignment>
+DEVICE u32 spoiled_rows(const Bits<kCount>& visible, const ScoreSite<false, kAlignment>& site) {
+  u32 rows = 0;
+  for_rolled<kCount / 2>([&](int slot) {
+    if (PageSlot::of(site.call, site.batch, site.fragment.column(slot)).is_missing(site.call)) {
+      for_both_rows([&](int r) { rows |= (visible.row[r] >> slot & 1) << r; });
+    }
+  });
+  return rows;
+}
+
+template <int kCount>
+DEVICE void spoil(float (&scores)[kCount], u32 rows) {
+  for_both_rows([&](int r) {
+    if (rows >> r & 1) scores[2 * r] = not_a_number();
+  });
+}
+
+// Masks a thread's scores in a block of the forward pass that is not full.
+template <int kCount>
+DEVICE void mask_scores(float (&scores)[kCount], const Visibility& visibility, const auto& site,
+                        Cover cover) {
+  auto visible = visibility.visible<kCount>(site.call, site.batch, site.fragment, cover);
+  visible.fill_unset(scores, -infinity());
+  if (kPaged && warp_any(cover == Cover::kMissing)) spoil(scores, spoiled_rows(visible, site));
+}
+
+// The same in two steps, of which the first can run before the scores arrive.
 template <int kCount>
 struct ScoreMask {
   Bits<kCount> visible;
-  u32 spoiled_rows;  // a bit for each that sees a key with no page
+  u32 spoiled;
 
-  template <int kAlignment>
-  static DEVICE ScoreMask of(const Visibility& visibility, const ScoreSite<false, kAlignment>& site,
-                             Cover cover) {
-    const Call& call = site.call;
-    ScoreMask mask = {visibility.visible<kCount>(call, site.batch, site.fragment, cover), 0};
-    if (kPaged && warp_any(cover == Cover::kMissing)) {
-      for_rolled<kCount / 2>([&](int slot) {
-        if (PageSlot::of(call, site.batch, site.fragment.column(slot)).is_missing(call)) {
-          for_both_rows(
-              [&](int r) { mask.spoiled_rows |= (mask.visible.row[r] >> slot & 1) << r; });
-        }
-      });
-    }
-    return mask;
+  DEVICE void prepare(const Visibility& visibility, const auto& site, Cover cover) {
+    visible = visibility.visible<kCount>(site.call, site.batch, site.fragment, cover);
+    spoiled = kPaged && warp_any(cover == Cover::kMissing) ? spoiled_rows(visible, site) : 0;
   }
 
   DEVICE void apply(float (&scores)[kCount]) const {
     visible.fill_unset(scores, -infinity());
-    for_both_rows([&](int r) {
-      if (kPaged && spoiled_rows >> r & 1) scores[2 * r] = not_a_number();
-    });
+    if constexpr (kPaged) spoil(scores, spoiled);
   }
 };
 

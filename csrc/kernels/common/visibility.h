@@ -26,11 +26,16 @@ struct alignas(16) Visibility {
   int low, high;      // query i sees key j when low <= j - i <= high
 
   static DEVICE Visibility of(const Call& call, const Batch& batch) {
+    return of(call, batch, batch.value_or(call.key_lengths, call.keys));
+  }
+
+  // `length` is that of the keys, as the caller gave it.
+  static DEVICE Visibility of(const Call& call, const Batch& batch, int length) {
     constexpr i64 kFar = 1 << 29;
     auto bound = [&](i64 x) { return int(x < -kFar ? -kFar : x > kFar ? kFar : x); };
     int queries = clamp(batch.value_or(call.query_lengths, call.queries), 0, call.queries);
     if constexpr (kRagged) queries = first_row_of(call, batch, 1) - first_row_of(call, batch);
-    int length = batch.value_or(call.key_lengths, call.keys), keys = clamp(length, 0, call.keys);
+    int keys = clamp(length, 0, call.keys);
     i64 offset = kPaged ? max(length, 0) - queries : batch.value_or(call.query_offset, 0);
     Visibility view = {queries, keys, bound(call.band_low + offset),
                        bound(call.band_high + offset)};

@@ -50,12 +50,13 @@ struct WorkItem {
   static DEVICE WorkItem whole(const Call& call, int entry, Span queries, int first_head,
                                int key_head, Pack pack) {
     Batch batch(call, entry);
-    Visibility visibility = Visibility::of(call, batch);
+    int length = batch.value_or(call.key_lengths, call.keys);
+    Visibility visibility = Visibility::of(call, batch, length);
     Span keys = visibility.keys_seen_by(queries);
     if (keys.empty()) keys = {0, 0};
     WorkItem item = {visibility, batch, queries, first_head, key_head,
                      keys,       pack,  {0, 0},  0,          first_row_of(call, batch)};
-    if constexpr (kPaged) item.outgrows_table = batch.value_or(call.key_lengths, 0) > call.keys;
+    if constexpr (kPaged) item.outgrows_table = length > call.keys;
     return item;
   }
 

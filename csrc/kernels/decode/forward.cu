@@ -157,8 +157,7 @@ struct Attention {
     }
     ScoreSite<false> site = {call, batch, fragment};
     rules.apply(scores[0], site, BiasReader(site, item.visibility));
-    if (cover != Cover::kFull)
-      ScoreMask<kScores>::of(item.visibility, site, cover).apply(scores[0]);
+    if (cover != Cover::kFull) mask_scores(scores[0], item.visibility, site, cover);
     float factor[2];
     if (softmax.update(call, scores[0], factor)) scale_rows(out[0], factor);
     if constexpr (kDropout) {

@@ -165,7 +165,7 @@ class Rows {
       auto site = [&] { return tile_.site(call_, row, tile_.first_key(block.index)); };
       tile_.scores.apply(values[strip], site(), bias().strip<kCount>(site(), visibility, row, 0));
       if (block.cover != Cover::kFull) {
-        ScoreMask<kCount>::of(visibility, site(), block.cover).apply(values[strip]);
+        mask_scores(values[strip], visibility, site(), block.cover);
       }
       float factor[2];
       if (softmax_[strip].update(call_, values[strip], factor)) {

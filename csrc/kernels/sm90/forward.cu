@@ -95,7 +95,7 @@ class Consumer : QueryConsumer<Config> {
   DEVICE void look_ahead() {
     partial_ = warp_any(step_.cover != Cover::kFull);
     ends_tile_ = warp_any(step_.is_last);
-    if (partial_) mask_ = ScoreMask<kScores>::of(tile().visibility, site(), step_.cover);
+    if (partial_) mask_.prepare(tile().visibility, site(), step_.cover);
     if constexpr (kDropout) kept_ = kept_by_dropout<kScores>(site());
   }
 

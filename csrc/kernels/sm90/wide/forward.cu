@@ -56,7 +56,7 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       Bits<kWideScores> kept;
       leader.multiply<kHeadDim>(scores, *shared.queries, [&] {
         if (steps.is_partial) {
-          mask = mask.of(tile.visibility, site_of(call, steps), steps.data().step.cover);
+          mask.prepare(tile.visibility, site_of(call, steps), steps.data().step.cover);
         }
         softmax.row_max.prepare(call);
         if constexpr (kDropout) kept = kept_by_dropout<kWideScores>(site_of(call, steps));
