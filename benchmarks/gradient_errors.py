@@ -21,8 +21,8 @@ import jax_sdpa
 CONTENDERS: dict[str, Callable[..., jax.Array]] = {
     "`jax.nn`, XLA": jax.nn.dot_product_attention,
     "`jax_sdpa`": jax_sdpa.attention,
-    "with `precise_gradients`": functools.partial(
-        jax_sdpa.attention, config=jax_sdpa.Config(precise_gradients=True)
+    "with `precise_gradients=False`": functools.partial(
+        jax_sdpa.attention, config=jax_sdpa.Config(precise_gradients=False)
     ),
 }
 Layers = Sequence[Any]  # queries, keys, values and cotangents, as [layers, T, heads, H]

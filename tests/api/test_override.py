@@ -170,7 +170,7 @@ def test_derivatives_need_no_switch(name):
 
 def test_the_config_arrives_and_the_innermost_one_wins():
     jitted = jax.jit(model)
-    outer, inner = Config(deterministic=True), Config(precise_gradients=True)
+    outer, inner = Config(deterministic=True), Config(precise_gradients=False)
 
     def runs_with(config, function=jitted):
         return repr(dataclasses.replace(config, forward_mode=True)) in str(

@@ -262,7 +262,6 @@ def test_both_mods_beside_every_other_feature(backend):
             local_window_size=jnp.asarray(local_window_size),
             score_mod=lambda s, b, h, i, j: s + jnp.asarray(steps)[b, h] * (j - i),
             mask_mod=lambda b, h, i, j: jnp.asarray(is_kept)[j] & (jnp.asarray(ids)[b, j] != 1),
-            config=jax_sdpa.Config(precise_gradients=True),
         )
 
     check(

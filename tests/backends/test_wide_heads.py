@@ -60,7 +60,7 @@ def test_lengths_bias_cap_sinks_and_a_traced_scale(backend):
     [
         {"mask": coin((2, 1, 400, 400)), "segment_ids": np.int32([np.arange(400) // 170] * 2)},
         {"local_window_size": (70, 5), "dropout_rate": 0.2, "dropout_key": np.uint32([1, 2])},
-        {"config": Config(precise_gradients=True, deterministic=True, num_splits=2)},
+        {"config": Config(precise_gradients=False, deterministic=True, num_splits=2)},
         {"scale": 40.0, "is_causal": True},
     ],
     ids=lambda x: "-".join(x),

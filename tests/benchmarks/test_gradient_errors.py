@@ -13,5 +13,5 @@ def test_saved_activations_show_what_precise_gradients_mend(tmp_path, capsys):
     np.savez(tmp_path / "saved.npz", *(x.view(np.uint16) for x in layers))
     gradient_errors.main(["--activations", str(tmp_path / "saved.npz")])
     rows = capsys.readouterr().out.splitlines()[-3:]
-    plain, default, precise = (float(row.split("|")[2].split("%")[0]) for row in rows)
-    assert default > 10 * plain and precise < 2 * plain
+    plain, default, imprecise = (float(row.split("|")[2].split("%")[0]) for row in rows)
+    assert imprecise > 10 * plain and default < 2 * plain

@@ -75,7 +75,6 @@ def kernel_of(mods, starts):
     )
     # The path is a part of the compilers' cache keys, so it follows from the text.
     path = build.cache_directory() / f"mods-{hashlib.sha256(text.encode()).hexdigest()[:24]}.cu"
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(text)
     draft.replace(path)

@@ -169,23 +169,24 @@ DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed, kAlignment>& si
   constexpr u32 kStep[2] = {0x9e3779b9, 0x85ebca6b};  // for queries, for keys
   constexpr int kRow = kTransposed, kColumn = !kTransposed;
   Bits<kCount> bits = {};
-  u32 row_hash[2], column_seed[2];
+  u32 row_hash[2], column_state[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const u32* seeds = batch.template at<const u32>(call.dropout_seeds, fragment.head[r]);
     row_hash[r] = mix(__ldg(seeds + kRow) + u32(fragment.row[r]) * kStep[kRow]);
-    column_seed[r] = __ldg(seeds + kColumn);
+    column_state[r] = __ldg(seeds + kColumn) + u32(fragment.column(0)) * kStep[kColumn];
   }
   for_rolled<kCount / 2, 4>([&](int first) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int r = 0; r < 2; ++r) {
+      u32 kept = 0;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        u32 column = fragment.column(i) + 4 * first;
-        u32 column_hash = mix(column_seed[r] + column * kStep[kColumn]);
-        bits.row[r] |= Word(mix(row_hash[r] + column_hash) >= call.dropout_threshold)
-                       << (first + i);
+      for (int i = 0; i < 4; ++i) {
+        u32 column_hash = mix(column_state[r] + columns_ahead(i) * kStep[kColumn]);
+        if (mix(row_hash[r] + column_hash) >= call.dropout_threshold) kept |= 1 << i;
       }
+      bits.row[r] |= Word(kept) << first;
+      column_state[r] += columns_ahead(4) * kStep[kColumn];
     }
   });
   return bits;
