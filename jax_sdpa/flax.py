@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sdpa.api import checks, jax_nn
@@ -107,7 +108,22 @@ def attention_fn(
         "implementation": implementation,
         "config": config,
     }
+    _check_nothing_was_replaced(layer)
     return _attend(layer, {})
+
+
+def _check_nothing_was_replaced(arguments: Mapping[str, Any]) -> None:
+    """A layer's own keywords silently replace those that `functools.partial` has bound."""
+    function = getattr(_layer_variables().get("self"), "attention_fn", None)
+    if not isinstance(function, functools.partial) or function.func is not attention_fn:
+        return
+    for name, bound in function.keywords.items():
+        given = arguments.get(name, bound)
+        if given is not bound and not (np.isscalar(given) and np.array_equal(given, bound)):
+            raise ValueError(
+                f"the Flax layer has replaced the {name} that functools.partial gave attention_fn: "
+                "give it to the layer, or to jax_sdpa.flax.make_attention_fn"
+            )
 
 
 def _with_options(options: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> jax.Array:
@@ -165,14 +181,19 @@ def _attend(layer: Mapping[str, Any], options: Mapping[str, Any]) -> jax.Array:
 def _layer_decodes() -> bool:
     """Whether the Flax layer that is calling decodes from its cache.
 
-    Its arguments do not say: the mask of a cache looks like one of padding. So this reads `decode`
-    from the layer's own frame, where nnx has it as a variable and linen as a field.
+    Its arguments do not say: the mask of a cache looks like one of padding. nnx has `decode` as a
+    variable, and linen as a field.
     """
+    variables = _layer_variables()
+    return bool(variables.get("decode", getattr(variables.get("self"), "decode", False)))
+
+
+def _layer_variables() -> Mapping[str, Any]:
+    """The local variables of the Flax layer that is calling, if one is."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") in ("flax.linen.attention", "flax.nnx.nn.attention"):
-            variables = frame.f_locals
-            return bool(variables.get("decode", getattr(variables.get("self"), "decode", False)))
-    return False
+            return frame.f_locals
+    return {}
 
 
 def _combine(operation: Callable[..., jax.Array], first: Any, second: Any) -> Any:

@@ -292,3 +292,14 @@ def test_a_factory_refuses_what_it_cannot_pass_on():
 def test_flax_stays_optional():
     code = "import sys, jax_sdpa; jax_sdpa.flax.attention_fn; sys.exit('flax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_layer_cannot_silently_undo_a_partial(variables):
+    with pytest.raises(ValueError, match=r"replaced the is_causal.*make_attention_fn"):
+        nnx_layer(attention_fn=functools.partial(attention_fn, is_causal=True))(X)
+    with pytest.raises(ValueError, match="replaced the mask"):
+        masked = functools.partial(attention_fn, mask=PADDING)
+        linen_layer(attention_fn=masked).apply(variables, X)
+    # linen leaves this one alone.
+    bound, made = functools.partial(attention_fn, is_causal=True), make_attention_fn(is_causal=True)
+    assert_close(*(linen_layer(attention_fn=x).apply(variables, X) for x in (bound, made)))
