@@ -12,7 +12,7 @@ struct alignas(16) ListEntry {
   int stride;         // in entries, from one part of the tile to the next
 };
 
-constexpr int kWorkLists = 12;  // as in cuda/kernels/common/ragged.py
+constexpr int kWorkLists = 12;  // as in cuda/kernels/ragged.py
 
 // What a way to split would cost, in blocks of keys for one pack of heads.
 struct Estimate {
