@@ -1,10 +1,11 @@
-"""Times each rank's compute in context-parallel causal attention, one rank at a time on one GPU.
+"""Times each rank's compute on a sharded sequence, one rank at a time on one GPU.
 
-Transfers are left out: a rank meets its own shard in place of the others'. Everything else that a
-rank runs is timed, merges and reordering included. From these times it projects to real meshes.
+Transfers are left out: a rank gets its own arrays in place of the others'. Everything else that a
+rank runs is timed, merges and reordering included. From these times it models real meshes.
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
 import functools
 import json
@@ -12,30 +13,31 @@ import pathlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_sdpa
-from benchmarks import report, tables, timing
-from jax_sdpa.api.arguments import to_operands
-from jax_sdpa.api.context_parallel import STRATEGIES
+from benchmarks import report, rows, tables, timing
+from jax_sdpa import context_parallel
+from jax_sdpa.api.arguments import abstract_operands, to_operands
 from jax_sdpa.api.validation import check_call
-from jax_sdpa.context_parallel.sequence import Ranks
+from jax_sdpa.context_parallel import plans
+from jax_sdpa.core.operands import Results
+from jax_sdpa.core.passes import Backward, Forward
+from jax_sdpa.core.shards import Shards
+from jax_sdpa.primitives import definitions
 
 PASSES = ("fwd", "train")
-# What one GPU is assumed to send in a second: within a host on NVLink, and between hosts.
-NVLINK_BYTES = 300e9
-NETWORK_BYTES = 40e9
-GPUS_PER_HOST = 8
-HOSTS = 8
+STRATEGIES = ("default", "ring", "all_gather", "all_to_all")
+# The shares of the sequence that its packed documents have.
+DOCUMENTS = (0.45, 0.01, 0.02, 0.25, 0.005, 0.12, 0.03, 0.06, 0.015, 0.04)
+# What one GPU sends in a second, at the rated speeds of NVLink 4 and of a 400 Gb/s network card.
+NVLINK_BYTES, NETWORK_BYTES, GPUS_PER_HOST = 450e9, 50e9, 8
+MODELLED_TOKENS, MODELLED_GPUS = 1 << 20, (8, 64, 512)
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
-
-# Runs once, or as many times in a row as it is told, and then waits for the device.
-Call = Callable[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,169 +53,183 @@ class Shape:
         shapes = [(1, self.tokens // ranks, heads, self.head_dim) for heads in counts]
         return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
 
+    def segment_ids(self) -> np.ndarray:
+        ends = np.cumsum(DOCUMENTS[:-1]) * self.tokens
+        return np.searchsorted(ends, np.arange(self.tokens), "right").astype(np.int32)[None]
+
+
+class Case(NamedTuple):
+    """The unsharded call has one rank."""
+
+    name: str  # of the pass
+    mask: str  # "causal" or "documents"
+    strategy: str = "default"
+    ranks: int = 1
+
 
 @dataclasses.dataclass(frozen=True)
-class LoneRank(Ranks):
-    """A rank with no peers. Barriers keep XLA from seeing that what arrives is what was sent."""
+class LoneRank:
+    """A Transport with no peers. Barriers keep XLA from seeing that it gets what it sent.
 
-    rank: Any = dataclasses.field(default=0, compare=False)
+    The work depends on the segment ids, so those that it gathers are the real ones.
+    """
 
-    def index(self) -> jax.Array:
+    rank: jax.Array
+    all_ids: jax.Array
+
+    def number(self) -> jax.Array:
         return self.rank
 
-    def shift(self, x: jax.Array, steps: int) -> jax.Array:
+    def permute(self, x: jax.Array, pairs: Any) -> jax.Array:
         return jax.lax.optimization_barrier(x)
 
-    def gather(self, x: jax.Array, axis: int) -> jax.Array:
-        return jax.lax.optimization_barrier(jnp.concatenate([x] * self.count, axis))
+    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
+        if x.dtype == jnp.int32:
+            return self.all_ids.reshape(groups.shape[1], *x.shape)
+        return jax.lax.optimization_barrier(jnp.stack([x] * groups.shape[1]))
 
-    def trade(self, x: jax.Array, split: int, join: int) -> jax.Array:
-        return jax.lax.optimization_barrier(jnp.concatenate(jnp.split(x, self.count, split), join))
-
-
-def unsharded(rank: jax.Array, *arrays: jax.Array, implementation: str) -> jax.Array:
-    return jax_sdpa.attention(*arrays, is_causal=True, implementation=implementation)
+    def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
+        return jax.lax.optimization_barrier(x)
 
 
 def one_rank(
-    strategy: str, ranks: int, rank: jax.Array, *arrays: jax.Array, implementation: str
-) -> jax.Array:
-    problem, arguments = check_call(*arrays, is_causal=True, implementation=implementation)
-    # With all_to_all, every rank has the same work in contiguous order.
-    lone = LoneRank("context", ranks, strategy != "all_to_all", rank)
-    return STRATEGIES[strategy](lone, problem, to_operands(problem, arguments))[0]
+    case: Case, implementation: str, rank: jax.Array, ids: jax.Array, *arrays: jax.Array
+) -> Any:
+    """The output, and in training the gradients. A strategy that is named gets zigzag shards."""
+    *vectors, d_out = arrays
+    own_ids = ids.reshape(case.ranks, 1, -1)[rank] if case.mask == "documents" else None
+    problem, arguments = check_call(
+        *vectors,
+        is_causal=True,
+        segment_ids=own_ids,
+        implementation=implementation,
+        residual_layout="BNT",
+    )
+    operands, run = to_operands(problem, arguments), definitions.run
+    if case.ranks > 1:
+        strategy: Any = None if case.strategy == "default" else case.strategy
+        shards = Shards(case.ranks, is_zigzag=strategy in ("ring", "all_gather"), strategy=strategy)
+        problem = dataclasses.replace(problem, shards=shards)
+        ranks = context_parallel.Ranks(LoneRank(rank, ids), np.arange(case.ranks)[None])
+        run = functools.partial(context_parallel.run, ranks, definitions.run)
+    if case.name == "fwd":
+        return run(problem, Forward(operands)).out, None
+    problem = problem.before_backward()
+    results = run(problem, Forward(operands))
+    return results.out, run(problem, Backward(operands, results, Results(d_out)))
 
 
-def run_pass(attend: Callable[..., jax.Array], name: str, rank: jax.Array, *arrays: jax.Array):
-    *operands, d_out = arrays
-    if name == "fwd":
-        return attend(rank, *operands)
-    out, pull_back = jax.vjp(functools.partial(attend, rank), *operands)
-    return out, pull_back(d_out)
+def cases(strategies: Sequence[str], ranks: int) -> list[Case]:
+    """Documents run under the default strategy alone, whose ranks gather their ids."""
+    return [
+        case
+        for name in PASSES
+        for mask, own in (("causal", strategies), ("documents", ["default"]))
+        for case in (Case(name, mask), *(Case(name, mask, x, ranks) for x in own))
+    ]
 
 
 def prepare(
-    shape: Shape, meshes: Sequence[tuple[str, int]], every_rank: bool, implementation: str = "cuda"
-) -> dict[tuple[str, str, int, int], Call]:
-    """A call for each pass, strategy, number of ranks and rank. The unsharded call has one rank."""
+    shape: Shape, chosen: Sequence[Case], implementation: str = "cuda"
+) -> dict[tuple[Case, int], timing.Call]:
+    """A call for each case and rank."""
+    ids = jnp.asarray(shape.segment_ids())
 
     @functools.cache
     def inputs(ranks: int) -> list[jax.Array]:
-        keys = jax.random.split(jax.random.key(0), 4)
-        return [
-            jax.random.normal(k, x.shape, x.dtype)
-            for k, x in zip(keys, shape.arrays(ranks), strict=True)
-        ]
+        return [rows.normal(seed, x.shape) for seed, x in enumerate(shape.arrays(ranks))]
 
-    def call(compiled: Any, ranks: int, rank: int, repeats: int = 1) -> None:
-        arguments = jnp.int32(rank), *inputs(ranks)
-        for _ in range(repeats):
-            results = compiled(*arguments)
-        jax.block_until_ready(results)
+    def compile_case(case: Case) -> Any:
+        function = jax.jit(functools.partial(one_rank, case, implementation))
+        return function.lower(np.int32(0), ids, *shape.arrays(case.ranks)).compile()
 
-    calls = {}
-    for name in PASSES:
-        for strategy, ranks in [("unsharded", 1), *meshes]:
-            attend = unsharded if ranks == 1 else functools.partial(one_rank, strategy, ranks)
-            attend = functools.partial(attend, implementation=implementation)
-            function = jax.jit(functools.partial(run_pass, attend, name))
-            compiled = function.lower(np.int32(0), *shape.arrays(ranks)).compile()
-            some = sorted({0, ranks // 2, ranks - 1})
-            for rank in range(ranks) if every_rank and ranks <= GPUS_PER_HOST else some:
-                calls[name, strategy, ranks, rank] = functools.partial(call, compiled, ranks, rank)
-    return calls
+    def call(compiled: Any, ranks: int, rank: int) -> None:
+        jax.block_until_ready(compiled(np.int32(rank), ids, *inputs(ranks)))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = dict(zip(chosen, pool.map(compile_case, chosen), strict=True))
+    return {
+        (case, rank): functools.partial(call, compiled, case.ranks, rank)
+        for case, compiled in programs.items()
+        for rank in range(case.ranks)
+    }
 
 
-def measure(calls: dict[Any, Call], rounds: int) -> dict[Any, float]:
+def measure(
+    calls: dict[tuple[Case, int], timing.Call], rounds: int
+) -> dict[tuple[Case, int], float]:
     """Median milliseconds by the clock, which unlike CUPTI's kernels counts copies and gaps too.
 
-    A card slows as it draws power, so one short call would show what ran before it. A rank's call
-    is repeated to last about as long as the unsharded one, and each round reverses the order.
+    A card slows as it draws power, so a case's ranks run back to back, which takes about as long as
+    the unsharded call. Each round reverses the order.
     """
-    for call in {key[:3]: call for key, call in calls.items()}.values():
-        call()
+    for (_, rank), call in calls.items():
+        if rank == 0:
+            call()
     samples: dict[Any, list[float]] = {key: [] for key in calls}
     for index in range(rounds):
         for key in list(calls)[:: -1 if index % 2 else 1]:
-            repeats = key[2]
             start = time.perf_counter()
-            calls[key](repeats)
-            samples[key].append(1e3 * (time.perf_counter() - start) / repeats)
+            calls[key]()
+            samples[key].append(1e3 * (time.perf_counter() - start))
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
-def summarize(milliseconds: dict[tuple[str, str, int, int], float]) -> list[dict]:
-    """One row for each pass, strategy and number of ranks."""
-    rows = []
-    for name, strategy, ranks in dict.fromkeys(key[:3] for key in milliseconds if key[2] > 1):
-        times = {key[3]: x for key, x in milliseconds.items() if key[:3] == (name, strategy, ranks)}
-        whole, slowest = milliseconds[name, "unsharded", 1, 0], max(times.values())
-        row = {"pass": name, "strategy": strategy, "ranks": ranks, "rank_ms": times}
-        row |= {"unsharded_ms": whole, "ratio": slowest * ranks / whole}
-        rows.append(row)
-    return rows
-
-
-def project(shape: Shape, ranks: int, forward_ms: float, backward_ms: float) -> float:
-    """A ring's time if each step takes the longer of its compute and its transfer."""
-    shard_bytes = 2 * shape.tokens // ranks * shape.kv_heads * shape.head_dim * 2
-    send_ms = 1e3 * shard_bytes / (NVLINK_BYTES if ranks <= GPUS_PER_HOST else NETWORK_BYTES)
-
-    def one_pass(compute_ms: float, step_transfer_ms: float) -> float:
-        step_ms = compute_ms / ranks
-        return step_ms + (ranks - 1) * max(step_ms, step_transfer_ms)
-
-    # The backward sends float32 gradients too, and at the end sends them home with no overlap.
-    backward = one_pass(backward_ms, 3 * send_ms) + send_ms if backward_ms else 0
-    return one_pass(forward_ms, send_ms) + backward
+def summarize(milliseconds: dict[tuple[Case, int], float]) -> list[dict]:
+    """One row for each sharded case."""
+    found = []
+    for case in dict.fromkeys(case for case, _ in milliseconds if case.ranks > 1):
+        times = [x for (other, _), x in milliseconds.items() if other == case]
+        whole = milliseconds[Case(case.name, case.mask), 0]
+        ratio = max(times) * case.ranks / whole
+        found.append(case._asdict() | {"rank_ms": times, "unsharded_ms": whole, "ratio": ratio})
+    return found
 
 
 def measured_table(run: dict[str, Any]) -> str:
-    header = ["Pass", "Strategy", "Ranks", "Unsharded", "Fastest rank", "Slowest rank"]
+    header = ["Pass", "Mask", "Strategy", "Ranks", "Unsharded", "Fastest rank", "Slowest rank"]
     lines = []
     for row in run["rows"]:
-        times = row["unsharded_ms"], min(row["rank_ms"].values()), max(row["rank_ms"].values())
-        cells = [row["pass"], row["strategy"], str(row["ranks"]), *(f"{x:.1f}" for x in times)]
-        lines.append([*cells, f"{row['ratio']:.2f}"])
-    sizes = "{tokens:,} causal tokens, {heads} heads, {kv_heads} key heads and head dim {head_dim}"
+        times = row["unsharded_ms"], min(row["rank_ms"]), max(row["rank_ms"])
+        names = (str(row[x]) for x in Case._fields)
+        lines.append([*names, *(f"{x:.1f}" for x in times), f"{row['ratio']:.2f}"])
+    sizes = "{tokens:,} tokens, {heads} heads, {kv_heads} key heads and head dim {head_dim}"
     title = f"Milliseconds on one {run['device']}, for {sizes.format(**run['shape'])}:"
-    return f"{title}\n\n{tables.table([*header, 'Slowest / even share'], 2, lines)}\n"
+    return f"{title}\n\n{tables.table([*header, 'Slowest / even share'], 3, lines)}\n"
 
 
-def projected_table(run: dict[str, Any]) -> str:
-    """Each measured ring, and for one that fits a host, one of the same shards on eight hosts."""
-    shape = Shape(**run["shape"])
-    rings = {(x["pass"], x["ranks"]): x for x in run["rows"] if x["strategy"] == "ring"}
-    lines = []
-    for (name, ranks), row in rings.items():
-        forward, both = (max(x["rank_ms"].values()) for x in (rings["fwd", ranks], row))
-        # More ranks take more steps, each like the measured ones, and attention is quadratic.
-        for hosts in (1, HOSTS) if ranks == GPUS_PER_HOST else (1,):
-            longer = dataclasses.replace(shape, tokens=hosts * shape.tokens)
-            total = project(longer, hosts * ranks, hosts * forward, hosts * (both - forward))
-            speedup = hosts**2 * row["unsharded_ms"] / total
-            times = (f"{x:.1f}" for x in (hosts * both, total, speedup))
-            lines.append([name, f"{longer.tokens:,}", str(hosts * ranks), *times])
-    header = ["Pass", "Tokens", "GPUs", "Compute, ms", "With transfers, ms", "Over one GPU"]
+def default_plan(shape: Shape, ranks: int) -> plans.Plan:
+    problem, arguments = check_call(*shape.arrays(ranks)[:3], is_causal=True)
+    return plans.choose(Shards(ranks), problem, Forward(abstract_operands(problem, arguments)))
+
+
+def modelled_table(run: dict[str, Any]) -> str:
+    """Compute grows with the square of the length, and no transfer overlaps with it."""
+    measured = Shape(**run["shape"])
+    shape = dataclasses.replace(measured, tokens=MODELLED_TOKENS)
+    growth, lines = (shape.tokens / measured.tokens) ** 2, []
+    for row in (x for x in run["rows"] if (x["mask"], x["strategy"]) == ("causal", "default")):
+        for gpus in MODELLED_GPUS:
+            plan = default_plan(shape, gpus)
+            # The backward pass sends the inputs again, two arrays like the output, and gradients.
+            sent = plan.sent * (1 if row["name"] == "fwd" else 3.5)
+            sending = 1e3 * sent / (NVLINK_BYTES if gpus <= GPUS_PER_HOST else NETWORK_BYTES)
+            compute = growth * max(row["rank_ms"]) * row["ranks"] / gpus
+            speedup = growth * row["unsharded_ms"] / (compute + sending)
+            figures = (f"{x:,.0f}" for x in (gpus, sent / 1e6, compute, sending, speedup))
+            lines.append([row["name"], str(plan), *figures])
+    header = ["Pass", "Strategy", "GPUs", "Sent, MB", "Compute, ms", "Sending, ms", "Over one GPU"]
     title = (
-        f"Projected from one {run['device']}, if each GPU sends {NVLINK_BYTES / 1e9:.0f} GB/s "
-        f"within a host of {GPUS_PER_HOST} and {NETWORK_BYTES / 1e9:.0f} GB/s between hosts:"
+        f"Modelled from one {run['device']} for {shape.tokens:,} causal tokens, if each GPU sends "
+        f"{NVLINK_BYTES / 1e9:.0f} GB/s within a host of {GPUS_PER_HOST}, and all its bytes at "
+        f"{NETWORK_BYTES / 1e9:.0f} GB/s once there are several hosts:"
     )
-    return f"{title}\n\n{tables.table(header, 1, lines)}\n"
+    return f"{title}\n\n{tables.table(header, 2, lines)}\n"
 
 
 def write_docs(run: dict[str, Any]) -> None:
     report.replace_section(DOCS / "performance.md", "context parallelism", measured_table(run))
-    report.replace_section(DOCS / "many-devices.md", "projection", projected_table(run))
-
-
-def _mesh(text: str) -> tuple[str, int]:
-    strategy, _, ranks = text.partition(":")
-    if strategy not in STRATEGIES or not ranks.isdigit() or int(ranks) < 2:
-        raise argparse.ArgumentTypeError(
-            f"expected one of {tuple(STRATEGIES)}, a colon and 2 or more ranks, got {text!r}"
-        )
-    return strategy, int(ranks)
+    report.replace_section(DOCS / "many-devices.md", "projection", modelled_table(run))
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -221,11 +237,9 @@ def main(arguments: Sequence[str]) -> None:
     add = parser.add_argument
     for field in dataclasses.fields(Shape):
         add(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
-    usual = [("ring", 8), ("all_gather", 8), ("all_to_all", 8), ("ring", 64)]
-    add("--meshes", nargs="+", type=_mesh, default=usual, metavar="STRATEGY:RANKS")
-    add("--some-ranks", action="store_true", help="only the first, middle and last, as beyond 8")
+    add("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES[:3])
+    add("--ranks", type=int, default=GPUS_PER_HOST)
     add("--rounds", type=int, default=timing.ROUNDS)
-    add("--kernels", action="store_true", help="print each last rank's time by kernel")
     add("--compile-only", action="store_true", help="fill the caches, and time nothing")
     add("--output", type=pathlib.Path, default="results/context_parallel.json", help="%(default)s")
     add("--docs-from", type=pathlib.Path, metavar="JSON", help="only put this run in the manual")
@@ -234,25 +248,21 @@ def main(arguments: Sequence[str]) -> None:
         write_docs(json.loads(options.docs_from.read_text()))
         return
     shape = Shape(*(getattr(options, field.name) for field in dataclasses.fields(Shape)))
-    if min(*dataclasses.astuple(shape), options.rounds) < 1:
-        parser.error("sizes and --rounds must be at least 1")
-    for strategy, ranks in options.meshes:
-        if shape.tokens % (2 * ranks) or (strategy == "all_to_all" and shape.heads % ranks):
-            parser.error(f"--tokens or --heads do not divide over {strategy}:{ranks}")
+    if min(*dataclasses.astuple(shape), options.rounds, options.ranks - 1) < 1:
+        parser.error("sizes and --rounds must be at least 1, and --ranks at least 2")
+    if shape.tokens % (2 * options.ranks) or shape.heads % options.ranks:
+        parser.error("--tokens must be a multiple of twice --ranks, and --heads of --ranks")
     if jax.default_backend() != "gpu":
         parser.error(f"this needs an NVIDIA GPU, and JAX found only {jax.devices()}")
 
-    calls = prepare(shape, options.meshes, not options.some_ranks)
+    calls = prepare(shape, cases(options.strategies, options.ranks))
     if options.compile_only:
         return
-    rows = summarize(measure(calls, options.rounds))
-    run = {"device": jax.devices()[0].device_kind, "shape": dataclasses.asdict(shape), "rows": rows}
+    run = {"device": jax.devices()[0].device_kind, "shape": dataclasses.asdict(shape)}
+    run["rows"] = summarize(measure(calls, options.rounds))
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(run, indent=1))
-    print(measured_table(run), projected_table(run), sep="\n")
-    for key, call in calls.items():
-        if options.kernels and key[3] == key[2] - 1:
-            print(key, {name: round(x) for name, x in timing.kernel_times([call]).items()})
+    print(measured_table(run), modelled_table(run), sep="\n")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ class Recipe:
     length: int
     steps: int
     learning_rate: float
+    shards: int = 1  # over how many devices the sequence is split
 
 
 GPU_RECIPE = Recipe(
@@ -62,8 +63,17 @@ def read_text(path: pathlib.Path | None, length: int) -> np.ndarray:
     return np.frombuffer(text, np.uint8)
 
 
+def by_sequence(recipe: Recipe) -> jax.NamedSharding:
+    mesh = jax.sharding.Mesh(jax.devices()[: recipe.shards], ("seq",))
+    return jax.NamedSharding(mesh, jax.P(None, "seq"))
+
+
 def _loss(recipe: Recipe, attention: Callable[..., Any], weights: Any, text: jax.Array):
     def attend(query, key, value, batch, cache):
+        if recipe.shards > 1:
+            query, key, value = jax.lax.with_sharding_constraint(
+                (query, key, value), by_sequence(recipe)
+            )
         return attention(query, key, value, is_causal=True), None
 
     batch = transformer.Batch(text[:, :-1], jnp.arange(recipe.length)[None])
@@ -93,14 +103,16 @@ def train(
     rng = np.random.default_rng(0)
     starts = rng.integers(len(text) - recipe.length, size=(recipe.steps, recipe.batch, 1))
     weights = transformer.random_weights(recipe.shape)
-    zeros = jax.device_put(jax.tree.map(np.zeros_like, weights))
-    states = dict.fromkeys(attentions, (weights, zeros, zeros))
+    zeros = jax.tree.map(np.zeros_like, weights)
+    everywhere = by_sequence(recipe).update(spec=jax.P())
+    states = dict.fromkeys(attentions, jax.device_put((weights, zeros, zeros), everywhere))
 
     def batch(index: int) -> jax.Array:
-        return jax.device_put(text[starts[index] + np.arange(recipe.length + 1)].astype(np.int32))
+        tokens = text[starts[index] + np.arange(recipe.length + 1)].astype(np.int32)
+        return jax.device_put(tokens, everywhere)
 
     def compile_step(name: str) -> Callable[..., Any]:
-        step = jax.jit(functools.partial(_step, recipe, attentions[name]))
+        step = jax.jit(functools.partial(_step, recipe, attentions[name]), out_shardings=everywhere)
         return step.lower(states[name], batch(0), np.float32(1)).compile()
 
     print("Compiling...", flush=True)
@@ -136,8 +148,15 @@ def main(arguments: Sequence[str]) -> dict[str, list[float]]:
     parser = argparse.ArgumentParser("python -m examples.train", description=__doc__)
     parser.add_argument("--text", type=pathlib.Path, help="default: Python's standard library")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--shards", type=int, default=1, help="devices to split the sequence over")
     options = parser.parse_args(arguments)
     recipe = CPU_RECIPE if jax.default_backend() == "cpu" else GPU_RECIPE
+    if not 1 <= options.shards <= jax.device_count() or recipe.length % options.shards:
+        parser.error(
+            f"--shards must divide {recipe.length} tokens and be at most the {jax.device_count()} "
+            f"devices that JAX has, got {options.shards}. On a CPU, set JAX_NUM_CPU_DEVICES."
+        )
+    recipe = dataclasses.replace(recipe, shards=options.shards)
     if options.steps is not None:
         if options.steps < 1:
             parser.error(f"--steps must be at least 1, got {options.steps}")
@@ -149,7 +168,11 @@ def main(arguments: Sequence[str]) -> dict[str, list[float]]:
 
     shape = recipe.shape
     query, key = (
-        jax.ShapeDtypeStruct((recipe.batch, recipe.length, heads, shape.head_dim), shape.dtype)
+        jax.ShapeDtypeStruct(
+            (recipe.batch, recipe.length, heads, shape.head_dim),
+            shape.dtype,
+            sharding=by_sequence(recipe),
+        )
         for heads in (shape.heads, shape.kv_heads)
     )
     plan = jax_sdpa.explain(query, key, key, is_causal=True)
@@ -161,7 +184,7 @@ def main(arguments: Sequence[str]) -> dict[str, list[float]]:
         f"{plan}\n"
     )
     attentions = {"jax_sdpa": jax_sdpa.attention, "jax.nn": jax.nn.dot_product_attention}
-    if plan.backend == "cuda":
+    if plan.backend == "cuda" and recipe.shards == 1:
         attentions["jax.nn (cuDNN)"] = functools.partial(
             jax.nn.dot_product_attention, implementation="cudnn"
         )

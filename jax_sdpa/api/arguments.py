@@ -60,12 +60,15 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
         rank = batch_rank + len(axes_after_batch(name, a))
         return x.reshape(padded_shape(x, rank)[-rank:])  # a scale may have any axes of size 1
 
-    query_ids, key_ids = _narrow_segments(a.query_segments, a.key_segments)
+    along_sequence = problem.shards.axes if problem.shards else ()
+    query_ids, key_ids = _narrow_segments(a.query_segments, a.key_segments, along_sequence)
     a = a._replace(query_segments=query_ids, key_segments=key_ids)
     operands = map_present(convert, a._replace(**captures.pack(problem, arguments.captures)))
     if arguments.dropout_key is not None:
         *batch, _, heads, _ = operands.query.shape
-        key = dropout.for_this_device(arguments.dropout_key, jax.tree.leaves(operands))
+        key = dropout.for_this_device(
+            arguments.dropout_key, jax.tree.leaves(operands), along_sequence
+        )
         seeds = dropout.make_seeds(key, tuple(batch), heads)
         operands = operands._replace(dropout_seeds=seeds)
     if paged:
@@ -102,14 +105,19 @@ def abstract_operands(problem: Problem, arguments: Arguments) -> Operands:
     return jax.eval_shape(lambda arrays: to_operands(problem, arrays), arguments)
 
 
-def _narrow_segments(query_ids: Shaped, key_ids: Shaped) -> tuple[Shaped, Shaped]:
+def _narrow_segments(
+    query_ids: Shaped, key_ids: Shaped, along_sequence: Sequence[Any]
+) -> tuple[Shaped, Shaped]:
     """Replaces 64-bit ids by their ranks among the keys' ids, which fit 32 bits."""
     if query_ids is None or max(query_ids.dtype.itemsize, key_ids.dtype.itemsize) <= 4:
         return query_ids, key_ids
     if 0 in key_ids.shape:
         return query_ids, key_ids
     query_ids, key_ids = query_ids.astype(jnp.int64), key_ids.astype(jnp.int64)
-    known = jnp.sort(key_ids)
+    known = key_ids
+    for name in along_sequence:
+        known = jax.lax.all_gather(known, name, axis=known.ndim - 1, tiled=True)
+    known = jnp.sort(known)
     rank = jnp.vectorize(jnp.searchsorted, signature="(s),(t)->(t)")
     count = jnp.vectorize(
         lambda known, ids: jnp.searchsorted(known, ids, side="right"), signature="(s),(t)->(t)"

@@ -13,6 +13,7 @@ from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.quantized import Quantized
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.config import Config
+from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.primitives import autodiff
 
@@ -143,10 +144,20 @@ def forget_compiled() -> None:
 # Jitted so that eager calls, and eager gradients, reuse one compiled program.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attention(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:
+    return results_of(autodiff.attend, problem, return_residual, arguments)
+
+
+def results_of(
+    attend: Callable[[Problem, Operands], autodiff.Returned],
+    problem: Problem,
+    return_residual: bool,
+    arguments: Arguments,
+) -> Any:
+    """What a call returns, in the caller's shapes."""
     if not return_residual:
         # Heads first, the kernels write and read it in whole sectors.
         problem = dataclasses.replace(problem, residual_layout="BNT")
-    out, residual, *max_logits = autodiff.attend(problem, to_operands(problem, arguments))
+    out, residual, *max_logits = attend(problem, to_operands(problem, arguments))
     added = out.ndim - arguments.arrays.query.ndim
     out = out.reshape(out.shape[added:])
     rows = [x.reshape(x.shape[added:]) for x in max_logits]

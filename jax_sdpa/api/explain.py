@@ -12,6 +12,7 @@ from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement
 from jax_sdpa.dispatch import description
+from jax_sdpa.sharding import description as sharded
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -40,14 +41,17 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     """The plan that `attention` would follow with these arguments. Nothing is compiled or run.
 
     `jax.ShapeDtypeStruct`s may stand for the arrays. It raises whatever the call would raise.
-    Given `page_table=`, it describes `paged_attention`, with the pools as `key` and `value`.
+    Given `page_table=`, it describes `paged_attention`, with the pools as `key` and `value`. Where
+    the queries' or keys' sequence is sharded, it names the strategy and the bytes that a device
+    sends in the forward pass.
     """
     check: Any = _check_paged if "page_table" in kwargs else check_call
     problem, arguments = check(*args, **kwargs)
     operands = abstract_operands(problem, arguments)
     platform = "cuda" if problem.config.target else platform_of(device_of(arguments))
     is_xla, details = description.describe(problem, operands, Placement(platform))
-    return Explanation("xla" if is_xla else "cuda", details)
+    of_devices = sharded.describe(problem, operands, arguments.arrays)
+    return Explanation("xla" if is_xla else "cuda", of_devices | details)
 
 
 def _check_paged(query: Any, key: Any, value: Any, **options: Any) -> tuple[Problem, Arguments]:

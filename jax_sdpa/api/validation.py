@@ -67,12 +67,14 @@ def check_call(
     if checks.flag("is_causal", is_causal):
         right = min(right, 0)
     query_segments, key_segments = _check_segments(segment_ids, sizes)
+    arrangement = arrangement or mod_calls.Arrangement()
+    scores = (*sizes.batch, sizes.heads, sizes.queries, sizes.keys * arrangement.shards)
     arrays = Operands(
         query,
         key,
         value,
-        bias=None if bias is None else _check_pairwise("bias", checks.reals("bias", bias), sizes),
-        mask=_check_mask(mask, sizes),
+        bias=None if bias is None else _check_pairwise("bias", checks.reals("bias", bias), scores),
+        mask=_check_mask(mask, scores),
         scale=scale,
         query_offset=query_offset,
         query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, sizes),
@@ -82,9 +84,7 @@ def check_call(
         sinks=_check_sinks(sinks, sizes),
         **scales,
     )
-    call = mod_calls.Call(
-        mod_calls.Extent(sizes, static_offset, arrays, arrangement or mod_calls.Arrangement())
-    )
+    call = mod_calls.Call(mod_calls.Extent(sizes, static_offset, arrays, arrangement))
     score_program, of_score = (
         (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod), wide.dtype)
     )
@@ -214,12 +214,11 @@ def _bound(reach: float, horizon: int) -> int | None:
     return None if reach >= horizon else math.floor(max(reach, -horizon - 1))
 
 
-def _check_pairwise(name: str, x: Shaped, sizes: Sizes) -> Shaped:
-    scores = (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
+def _check_pairwise(name: str, x: Shaped, scores: tuple[int, ...]) -> Shaped:
     return checks.broadcasts(name, x, scores, "[B, N, T, S]")
 
 
-def _check_mask(mask: Any, sizes: Sizes) -> Shaped:
+def _check_mask(mask: Any, scores: tuple[int, ...]) -> Shaped:
     if mask is None:
         return None
     mask = checks.array("mask", mask)
@@ -227,7 +226,7 @@ def _check_mask(mask: Any, sizes: Sizes) -> Shaped:
         raise TypeError(
             f"mask must have dtype bool, got {describe(mask)}. Pass an additive mask as bias."
         )
-    return _check_pairwise("mask", mask, sizes)
+    return _check_pairwise("mask", mask, scores)
 
 
 def _check_lengths(name: str, lengths: Any, sizes: Sizes) -> Shaped:

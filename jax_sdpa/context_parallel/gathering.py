@@ -1,90 +1,82 @@
-"""The two strategies that give a device whole key sequences."""
+"""Each rank attends with some rows to all keys. Dealing chunks of rows round evens out the work."""
 
-import math
-from typing import Any
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+import numpy as np
 
-from jax_sdpa.context_parallel import sequence
-from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
-from jax_sdpa.core.operands import SPECS, Operands, map_present
+from jax_sdpa.context_parallel import positions
+from jax_sdpa.context_parallel.positions import RunPass, along, axis_of
+from jax_sdpa.context_parallel.ranks import Ranks, widen
+from jax_sdpa.core.operands import map_present, present
+from jax_sdpa.core.passes import Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem
-from jax_sdpa.primitives import autodiff
-
-_SEQUENCE = -3
 
 
-def all_gather(ranks: Ranks, problem: Problem, operands: Operands) -> autodiff.Returned:
-    """Each rank attends with its own queries to all keys."""
-    operands = sequence.map_along(
-        lambda x, axis: ranks.to_natural_order(ranks.gather(x, axis), axis), operands, KEY_AXES
-    )
-    if not sequence.uses_positions(problem):
-        return autodiff.attend(problem, operands)
-    starts = jnp.asarray(ranks.starts(operands.query.shape[_SEQUENCE]))[ranks.index()]
-    if ranks.is_zigzag:
-        operands = sequence.halves_as_batch(operands, ROW_AXES)
-    starts = sequence.per_example(starts, operands)
-    origin = starts if "q" in problem.mod_arguments else None
-    operands = operands._replace(query_offset=starts, query_origin=origin)
-    results = autodiff.attend(problem, operands)
-    return sequence.join_halves(*results) if ranks.is_zigzag else results
+class _Chunk(NamedTuple):
+    """The same rows of every rank's shard."""
+
+    begin: int
+    end: int
+    workers: np.ndarray  # for each rank, the one that works on its rows
+    starts: np.ndarray  # for each rank, where its rows lie in the sequence
 
 
-def all_to_all(ranks: Ranks, problem: Problem, operands: Operands) -> autodiff.Returned:
-    """Each rank attends over the whole sequence with some of the heads."""
-    rows = operands.query.ndim + _SEQUENCE
-    heads = rows + 1
-    key_heads = operands.key.shape[heads]
-    # Key heads are dealt out in turn, so a split of the heads over another mesh axis survives.
-    own_key_heads = key_heads // math.gcd(ranks.count, key_heads)
-    sharding = jax.typeof(operands.query).sharding
-    head_spec = sharding.spec[heads]
-    split = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(head_spec))
-    dealt_spec = None if own_key_heads % split else head_spec
-
-    def by_rank(x: jax.Array, axis: int, count: int) -> jax.Array:
-        """Turns the head axis into three, of which the second says whose heads they are."""
-        return _reshape(x, axis, 1, (own_key_heads, count, -1), dealt_spec)
-
-    def with_copies(x: jax.Array) -> jax.Array:
-        """Where a key head serves several ranks, each is sent a copy."""
-        copies = ranks.count * own_key_heads // key_heads
-        return _reshape(jnp.stack([x] * copies, heads + 1), heads, 2, (-1,), dealt_spec)
-
-    def whole_sequence(x: jax.Array, axis: int) -> jax.Array:
-        if axis == _SEQUENCE:
-            x = ranks.trade(by_rank(x, heads, ranks.count), heads + 1, rows)
-            return ranks.to_natural_order(_reshape(x, heads, 3, (-1,), dealt_spec), rows)
-        return ranks.to_natural_order(ranks.gather(x, rows), rows)
-
-    def own_heads(name: str, x: jax.Array) -> jax.Array:
-        if not SPECS[name].axes.startswith("N"):
-            return x
-        x = jax.lax.dynamic_slice_in_dim(by_rank(x, rows, ranks.count), ranks.index(), 1, rows + 1)
-        return _reshape(x, rows, 3, (-1,), dealt_spec)
-
-    def own_rows(x: jax.Array) -> jax.Array:
-        x = ranks.trade(by_rank(ranks.from_natural_order(x, rows), heads, 1), rows, heads + 1)
-        return _reshape(x, heads, 3, (-1,), head_spec)
-
-    operands = operands._replace(key=with_copies(operands.key), value=with_copies(operands.value))
-    operands = sequence.map_along(whole_sequence, operands, ROW_AXES | KEY_AXES)
-    operands = map_present(own_heads, operands)
-    out, residual = autodiff.attend(problem, operands)
-    return own_rows(out), own_rows(residual)
+def run(ranks: Ranks, chunks: int, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outputs:
+    """Gathers the keys first."""
+    operands = arrays.operands
+    whole = map_arrays(along("S", operands, ranks.gather), arrays)
+    outputs = on_whole_keys(ranks, chunks, run_pass, problem, whole)
+    return map_present(along("S", whole.operands, ranks.scatter_sum), outputs)
 
 
-def _reshape(x: jax.Array, axis: int, count: int, shape: tuple[int, ...], first: Any) -> jax.Array:
-    """Gives `count` axes from `axis` this shape. Explicit mesh axes `first` split the first."""
-    sharding = jax.typeof(x).sharding
-    spec = (
-        *sharding.spec[:axis],
-        first,
-        *[None] * (len(shape) - 1),
-        *sharding.spec[axis + count :],
-    )
-    wanted = sharding.update(spec=PartitionSpec(*spec)) if sharding.mesh.explicit_axes else None
-    return x.reshape(*x.shape[:axis], *shape, *x.shape[axis + count :], out_sharding=wanted)
+def on_whole_keys(
+    ranks: Ranks, chunks: int, run_pass: RunPass, problem: Problem, arrays: Pass
+) -> Any:
+    """`chunks` is 1, or an even number of them to deal out."""
+    operands = arrays.operands
+    wanted = jax.tree.map(jax.typeof, arrays).output_types(problem)
+    row_axes = {name: axis_of("T", operands, name, x) for name, x in present(wanted)}
+    pieces: dict[str, list[jax.Array]] = {name: [] for name, axis in row_axes.items() if axis}
+    sums: dict[str, jax.Array] = {}
+    for chunk in _chunks(ranks, chunks, operands.query.shape[-3]):
+        if sums:  # or XLA would hold all chunks' inputs and gradients at once
+            arrays, pieces, sums = jax.lax.optimization_barrier((arrays, pieces, sums))
+        own = map_arrays(along("T", operands, functools.partial(_deal, ranks, chunk)), arrays)
+        owners = np.argsort(chunk.workers)
+        own = positions.moved(problem, own, jnp.int32(chunk.starts[owners])[ranks.index()], 0)
+        for name, x in present(run_pass(problem, own)):
+            if name in pieces:
+                pieces[name].append(ranks.send(x, owners))
+            else:
+                sums[name] = widen(sums[name]) + widen(x) if name in sums else x
+
+    def joined(name: str, like: Any) -> jax.Array:
+        axis = row_axes[name]
+        return jnp.concatenate(pieces[name], axis) if axis else sums[name].astype(like.dtype)
+
+    return map_present(joined, wanted)
+
+
+def _chunks(ranks: Ranks, count: int, length: int) -> list[_Chunk]:
+    """Each rank gets pairs of chunks from mirrored ranks, and its pairs from all over."""
+    each, starts = np.arange(ranks.count), ranks.starts(length)
+    if ranks.is_zigzag and count <= 2:
+        half = length // 2
+        return [_Chunk(i * half, (i + 1) * half, each, starts[:, i]) for i in range(2)]
+    found = []
+    cuts = [length * i // count for i in range(count + 1)]
+    for i, (begin, end) in enumerate(itertools.pairwise(cuts)):
+        # In zigzag order a chunk lies in one half of a shard.
+        half = int(ranks.is_zigzag and i >= count // 2)
+        turn = i // 2 * 2 * ranks.count // count
+        workers = ((each[::-1] if i % 2 else each) + turn) % ranks.count
+        found.append(_Chunk(begin, end, workers, starts[:, half] + begin - half * (length // 2)))
+    return found
+
+
+def _deal(ranks: Ranks, chunk: _Chunk, x: jax.Array, axis: int) -> jax.Array:
+    return ranks.send(jax.lax.slice_in_dim(x, chunk.begin, chunk.end, axis=axis), chunk.workers)

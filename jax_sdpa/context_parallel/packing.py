@@ -35,7 +35,9 @@ def width(models: Sequence[Shaped]) -> int:
 
 def _to_words(x: jax.Array) -> jax.Array:
     if x.dtype.itemsize < _WORD_BYTES:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2)])
+        x = jnp.pad(
+            x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % (_WORD_BYTES // x.dtype.itemsize))]
+        )
     return x.view(jnp.uint32)
 
 

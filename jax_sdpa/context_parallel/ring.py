@@ -1,26 +1,24 @@
 """The ring: keys and values travel from rank to rank, and no device holds more than two shards."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+import numpy as np
 
-from jax_sdpa.context_parallel import packing, sequence
+from jax_sdpa.context_parallel import packing, positions
+from jax_sdpa.context_parallel.positions import RunPass, along, axis_of
+from jax_sdpa.context_parallel.ranks import Ranks, widen
 from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
-from jax_sdpa.context_parallel.sequence import KEY_AXES, ROW_AXES, Ranks
 from jax_sdpa.core.merging import join_out, merge_results, split_out
-from jax_sdpa.core.operands import Operands, Results
-from jax_sdpa.core.passes import Backward, Forward
+from jax_sdpa.core.operands import Operands, Results, map_present, present
+from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem
-from jax_sdpa.primitives import autodiff, definitions, derivatives, guards
-from jax_sdpa.sharding.shard import widen
 
-Pair = tuple[jax.Array, jax.Array]  # an output and a residual, or their cotangents
 Sums = Any  # Results in the forward pass, and gradients in the backward
+RunVisit = Callable[[Visit, Operands], Sums]
 
 # With two steps in the loop's body, XLA makes one pass over the float32 sums for both, and receives
 # into two buffers in turn instead of copying. More would only keep more partial results alive.
@@ -29,95 +27,97 @@ UNROLL = 2
 # share one with them, could then start only afterwards.
 SPARE_MULTIPROCESSORS = 4
 
-_LACKS = 'jax_sdpa.context_parallel_attention has no {} with strategy="ring". Use {}.'
-_OTHERS = '"all_gather" or "all_to_all"'
-_NO_FORWARD_MODE = _LACKS.format("forward-mode derivative", f"{_OTHERS}, and forward_mode=True")
-_NO_SECOND_DERIVATIVE = _LACKS.format("second derivative", _OTHERS)
+
+def run(ranks: Ranks, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outputs:
+    """Runs a forward or a backward pass that has no bias and no mask."""
+    operands = arrays.operands
+    schedule, batch_rank = Schedule(ranks, problem, operands), operands.query.ndim - 3
+
+    def run_visit(visit: Visit, call: Pass) -> Sums:
+        return run_pass(visit.problem, _arrays_of(visit, call), SPARE_MULTIPROCESSORS)
+
+    def halve(name: str, x: jax.Array) -> jax.Array:
+        if not any(axis_of(letter, operands, name, x) for letter in "TS"):
+            return jnp.expand_dims(x, batch_rank)
+        return x.reshape(*x.shape[:batch_rank], 2, -1, *x.shape[batch_rank + 1 :])
+
+    def join(name: str, x: jax.Array) -> jax.Array:
+        like = getattr(wanted, name)
+        if schedule.chunks_are_batch:
+            x = x.reshape(like.shape) if x.size == like.size else x.sum(batch_rank)
+        return x.astype(like.dtype)
+
+    wanted = jax.tree.map(jax.typeof, arrays).output_types(problem)
+    own = map_arrays(halve, arrays) if schedule.chunks_are_batch else arrays
+    one_pass: Any = _forward if isinstance(arrays, Forward) else _backward
+    return map_present(join, one_pass(schedule, run_visit, own))
 
 
-def attend(ranks: Ranks, problem: Problem, operands: Operands) -> Pair:
-    schedule = Schedule(ranks, problem, operands.query.shape[-3], operands.key.shape[-3])
-    if schedule.chunks_are_batch:
-        operands = sequence.halves_as_batch(operands, ROW_AXES | KEY_AXES)
-    own = Visit(problem, schedule.origins(ranks.index(), ranks.index()))
-    operands = _operands_of(own, operands)
-    inputs = autodiff.vary_alike((guards.reverse_only(operands, _NO_FORWARD_MODE), ranks.index()))
-    results = _attend(schedule, *inputs)
-    return sequence.join_halves(*results) if schedule.chunks_are_batch else results
+def run_evenly(ranks: Ranks, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outputs:
+    """The same for contiguous shards, which it first brings into zigzag order.
+
+    Mirrored ranks swap their second halves. Each then has a zigzag shard, though not its own.
+    """
+    each, operands = np.arange(ranks.count), arrays.operands
+    zigzag_rank = np.minimum(2 * each, 2 * (ranks.count - each) - 1)
+    is_backwards = 2 * ranks.index() >= ranks.count
+
+    def reorder(x: jax.Array, axis: int, inverse: bool) -> jax.Array:
+        def in_order(first: jax.Array, second: jax.Array) -> list[jax.Array]:
+            return [jnp.where(is_backwards, *pair) for pair in ((second, first), (first, second))]
+
+        halves = jnp.split(x, 2, axis)
+        first, second = in_order(*halves) if inverse else halves
+        halves = [first, ranks.send(second, each[::-1])]
+        return jnp.concatenate(halves if inverse else in_order(*halves), axis)
+
+    there, back = (
+        along("TS", operands, functools.partial(reorder, inverse=x)) for x in (False, True)
+    )
+    zigzag = Ranks(ranks.transport, ranks.groups[:, np.argsort(zigzag_rank)], is_zigzag=True)
+    return map_present(back, run(zigzag, run_pass, problem, map_arrays(there, arrays)))
 
 
-def _run(problem: Problem, arrays: Forward | Backward) -> Any:
-    return definitions.run(problem, arrays, SPARE_MULTIPROCESSORS)
+def _forward(
+    schedule: Schedule, run_visit: Callable[[Visit, Pass], Sums], arrays: Forward
+) -> Results:
+    def nothing() -> Results:
+        logarithms = ("residual", "max_logit")
+        return map_present(
+            lambda name, x: jnp.full_like(x, -jnp.inf if name in logarithms else 0), own
+        )
 
+    def visit_keys(visit: Visit, operands: Operands) -> Results:
+        return _if_needed(visit, lambda: run_visit(visit, Forward(operands)), nothing)
 
-def _forward(schedule: Schedule, operands: Operands, rank: jax.Array) -> Results:
-    def run(visit: Visit, call: Operands) -> Results:
-        def nothing() -> Results:
-            zeros = jax.tree.map(jnp.zeros_like, own)
-            return zeros._replace(residual=jnp.full_like(own.residual, -jnp.inf))
-
-        return _if_needed(visit, lambda: _run(visit.problem, Forward(call)), nothing)
-
-    ring = _Ring(schedule, rank, operands)
-    own = _run(schedule.problem, Forward(operands))
+    ring = _Ring(schedule, arrays.operands)
+    own = run_visit(ring.own_visit, arrays)
     total = _swap_rows(schedule, join_out(own))
-    total = ring.add_other_visits(total, run, lambda x, part: merge_results([x, join_out(part)]))
+    total = ring.add_other_visits(
+        total, visit_keys, lambda x, part: merge_results([x, join_out(part)])
+    )
     return _swap_rows(schedule, split_out(total, own.out.dtype, own.out_error is not None))
 
 
 def _backward(
-    schedule: Schedule, operands: Operands, rank: jax.Array, results: Results, cotangents: Results
+    schedule: Schedule, run_visit: Callable[[Visit, Pass], Sums], arrays: Backward
 ) -> Operands:
     """Given the merged results, each visit's gradients are its exact share of the whole."""
 
-    def run(visit: Visit, call: Operands) -> Operands:
+    def visit_keys(visit: Visit, operands: Operands) -> Operands:
         def gradients() -> Operands:
-            part = _run(visit.problem, Backward(call, *swapped))
-            return _cross(part, ("key", "value")) if visit.crossed else part
+            part = run_visit(visit, Backward(operands, *swapped))
+            return _cross(part, operands) if visit.crossed else part
 
         return _if_needed(visit, gradients, lambda: jax.tree.map(jnp.zeros_like, summed))
 
-    ring = _Ring(schedule, rank, operands, travelling=("key", "value"))
-    own = _run(schedule.problem, Backward(operands, results, cotangents))
-    swapped = _swap_rows(schedule, results), _swap_rows(schedule, cotangents)
-    summed = own._replace(query=_swap(schedule, own.query, -3), sinks=None)
+    ring = _Ring(schedule, arrays.operands, travelling=("key", "value"))
+    own = run_visit(ring.own_visit, arrays)
+    swapped = _swap_rows(schedule, arrays.results), _swap_rows(schedule, arrays.cotangents)
+    summed = _swap_rows(schedule, own._replace(sinks=None))
     add = functools.partial(jax.tree.map, jnp.add)
-    sums = ring.add_other_visits(jax.tree.map(widen, summed), run, add)
-    sums = sums._replace(query=_swap(schedule, sums.query, -3), sinks=own.sinks)
-    return derivatives.to_cotangents(sums, operands)
-
-
-def _before_backward(schedule: Schedule) -> Schedule:
-    return dataclasses.replace(schedule, problem=schedule.problem.before_backward())
-
-
-def _forward_rule(schedule: Schedule, primals: Operands, rank: Any) -> tuple[Pair, Any]:
-    operands = custom_vjp_primal_tree_values(primals)
-    results = _forward(_before_backward(schedule), operands, rank.value)
-    results = derivatives.named_for_checkpoints(results)
-    return results[:2], (autodiff.Saved(operands, results, autodiff.perturbed(primals)), rank.value)
-
-
-def _backward_rule(schedule: Schedule, kept: Any, cotangents: Any) -> tuple[Operands, None]:
-    pairs = zip(cotangents, kept[0].results, strict=False)
-    given = Results(
-        *(jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x for x, like in pairs)
-    )
-    # The rules of a backward pass hold only for the results of its own keys.
-    (saved, rank), given = guards.constant((kept, given), _NO_SECOND_DERIVATIVE)
-    schedule = dataclasses.replace(schedule, problem=schedule.problem.wanting(saved.perturbed))
-    backward = functools.partial(_backward, _before_backward(schedule))
-    return schedule.ranks.with_name_bound(
-        backward, saved.operands, rank, saved.results, given
-    ), None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(schedule: Schedule, operands: Operands, rank: jax.Array) -> Pair:
-    return _forward(schedule, operands, rank)[:2]
-
-
-_attend.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+    sums = ring.add_other_visits(jax.tree.map(widen, summed), visit_keys, add)
+    return _swap_rows(schedule, sums)._replace(sinks=own.sinks)
 
 
 class _Ring:
@@ -128,30 +128,29 @@ class _Ring:
     """
 
     def __init__(
-        self,
-        schedule: Schedule,
-        rank: jax.Array,
-        operands: Operands,
-        travelling: tuple[str, ...] = (),
+        self, schedule: Schedule, operands: Operands, travelling: tuple[str, ...] = ()
     ) -> None:
-        self._schedule, self._ranks, self._rank = schedule, schedule.ranks, rank
-        self._travelling = travelling
+        self._schedule, self._ranks = schedule, schedule.ranks
+        self._rank, self._travelling = self._ranks.index(), travelling
+        self.own_visit = schedule.own_visit(self._rank)
         self._keys = operands.key, operands.value
         words = packing.pack(self._keys)
         self._sent = {x: self._ranks.shift(words, x.direction) for x in schedule.sweeps()}
-        # Ids are too small to be worth a transfer in every step.
-        ids = operands.key_segments
-        self._all_ids = None if ids is None else self._ranks.gather(ids[None], 0)
+        # Ids and scales are too small to be worth a transfer in every step.
+        self._beside_keys = {
+            name: self._ranks.stack(x)
+            for name, x in present(operands._replace(key=None, value=None))
+            if axis_of("S", operands, name, x)
+        }
         # Sinks count once, in the own visit.
-        rows = operands._replace(sinks=None)
-        self._rows = sequence.map_along(functools.partial(_swap, schedule), rows, ROW_AXES)
+        self._rows = _swap_rows(schedule, operands._replace(sinks=None))
 
     def add_other_visits(
-        self, sums: Sums, run: Callable[[Visit, Operands], Sums], add: Callable[[Sums, Sums], Sums]
+        self, sums: Sums, run: RunVisit, add: Callable[[Sums, Sums], Sums]
     ) -> Sums:
         """Adds `run` of each visit after the first to `sums`, which has its rows swapped."""
         for visit in self._schedule.crossed_own_visits(self._rank):
-            sums = add(sums, run(visit, _operands_of(visit, self._rows)))
+            sums = add(sums, run(visit, self._rows))
         for sweep, arrived in self._sent.items():
             sums = self._sweep(sweep, arrived, sums, run, add)
             if self._travelling:
@@ -168,7 +167,7 @@ class _Ring:
         sweep: Sweep,
         arrived: jax.Array,
         sums: Sums,
-        run: Callable[[Visit, Operands], Sums],
+        run: RunVisit,
         add: Callable[[Sums, Sums], Sums],
     ) -> Sums:
         names = self._travelling
@@ -178,10 +177,10 @@ class _Ring:
         def visit_all(words: jax.Array, distance: Any) -> list[Sums]:
             source = (self._rank - sweep.direction * distance) % self._ranks.count
             key, value = packing.unpack(words, self._keys)
-            ids = None if self._all_ids is None else self._all_ids[source]
-            operands = self._rows._replace(key=key, value=value, key_segments=ids)
+            beside = {name: x[source] for name, x in self._beside_keys.items()}
+            operands = self._rows._replace(key=key, value=value, **beside)
             visits = self._schedule.visits(self._rank, source)
-            return [run(visit, _operands_of(visit, operands)) for visit in visits]
+            return [run(visit, operands) for visit in visits]
 
         def pack_with_keys(sums: Sums, keys: jax.Array) -> tuple[Sums, jax.Array]:
             words = packing.pack([keys, *(getattr(sums, name) for name in names)])
@@ -208,30 +207,30 @@ class _Ring:
         return take_and_add(sums, last, visit_all(words, sweep.steps))
 
 
-def _operands_of(visit: Visit, operands: Operands) -> Operands:
+def _arrays_of(visit: Visit, arrays: Any) -> Pass:
+    operands = arrays.operands
     if visit.crossed:
-        operands = _cross(operands, tuple(KEY_AXES))
-    extra = {name: sequence.per_example(x, operands) for name, x in visit.extra.items()}
-    return operands._replace(**extra)
+        operands = _cross(operands, operands)
+    if visit.lengths:
+        rows, keys = (jax.lax.broadcast_to_rank(x, operands.query.ndim - 3) for x in visit.lengths)
+        operands = operands._replace(query_lengths=rows, key_lengths=keys)
+    arrays = arrays._replace(operands=operands)
+    return positions.moved(visit.problem, arrays, *visit.corner) if visit.corner else arrays
 
 
-def _cross(arrays: Any, names: tuple[str, ...]) -> Any:
-    """Swaps the chunks that lie on the last batch axis."""
-    return sequence.map_along(jnp.flip, arrays, {name: KEY_AXES[name] - 1 for name in names})
+def _cross(table: Operands, operands: Operands) -> Operands:
+    """Swaps the chunks of keys, which lie on the last batch axis."""
+    return map_present(along("S", operands, lambda x, axis: jnp.flip(x, axis - 1)), table)
 
 
-def _swap(schedule: Schedule, x: jax.Array, axis: int) -> jax.Array:
-    if not schedule.swaps_rows:
-        return x
-    # A reversal fuses with the sums around it, which jnp.roll's concatenation does not.
-    axis %= x.ndim
-    halves = x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
-    return jnp.flip(halves, axis).reshape(x.shape)
+def _swap_rows(schedule: Schedule, table: Any) -> Any:
+    def swap(x: jax.Array, axis: int) -> jax.Array:
+        # A reversal fuses with the sums around it, which jnp.roll's concatenation does not.
+        axis %= x.ndim
+        halves = x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
+        return jnp.flip(halves, axis).reshape(x.shape)
 
-
-def _swap_rows(schedule: Schedule, results: Results) -> Results:
-    rows = results.residual.ndim - 2
-    return jax.tree.map(lambda x: _swap(schedule, x, rows), results)
+    return map_present(along("T", schedule.operands, swap), table) if schedule.swaps_rows else table
 
 
 def _if_needed(visit: Visit, run: Callable[[], Sums], skip: Callable[[], Sums]) -> Sums:

@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.context_parallel import sequence
-from jax_sdpa.context_parallel.sequence import Ranks
-from jax_sdpa.core.problem import Problem
+from jax_sdpa.context_parallel import positions
+from jax_sdpa.context_parallel.ranks import Ranks
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.problem import FAR, Problem
 
 
 class Visit(NamedTuple):
     """One call of a pass, on a rank's queries and some rank's keys."""
 
     problem: Problem
-    extra: dict[str, jax.Array]  # operands, without their leading batch axes
+    corner: tuple[jax.Array, jax.Array] | None = None  # where its rows and keys start, by chunk
+    lengths: tuple[jax.Array, jax.Array] | None = None  # of its rows and keys
     crossed: bool = False  # whether the keys' two chunks trade places first
     needed: jax.Array | None = None  # whether this rank sees any of the keys; None if all ranks do
 
@@ -29,9 +31,9 @@ class Sweep(NamedTuple):
     steps: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
-    """The plan of a ring whose shards have this length. There are three kinds.
+    """The plan of a ring. There are three kinds.
 
     Contiguous shards take one call for each meeting, with a query offset.
 
@@ -39,21 +41,25 @@ class Schedule:
     an earlier rank's keys, and only the second query chunk sees a later rank's keys. With the query
     chunks swapped, either case is a pair of sequence lengths.
 
-    Zigzag shards with a window, or with a mod of positions, have their chunks on a batch axis. One
-    call pairs like chunks, and another the crossed ones.
+    Any other zigzag shards have their chunks on a batch axis. One call pairs like chunks, and
+    another the crossed ones.
     """
 
     ranks: Ranks
     problem: Problem
-    length: int  # of the queries
-    key_length: int
+    operands: Operands  # a rank's own
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Of a shard's rows and keys."""
+        return self.operands.query.shape[-3], self.operands.key.shape[-3]
 
     @property
     def swaps_rows(self) -> bool:
         """Whether other ranks' keys are visited with the query chunks swapped."""
-        bounds = (self.problem.window_left, self.problem.window_right)
-        is_plain = not sequence.mods_use_positions(self.problem)
-        return self.ranks.is_zigzag and bounds == (None, 0) and is_plain
+        is_causal = positions.static_band(self.problem, self.operands) == (-FAR, 0)
+        is_plain = not positions.reads_positions(self.problem, self.operands)
+        return self.ranks.is_zigzag and is_causal and is_plain and len(set(self.lengths)) == 1
 
     @property
     def chunks_are_batch(self) -> bool:
@@ -69,6 +75,13 @@ class Schedule:
         both = Sweep(1, int(distances[gap])), Sweep(-1, count - int(distances[gap + 1]))
         return [sweep for sweep in both if sweep.steps]
 
+    def own_visit(self, rank: jax.Array) -> Visit:
+        """The first call, which pairs a rank's rows and keys as they lie."""
+        if self.swaps_rows:
+            return Visit(self.problem)
+        rows, keys = self._corner(rank, rank, slice(None))
+        return Visit(self.problem, (rows, rows if len(set(self.lengths)) == 1 else keys))
+
     def crossed_own_visits(self, rank: jax.Array) -> list[Visit]:
         """The calls on a rank's own keys that remain after the plain one."""
         own = np.eye(self.ranks.count, dtype=bool)
@@ -76,27 +89,20 @@ class Schedule:
 
     def visits(self, rank: jax.Array, source: jax.Array) -> list[Visit]:
         """The calls on the keys of another rank, `source`."""
-        if not sequence.uses_positions(self.problem):
-            return [Visit(self.problem, {})]
         if self.swaps_rows:
-            half = self.length // 2
-            lengths = jnp.where(source < rank, jnp.int32(half), self.length)
-            extra = {"key_lengths": lengths, "query_lengths": self.length + half - lengths}
-            return [Visit(dataclasses.replace(self.problem, window_right=None), extra)]
+            length = self.lengths[0]
+            keys = jnp.where(source < rank, jnp.int32(length // 2), length)
+            unmasked = dataclasses.replace(self.problem, window_left=None, window_right=None)
+            return [Visit(unmasked, lengths=(length + length // 2 - keys, keys))]
         others = ~np.eye(self.ranks.count, dtype=bool)
         pairings = (False, True) if self.chunks_are_batch else (False,)
         return [visit for x in pairings for visit in self._chunk_visits(rank, source, others, x)]
 
-    def origins(
-        self, rank: jax.Array, source: jax.Array, order: slice = slice(None)
-    ) -> dict[str, jax.Array]:
-        """The operands that give mods the positions of a meeting's chunks."""
-        if not sequence.mods_use_positions(self.problem):
-            return {}
-        return {
-            "query_origin": jnp.asarray(self.ranks.starts(self.length))[rank],
-            "key_origin": jnp.asarray(self.ranks.starts(self.key_length))[source][order],
-        }
+    def _corner(
+        self, rank: jax.Array, source: jax.Array, order: slice
+    ) -> tuple[jax.Array, jax.Array]:
+        rows, keys = (jnp.asarray(self.ranks.starts(x)) for x in self.lengths)
+        return rows[rank], keys[source][order]
 
     def _chunk_visits(
         self, rank: jax.Array, source: jax.Array, meetings: np.ndarray, crossed: bool
@@ -106,19 +112,14 @@ class Schedule:
         sees: Any = self._sees[..., order].diagonal(0, 2, 3).any(-1)
         if not sees[meetings].any():
             return []
-        starts = jnp.asarray(self.ranks.starts(self.length))
-        extra = {"query_offset": starts[rank] - starts[source][order]}
-        extra |= self.origins(rank, source, order)
         needed = None if sees[meetings].all() else jnp.asarray(sees)[rank, source]
-        return [Visit(self.problem, extra, crossed, needed)]
+        return [Visit(self.problem, self._corner(rank, source, order), None, crossed, needed)]
 
     @functools.cached_property
     def _sees(self) -> np.ndarray:
         """Bool [rank, source, query chunk, key chunk]: whether any row sees any key."""
-        starts = self.ranks.starts(self.length).astype(np.int64)
-        reach = self.length // starts.shape[1] - 1
-        ahead = starts[None, :, None, :] - starts[:, None, :, None]
-        left, right = self.problem.window_left, self.problem.window_right
-        nearest = ahead - reach if left is None else np.maximum(ahead - reach, -left)
-        farthest = ahead + reach if right is None else np.minimum(ahead + reach, right)
-        return nearest <= farthest
+        rows, keys = (self.ranks.starts(x).astype(np.int64) for x in self.lengths)
+        height, width = (x // rows.shape[1] for x in self.lengths)
+        ahead = keys[None, :, None, :] - rows[:, None, :, None]
+        low, high = positions.static_band(self.problem, self.operands)
+        return np.maximum(ahead - (height - 1), low) <= np.minimum(ahead + width - 1, high)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +11,52 @@ from jax_sdpa.core.operands import Results
 from jax_sdpa.core.problem import accumulator_dtype, result_dtype
 
 
-def merge_results(parts: Sequence[Results]) -> Results:
-    """The results over all the parts' keys. They have a residual error if they all have one."""
+class Peers(Protocol):
+    """Devices that each have some of the parts."""
+
+    def maximum(self, x: jax.Array) -> jax.Array: ...
+
+    def sum(self, x: jax.Array) -> jax.Array: ...
+
+
+def merge_results(parts: Sequence[Results], peers: Peers | None = None) -> Results:
+    """The results over all the parts' keys. They have what the first part has, but an out_error."""
+
+    def maximum(terms: Sequence[jax.Array]) -> jax.Array:
+        own = jax.lax.stop_gradient(functools.reduce(jnp.maximum, terms))
+        return peers.maximum(own) if peers else own
+
+    def add(terms: Sequence[jax.Array]) -> jax.Array:
+        own = functools.reduce(jnp.add, terms)
+        return peers.sum(own) if peers else own
+
     dtype = jnp.result_type(*(part.out for part in parts))
     wide = accumulator_dtype(dtype)
     residuals = [part.residual.astype(wide) for part in parts]
-    largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
-    empty = largest == -jnp.inf
-    largest = jnp.where(empty, 0, largest)
+    largest = maximum(residuals)
+    largest = jnp.where(largest == -jnp.inf, 0, largest)
     exponents = [x - largest for x in residuals]
-    has_errors = all(part.residual_error is not None for part in parts)
+    has_errors = parts[0].residual_error is not None
     if has_errors:
         exponents = [x + part.residual_error for x, part in zip(exponents, parts, strict=True)]
     weights = [jnp.exp(x) for x in exponents]
-    total = jnp.where(empty, 1, sum(weights))
-    out = sum(
-        (weight / total)[..., None] * jnp.where(x[..., None] == -jnp.inf, 0, part.out.astype(wide))
-        for part, x, weight in zip(parts, residuals, weights, strict=True)
+    total = add(weights)
+    # Not by the maximum, from which a collective may drop a NaN.
+    empty = total == 0
+    total = jnp.where(empty, 1, total)
+    out = add(
+        [
+            (weight / total)[..., None]
+            * jnp.where(x[..., None] == -jnp.inf, 0, part.out.astype(wide))
+            for part, x, weight in zip(parts, residuals, weights, strict=True)
+        ]
+    )
+    residual = largest + jnp.log(total)
+    return Results(
+        jnp.where(empty[..., None], 0, out).astype(dtype),
+        jnp.where(empty, -jnp.inf, residual),
+        (largest - residual) + jnp.log(total) if has_errors else None,
+        max_logit=None if parts[0].max_logit is None else maximum([x.max_logit for x in parts]),
     )
     residual = largest + jnp.log(total)
     return Results(

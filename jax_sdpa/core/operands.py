@@ -129,16 +129,6 @@ def axes_after_batch(name: str, operands: Operands) -> str:
     return "P" * is_paged + SPECS[name].axes
 
 
-def along(letter: str) -> dict[str, int]:
-    """The operands that have the axis T but not S, or S but not T, and where from their end."""
-    found = {name: SPECS[name] for name in Operands._fields if letter in SPECS[name].axes}
-    return {
-        name: spec.axes.index(letter) - len(spec.axes)
-        for name, spec in found.items()
-        if not spec.layout and not {"T", "S"} <= set(spec.axes)
-    }
-
-
 def obstacle_to_derivatives(operands: Operands) -> str | None:
     """Why a call has no derivatives, if it has none."""
     if operands.page_table is not None:

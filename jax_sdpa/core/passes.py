@@ -1,9 +1,10 @@
 """The passes of attention. Each is the arrays that it takes, under a name."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
 from jax_sdpa.core import result_types
-from jax_sdpa.core.operands import Operands, Results
+from jax_sdpa.core.operands import Operands, Results, Shaped, map_present
 from jax_sdpa.core.problem import Problem
 
 Outputs = Results | Operands
@@ -68,3 +69,9 @@ BY_NAME: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Pass
 
 def name_of(arrays: Pass) -> str:
     return type(arrays).__name__.lower()
+
+
+def map_arrays(function: Callable[[str, Shaped], Any], arrays: Pass) -> Any:
+    """Replaces each array of each of a pass's tables by `function(name, array)`."""
+    tables: Any = arrays
+    return type(arrays)(*(map_present(function, table) for table in tables))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import COSTLY_GRADIENTS, SPECS, Operands, axes_after_batch, present
+from jax_sdpa.core.shards import Shards
 from jax_sdpa.trace import Mod
 
 # Beyond any axis's end, yet twice this fits an int32.
@@ -61,6 +62,7 @@ class Problem:
     capture_gradient: bool = False
     # Where the values are a range of the key operand's columns. The keys are its first ones.
     value_columns: tuple[int, int] | None = None
+    shards: Shards | None = None
 
     @property
     def mod_arguments(self) -> frozenset[str]:

@@ -34,6 +34,8 @@ class Saved:
 
 
 def attend(problem: Problem, operands: Operands) -> Returned:
+    if problem.shards:  # the results differ from shard to shard, even where the operands do not
+        operands, _ = vary_alike((operands, [jax.lax.axis_index(x) for x in problem.shards.axes]))
     # The passes' own rules also refuse the derivatives that a call does not have.
     if problem.config.forward_mode or obstacle_to_derivatives(operands):
         return _run(problem, vary_alike(operands))
@@ -63,7 +65,7 @@ def _returned(results: Results) -> Returned:
     return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit)))
 
 
-def perturbed(primals: Operands) -> tuple[str, ...]:
+def _perturbed(primals: Operands) -> tuple[str, ...]:
     """The operands that a custom VJP is asked to differentiate."""
     return tuple(name for name, x in present(primals) if x.perturbed)
 
@@ -74,7 +76,7 @@ def _forward_rule(problem: Problem, primals: Operands) -> tuple[Returned, Saved]
     results = derivatives.named_for_checkpoints(results)
     # Keeping residual_out alive would stop the forward pass from updating it in place.
     kept = operands._replace(residual_out=None), results._replace(max_logit=None)
-    return _returned(results), Saved(*kept, perturbed(primals))
+    return _returned(results), Saved(*kept, _perturbed(primals))
 
 
 def _backward_rule(problem: Problem, saved: Saved, cotangents: Any) -> tuple[Operands]:

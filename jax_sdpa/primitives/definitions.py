@@ -31,7 +31,7 @@ def _define(name: str) -> Primitive:
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    lowering.register(primitive)
+    lowering.register(primitive, run)
     return primitive
 
 
@@ -50,7 +50,12 @@ def _batch(
     spare: int,
 ) -> tuple[list[jax.Array], list[int | None]]:
     """Adds a leading batch axis, of size 1 where an unmapped array may broadcast."""
-    if all(axis is None for axis in axes):
+    if (shards := problem.shards) and mapped.name in shards.axes:
+        shards = dataclasses.replace(
+            shards, mapped=(*shards.mapped, (mapped.name, problem.mapped_axes))
+        )
+        problem = dataclasses.replace(problem, shards=shards)
+    elif all(axis is None for axis in axes):
         outputs = primitive.bind(*arrays, problem=problem, tree=tree, spare=spare)
         return outputs, [None] * len(outputs)
     operands, *others = tree.unflatten(range(len(arrays)))

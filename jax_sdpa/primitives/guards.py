@@ -1,4 +1,4 @@
-"""Identity functions that refuse a derivative, and say which. JAX's own refusals name no cause."""
+"""An identity function that refuses forward mode, and says why, as JAX's refusal does not."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -15,26 +15,13 @@ def reverse_only(arrays: Arrays, reason: str) -> Arrays:
 
     One derivative of any of them lifts this for all, so a gradient may be differentiated again.
     """
-    return _guard(arrays, reason, transposable=True)
-
-
-def constant(arrays: Arrays, reason: str) -> Arrays:
-    """They cannot be differentiated at all."""
-    return _guard(arrays, reason, transposable=False)
-
-
-def _guard(arrays: Arrays, reason: str, transposable: bool) -> Arrays:
     leaves, tree = jax.tree.flatten(arrays)
-    return jax.tree.unflatten(
-        tree, _guard_p.bind(*leaves, reason=reason, transposable=transposable)
-    )
+    return jax.tree.unflatten(tree, _guard_p.bind(*leaves, reason=reason))
 
 
 def _guard_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, reason: str, transposable: bool
+    primals: Sequence[Any], tangents: Sequence[Any], *, reason: str
 ) -> tuple[list[Any], list[Any]]:
-    if not transposable:
-        _refuse(reason=reason)
     marked = [x if isinstance(x, ad.Zero) else _refusal_p.bind(x, reason=reason) for x in tangents]
     return list(primals), marked
 

@@ -1,5 +1,6 @@
 """Lowers a pass, once its platform is known: to the devices, and on each to an entry."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_sdpa import sharding
+from jax_sdpa.context_parallel.positions import RunPass
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.dispatch import running
@@ -15,14 +17,15 @@ from jax_sdpa.dispatch import running
 _router = sharding.Router(running.run)
 
 
-def register(primitive: Primitive) -> None:
-    """Lowers `primitive` to its pass, on every platform."""
+def register(primitive: Primitive, bind: RunPass) -> None:
+    """Lowers `primitive` to its pass, on every platform. `bind` traces any pass's primitive."""
     for platform in ("cuda", "cpu", None):
-        rule = functools.partial(_lower, platform)
+        rule = functools.partial(_lower, bind, platform)
         mlir.register_lowering(primitive, rule, platform=platform)
 
 
 def _lower(
+    bind: RunPass,
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     *values: Any,
@@ -35,10 +38,12 @@ def _lower(
     placement = Placement(platform, is_export and not problem.config.target, spare)
 
     def traced(*arrays: jax.Array) -> list[jax.Array]:
-        task = Task(problem, tree.unflatten(arrays), placement)
+        task = Task(dataclasses.replace(problem, shards=None), tree.unflatten(arrays), placement)
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         uses_kernels = not running.choose_aloud(task).is_xla
-        outputs = _router.run(problem, placement, task.arrays, ctx.module_context, uses_kernels)
+        outputs = _router.run(
+            problem, placement, task.arrays, ctx.module_context, uses_kernels, bind
+        )
         return jax.tree.leaves(outputs)
 
     # Back ends work on local data, and need not track along which mesh axes it varies.

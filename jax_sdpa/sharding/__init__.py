@@ -1,4 +1,4 @@
-"""Runs a pass on each device's batch entries and heads, whatever the kind of mesh."""
+"""Runs a pass on each device's batch entries, heads and tokens, whatever the kind of mesh."""
 
 from jax_sdpa.sharding.router import Router
 

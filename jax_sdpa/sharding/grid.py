@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_sdpa.core.problem import Sizes
 from jax_sdpa.sharding import labels
-from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS
+from jax_sdpa.sharding.labels import GROUP, HEADS, KEY_HEADS, SEQUENCE
 
 HloSharding = Any
 
@@ -38,20 +38,22 @@ class DeviceGrid:
             for sharding, label in arrays
             if HEADS not in label
         )
-        grids = (cls._of(sharding, label, sizes, key_parts) for sharding, label in arrays)
+        # The first array whose tokens stay split decides: the queries, or else the keys.
+        models = [x for x in arrays if SEQUENCE in x[1]][:1] or arrays
+        grids = (cls._of(sharding, label, sizes, key_parts) for sharding, label in models)
         return max(grids, key=lambda grid: grid.count(grid.axes.removesuffix(_IDLE)))
 
     @classmethod
     def _of(cls, sharding: HloSharding, label: str, sizes: Sizes, key_parts: int) -> "DeviceGrid":
         """Splits batch axes and heads as `sharding` does, as far as that divides them evenly."""
-        axes = labels.batch_letters(sizes) + KEY_HEADS + GROUP + _IDLE
+        axes = labels.batch_letters(sizes) + KEY_HEADS + GROUP + SEQUENCE + _IDLE
         if not sharding.is_tiled():
             return cls(np.zeros((1,) * len(axes), np.int64), axes)
         tiles = sharding.tile_assignment_dimensions()
         lengths = labels.letter_sizes(sizes)
         factors: list[tuple[str, int]] = []
         for letter, count in zip(label.ljust(len(tiles), _IDLE), tiles, strict=True):
-            even = math.gcd(count, lengths.get(letter, 1))
+            even = count if letter == SEQUENCE else math.gcd(count, lengths.get(letter, 1))
             if letter in (HEADS, KEY_HEADS):
                 distinct = math.gcd(even, key_parts)
                 factors += [(KEY_HEADS, distinct), (GROUP, even // distinct)]
@@ -76,6 +78,13 @@ class DeviceGrid:
 
     def _others(self, axes: str) -> str:
         return "".join(axis for axis in self.axes if axis not in axes)
+
+
+def parts_along(letter: str, sharding: HloSharding, label: str) -> int:
+    """Into how many parts a sharding cuts the axis that has this letter, if there is one."""
+    if letter not in label or not sharding.is_tiled():
+        return 1
+    return sharding.tile_assignment_dimensions()[label.index(letter)]
 
 
 def _regroup(devices: np.ndarray, axes: str, groups: list[str]) -> np.ndarray:

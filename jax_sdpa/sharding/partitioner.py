@@ -6,6 +6,7 @@ says so and calls run unsplit.
 
 import concurrent.futures
 import ctypes
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -15,17 +16,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_sdpa import context_parallel
+from jax_sdpa.context_parallel import plans
+from jax_sdpa.context_parallel.ranks import Ranks, widen
+from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.shards import Shards, Split
 from jax_sdpa.core.task import Placement
 from jax_sdpa.sharding import labels, shard
-from jax_sdpa.sharding.grid import DeviceGrid, HloSharding
-from jax_sdpa.sharding.labels import GROUP
+from jax_sdpa.sharding.device_ids import DeviceIds
+from jax_sdpa.sharding.grid import DeviceGrid, HloSharding, parts_along
+from jax_sdpa.sharding.labels import GROUP, KEYS, ROWS, SEQUENCE
 from jax_sdpa.sharding.placeholder import TARGET_NAME, Placeholder
 
 Shape = Any
@@ -79,7 +83,7 @@ def _partition(
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
     """Gives the per-device program, and the shardings that XLA must bring its arrays to."""
     call = Placeholder.from_json(text, map(_array_type, shapes))
-    grid = _grid(call, shardings, result_sharding.tuple_elements())
+    call, grid = _settle(call, shardings, result_sharding.tuple_elements())
     wanted = [_sharding(grid, label) for label in call.input_labels[: _own_inputs(call)]]
     wanted += shardings[len(wanted) :]
     local = [_array_type(s.tile(shape)) for s, shape in zip(wanted, shapes, strict=True)]
@@ -95,7 +99,7 @@ def _infer_result_sharding(
     """Takes the place of Shardy's rule where Shardy is turned off."""
     call = Placeholder.from_json(text, map(_array_type, shapes))
     known = [sharding or _xla_client().HloSharding.replicate() for sharding in shardings]
-    return _result_sharding(call, _grid(call, known, []), result)
+    return _result_sharding(*_settle(call, known, []), result)
 
 
 def _keep_sharding(user_sharding: HloSharding, result: Shape, text: bytes) -> HloSharding:
@@ -111,14 +115,18 @@ def _array_type(shape: Shape) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape.dimensions(), shape.numpy_dtype())
 
 
-def _grid(
+def _settle(
     call: Placeholder, inputs: Sequence[HloSharding], outputs: Sequence[HloSharding]
-) -> DeviceGrid:
+) -> tuple[Placeholder, DeviceGrid]:
+    """The call with its labels settled, and how its devices share the work."""
+    rows, keys = map(parts_along, (ROWS, KEYS), inputs, call.input_labels)
+    split = plans.split_for(call.problem, call.arguments, rows, keys)
+    call = call.settled(split)
     arrays = [
         *zip(inputs[: _own_inputs(call)], call.input_labels, strict=False),
         *zip(outputs, jax.tree.leaves(call.output_labels), strict=False),
     ]
-    return DeviceGrid.finest(arrays, Sizes.of(call.arguments.operands))
+    return call, DeviceGrid.finest(arrays, Sizes.of(call.arguments.operands))
 
 
 def _sharding(grid: DeviceGrid, label: str) -> HloSharding:
@@ -143,19 +151,40 @@ def _device_program(
 ) -> bytes:
     sizes = Sizes.of(call.arguments.operands)
 
+    def groups_along(axes: str) -> np.ndarray:
+        groups = grid.groups(axes)
+        if call.device_groups is None or groups.shape[1] == 1:
+            return groups
+        return _in_every_group(groups, call.device_groups, ruler)
+
     def complete(partial: jax.Array, label: str) -> jax.Array:
-        groups = grid.groups(labels.summed(label, sizes))
+        groups = groups_along(labels.summed(call.output_labels, label, sizes))
         if groups.shape[1] == 1:
             return partial
-        if call.device_groups is not None:
-            groups = _in_every_group(groups, call.device_groups, ruler)
-        total = _all_reduce_p.bind(shard.widen(partial), groups=tuple(map(tuple, groups.tolist())))
-        return total.astype(partial.dtype)
+        return Ranks(DeviceIds(), groups).sum(widen(partial)).astype(partial.dtype)
+
+    def on_one_device(problem: Problem, arrays: Pass, spare_multiprocessors: int = 0) -> Outputs:
+        spare = max(spare_multiprocessors, call.placement.spare_multiprocessors)
+        return local_pass(
+            problem, dataclasses.replace(call.placement, spare_multiprocessors=spare), arrays
+        )
+
+    def run_pass(arrays: Pass) -> Outputs:
+        problem, groups = call.problem, call.sequence_groups
+        if call.split:
+            shards = _shards(call.split, grid.count(SEQUENCE), call.arguments.operands)
+            problem, groups = (
+                dataclasses.replace(problem, shards=shards),
+                groups_along(SEQUENCE).tolist(),
+            )
+        if groups is None:
+            return on_one_device(problem, arrays)
+        ranks = Ranks(DeviceIds(), np.array(groups))
+        return context_parallel.run(ranks, on_one_device, problem, arrays)
 
     def on_device(*arrays: jax.Array) -> list[jax.Array]:
         *own, key_head_of = arrays[: _own_inputs(call)]
         shards = jax.tree.unflatten(jax.tree.structure(call.arguments), own)
-        run_pass = functools.partial(local_pass, call.problem, call.placement)
         partials = shard.run(run_pass, shards, key_head_of, grid.count(GROUP))
         return jax.tree.leaves(jax.tree.map(complete, partials, call.output_labels))
 
@@ -163,6 +192,15 @@ def _device_program(
         traced = jax.jit(on_device, keep_unused=True).trace(*types)
         lowered = traced.lower(lowering_platforms=(str(call.placement.platform),))
     return mlir.module_to_bytecode(lowered.compiler_ir("stablehlo"))
+
+
+def _shards(split: Split, count: int, operands: Operands) -> Shards:
+    rows, keys = (
+        operands.query.shape[-3],
+        operands.key.shape[-3 - (operands.page_table is not None)],
+    )
+    is_uneven = (split != "keys" and rows % count) or (split != "rows" and keys % count)
+    return Shards(count, split=split, lengths=(rows, keys) if is_uneven else None)
 
 
 def _in_every_group(
@@ -177,25 +215,3 @@ def _in_every_group(
         )
     position = np.argsort(ruler.tile_assignment_devices())
     return np.array(device_groups)[:, position[groups]].reshape(-1, groups.shape[1])
-
-
-def _lower_all_reduce(ctx: mlir.LoweringRuleContext, value: ir.Value, *, groups: Any) -> Any:
-    table: Any = np.array(groups, np.int64)  # before Python 3.12 its type is not a Buffer
-    operation = stablehlo.AllReduceOp(
-        [value.type],
-        [value],
-        ir.DenseIntElementsAttr.get(table),
-        channel_handle=stablehlo.ChannelHandle.get(1, mlir.DEVICE_TO_DEVICE_TYPE),
-        use_global_device_ids=True,
-    )
-    scalar = ir.RankedTensorType.get([], ir.RankedTensorType(value.type).element_type)
-    body = operation.regions[0].blocks.append(scalar, scalar)
-    with ir.InsertionPoint(body):
-        stablehlo.return_([stablehlo.add(*body.arguments)])
-    return operation.results
-
-
-# lax.psum needs a mesh axis, and the partitioner has only device ids.
-_all_reduce_p = Primitive("jax_sdpa_all_reduce")
-_all_reduce_p.def_abstract_eval(lambda array, **_: array)
-mlir.register_lowering(_all_reduce_p, _lower_all_reduce)

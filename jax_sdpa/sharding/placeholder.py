@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import typing
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_sdpa.core import passes
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Shaped, present
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
+from jax_sdpa.core.shards import Shards, Split
 from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.cuda.runtime import compiler, device
 from jax_sdpa.dispatch import autotune_cache
@@ -58,16 +59,27 @@ class Placeholder:
     arguments: Pass
     output_labels: Outputs
     device_groups: list[list[int]] | None  # the devices in mesh order, for each manual position
+    sequence_groups: list[list[int]] | None = None  # those that share a sequence on bound axes
+    # Whether the labels still leave open which tokens stay split. Then `split` says which.
+    is_open: bool = True
+    split: Split | None = None
 
     @property
     def input_labels(self) -> list[str]:
         ruler = [] if self.device_groups is None else [_RULER]
         own = labels.of(self.problem, self.arguments.operands, self.arguments)
+        own = own if self.is_open else labels.settled(own, self.split)
         return [*jax.tree.leaves(own), HEADS, *ruler]
+
+    def settled(self, split: Split | None) -> "Placeholder":
+        outputs = labels.settled(self.output_labels, split)
+        return dataclasses.replace(self, output_labels=outputs, is_open=False, split=split)
 
     def to_json(self) -> str:
         mods = {name: x.to_json() for name in _MODS if (x := getattr(self.problem, name))}
-        plain = dataclasses.replace(self.problem, score_mod=None, mask_mod=None)
+        # An axis's name need not be a string, and XLA has no use for it.
+        shards = self.problem.shards and dataclasses.replace(self.problem.shards, axes=())
+        plain = dataclasses.replace(self.problem, score_mod=None, mask_mod=None, shards=shards)
         placed = {name: getattr(self.placement, name) for name in _PLACED}
         return json.dumps(
             {
@@ -80,6 +92,7 @@ class Placeholder:
                 },
                 "outputs": self.output_labels._asdict(),
                 "device_groups": self.device_groups,
+                "sequence_groups": self.sequence_groups,
                 # Never read. It keeps JAX's compilation cache from serving stale kernels.
                 "build": [_source_digest(), *self._kernel_facts()],
             }
@@ -92,7 +105,9 @@ class Placeholder:
             card = device.target_named(self.problem.config.target)
         except device.Unavailable as error:
             return (str(error),)
-        task = Task(self.problem, self.arguments, self.placement, card)
+        task = Task(
+            dataclasses.replace(self.problem, shards=None), self.arguments, self.placement, card
+        )
         return repr(card), compiler.fingerprint(), autotune_cache.digest(task)
 
     @classmethod
@@ -107,13 +122,18 @@ class Placeholder:
         problem.update({name: tuple(x) for name, x in problem.items() if isinstance(x, list)})
         problem.update(config=Config(**problem["config"]))
         problem.update({name: Mod.from_json(x) for name in _MODS if (x := problem.get(name))})
+        if shards := problem.get("shards"):
+            problem.update(shards=Shards(**shards | {"axes": (), "mapped": ()}))
         kind = passes.BY_NAME[fields["pass"]]
         tables = (
             table(**{name: next(arrays) for name in fields[field]})
             for field, table in typing.get_type_hints(kind).items()
         )
         outputs = typing.get_type_hints(kind.output_types)["return"](**fields["outputs"])
-        return cls(Problem(**problem), placement, kind(*tables), outputs, fields["device_groups"])
+        groups = fields["device_groups"], fields.get("sequence_groups")
+        # Earlier releases wrote outputs whose tokens are whole.
+        is_open = "sequence_groups" in fields
+        return cls(Problem(**problem), placement, kind(*tables), outputs, *groups, is_open)
 
 
 def _from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
@@ -136,19 +156,25 @@ def run(problem: Problem, placement: Placement, arguments: Pass) -> Outputs:
     groups = None
     if mesh.manual_axes:
         free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-        order = [mesh.axis_names.index(name) for name in (*mesh.manual_axes, *free)]
-        ids = np.arange(mesh.size).reshape(mesh.axis_sizes).transpose(order)
-        groups = ids.reshape(-1, np.prod(ids.shape[-len(free) :])).tolist()
+        groups = _devices_along(mesh, free)
         one_each = NamedSharding(mesh, PartitionSpec(tuple(free)))
         inputs.append(jax.lax.with_sharding_constraint(jnp.arange(len(groups[0])), one_each))
     output_labels = labels.of(problem, arguments.operands, types)
-    call = Placeholder(problem, placement, arguments, output_labels, groups)
+    sequence = _devices_along(mesh, problem.shards.axes) if problem.shards else None
+    call = Placeholder(problem, placement, arguments, output_labels, groups, sequence)
     flat_types, structure = jax.tree.flatten(types)
     rule = _sharding_rule(
         sizes, [(inputs, call.input_labels), (flat_types, jax.tree.leaves(output_labels))]
     )
     outputs = _placeholder_p.bind(*inputs, text=call.to_json(), rule=rule, types=tuple(flat_types))
     return jax.tree.unflatten(structure, outputs)
+
+
+def _devices_along(mesh: AbstractMesh, names: Sequence[Hashable]) -> list[list[int]]:
+    """The ids of each set of devices that differ only along these axes."""
+    order = [mesh.axis_names.index(name) for name in names]
+    ids = np.moveaxis(np.arange(mesh.size).reshape(mesh.axis_sizes), order, range(-len(order), 0))
+    return ids.reshape(-1, np.prod(ids.shape[-len(order) :])).tolist()
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Chooses how a pass reaches the devices: directly, in a shard_map, or by the partitioner."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -11,12 +10,13 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from jax_sdpa.context_parallel.positions import RunPass
 from jax_sdpa.core import residuals
 from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.task import Placement
 from jax_sdpa.cuda.runtime import device
-from jax_sdpa.sharding import explicit, labels, partitioner, placeholder
+from jax_sdpa.sharding import bound, explicit, labels, partitioner, placeholder
 
 
 class Router:
@@ -34,8 +34,9 @@ class Router:
         arguments: Pass,
         module: mlir.ModuleContext,
         uses_kernels: bool,
+        bind: RunPass,
     ) -> Outputs:
-        """Traces a pass from within its lowering rule."""
+        """Traces a pass from within its lowering rule. `bind` traces another as a primitive."""
         sizes, platform = Sizes.of(arguments.operands), placement.platform
         mesh = explicit.mesh_of(arguments)
         # A function that only JAX can run has no stored form, so XLA splits that call itself.
@@ -43,13 +44,16 @@ class Router:
         partitioned = is_split and self._can_partition(platform, sizes, module, uses_kernels)
 
         def on_auto_axes(problem: Problem, shards: Pass) -> Outputs:
-            if partitioned:
+            if partitioned and not (problem.shards and problem.shards.mapped):
                 return placeholder.run(problem, placement, shards)
+            if problem.shards:
+                return bound.run(bind, problem, shards)
             return self._local_pass(problem, placement, shards)
 
         def on_all_axes(problem: Problem, arguments: Pass) -> Outputs:
-            run_pass = functools.partial(on_auto_axes, problem)
-            return explicit.run(run_pass, problem, arguments, mesh) if mesh else run_pass(arguments)
+            if mesh:
+                return explicit.run(on_auto_axes, problem, arguments, mesh)
+            return on_auto_axes(problem, arguments)
 
         if (mesh or partitioned) and _buffer_splits_differently(problem, arguments, sizes):
             return _run_beside_buffer(on_all_axes, problem, arguments)

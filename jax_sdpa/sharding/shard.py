@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import SPECS, map_present
-from jax_sdpa.core.passes import Outputs, Pass
-from jax_sdpa.core.problem import Sizes, accumulator_dtype
+from jax_sdpa.core.passes import Outputs, Pass, map_arrays
+from jax_sdpa.core.problem import Sizes
 
 RunPass = Callable[[Pass], Outputs]
 
@@ -47,11 +47,5 @@ def run(run_pass: RunPass, arguments: Pass, key_head_of: jax.Array, sharers: int
         shape = (*gradient.shape[:-2], key_heads, gradient.shape[-1])
         return jnp.zeros_like(gradient, shape=shape).at[..., own, :].add(gradient)
 
-    tables: Any = arguments
-    outputs: Any = run_pass(type(arguments)(*(map_present(pick, table) for table in tables)))
+    outputs: Any = run_pass(map_arrays(pick, arguments))
     return map_present(put_back, outputs)
-
-
-def widen(x: jax.Array) -> jax.Array:
-    """Sums over devices are kept in float32, so that their error does not grow with the mesh."""
-    return x.astype(accumulator_dtype(x.dtype))

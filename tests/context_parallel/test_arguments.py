@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import NamedSharding, P
 
-from jax_sdpa import context_parallel_attention, unzigzag, zigzag
+from jax_sdpa import Config, context_parallel_attention, unzigzag, zigzag
 from tests.harness import inputs
 from tests.sharding.support import make_mesh
 
@@ -59,13 +59,18 @@ def test_bad_reordering(reorder, arguments, error, message):
     ("changes", "error", "message"),
     [
         ({"axis_name": "seq"}, ValueError, r"'seq' is not bound.*axes \('context',\)"),
-        ({"axis_name": ("context",)}, TypeError, "the name of one axis"),
+        ({"axis_name": ["context"]}, TypeError, "an axis's name, or a tuple"),
+        ({"axis_name": ("context", "context")}, TypeError, "a tuple of different ones"),
         ({"strategy": "star"}, ValueError, "strategy must be one of.*'star'"),
         ({"token_order": "striped"}, ValueError, "token_order must be one of.*'striped'"),
-        (inputs(18), ValueError, "query's.*multiple of 4 .*got 18: pad it to 20"),
+        (inputs(18), ValueError, "query's.*the 4 devices of 'context', got 18: pad it to 20"),
         (inputs(16, 6), ValueError, "key's.*multiple of 4 .*got 6: pad it to 8"),
         (inputs(20) | {"token_order": "zigzag"}, ValueError, "multiple of 8 .*pad it to 24"),
-        (inputs(16, 32) | {"is_causal": True}, ValueError, "must be equally long"),
+        (
+            {"strategy": "ring", "config": Config(batch_invariant=True)},
+            ValueError,
+            "leave the strat",
+        ),
         (inputs(16, N=6) | {"strategy": "all_to_all"}, ValueError, "there are 6: use a multiple"),
         (dict.fromkeys(("query", "key", "value"), np.zeros((4, 8))), ValueError, "have the axes"),
         ({"sinks": np.zeros(3)}, ValueError, "sinks must have shape"),
@@ -89,13 +94,19 @@ def on_shards(length, **options):
 
 
 def test_odd_zigzag_shard():
-    with pytest.raises(ValueError, match="multiple of 2 in zigzag order on each device, got 5"):
+    with pytest.raises(ValueError, match="multiple of 2 in zigzag order on each of the 4 .*got 5"):
         on_shards(5, token_order="zigzag")
 
 
-def test_traced_window():
-    with pytest.raises(TypeError, match=r"local_window_size .* cannot be traced"):
-        jax.jit(lambda size: on_shards(4, local_window_size=size))(3)
+def test_a_bias_on_shards_has_all_keys():
+    with pytest.raises(ValueError, match=r"bias .*\[1, 4, 4, 16\]"):
+        on_shards(4, bias=np.zeros((4, 4)))
+
+
+def test_axes_are_bound_together():
+    with pytest.raises(ValueError, match=r"only \('i',\) are bound"):
+        attend = lambda x: context_parallel_attention(**x, axis_name=("i", "j"))  # noqa: E731
+        jax.vmap(attend, axis_name="i")(inputs(4))
 
 
 def test_empty_sequence():

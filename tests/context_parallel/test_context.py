@@ -11,10 +11,19 @@ from jax import P
 
 import jax_sdpa
 from jax_sdpa import context_parallel_attention
+from jax_sdpa.context_parallel import ring
 from tests import harness, oracle
 from tests.harness import inputs, normal
 from tests.sharding import support
-from tests.sharding.support import ORDERS, STRATEGIES, collectives, documents, make_mesh
+from tests.sharding.support import (
+    ORDERS,
+    STRATEGIES,
+    collectives,
+    documents,
+    every_argument,
+    make_mesh,
+    without_tables,
+)
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -113,16 +122,10 @@ def test_odd_ring_in_float32():
 
 def shifts(function, *arrays):
     """How many transfers each device makes."""
-
-    def count(jaxpr):
-        total = 0
-        for equation in jaxpr.eqns:
-            inner = sum(map(count, jax.extend.core.jaxprs_in_params(equation.params)))
-            total += equation.params.get("length", 1) * inner
-            total += equation.primitive.name == "ppermute"
-        return total
-
-    return count(jax.make_jaxpr(function)(*arrays).jaxpr)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ring, "UNROLL", True)
+        jax.clear_caches()
+        return collectives(harness.jit(function).lower(*arrays).compile())["collective-permute"]
 
 
 @pytest.mark.parametrize(
@@ -141,14 +144,14 @@ def shifts(function, *arrays):
     ],
 )
 def test_a_window_spares_transfers(order, positions, expected):
-    attention = in_shard_map(8, token_order=order, **positions)
+    attention = in_shard_map(8, strategy="ring", token_order=order, **positions)
     assert shifts(lambda x: attention(**x), inputs(128, H=16)) == expected
 
 
 def test_ring_memory_stays_that_of_a_shard():
     def scratch(ranks):
         arrays, _ = support.split_call(inputs(64 * ranks, B=1, K=4, H=256))
-        attention = in_shard_map(ranks, token_order="zigzag", is_causal=True)
+        attention = in_shard_map(ranks, strategy="ring", token_order="zigzag", is_causal=True)
         mesh = make_mesh("A", context=ranks)
         compiled = support.compile_sharded(attention, mesh, BY_SEQUENCE, arrays)
         assert set(collectives(compiled)) == {"collective-permute"}
@@ -169,8 +172,9 @@ def test_global_arrays_with_data_and_tensor_parallelism(kinds, strategy):
     call = inputs(32, N=8, K=4, H=16) | {"is_causal": True, "segment_ids": documents(2, 32)}
     mesh = make_mesh(kinds, data=2, context=2, model=2)
     compiled = support.check_sharded(attention, mesh, specs, **call, sinks=normal((8,), np.float32))
-    # Only the segment ids are gathered.
-    assert set(re.findall(r"= (\w+)\S* all-gather\(", compiled.as_text())) == {"s32"}
+    # No gather crosses the other axes.
+    gathers = re.findall(r" all-gather\(.*?replica_groups=\{\{([\d,]+)\}", compiled.as_text())
+    assert set(gathers) == {"0,2"} and len(gathers) == collectives(compiled)["all-gather"]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -211,7 +215,7 @@ def test_under_pmap():
 
 
 def test_saving_our_names_spares_the_forward_ring():
-    attention = in_shard_map(4, is_causal=True)
+    attention = in_shard_map(4, strategy="ring", is_causal=True)
 
     def sends(policy):
         loss = jax.checkpoint(lambda x: jnp.sin(attention(**x)).sum(), policy=policy)
@@ -226,3 +230,85 @@ def test_saving_our_names_spares_the_forward_ring():
 def test_gradient_of_a_vmap(strategy):
     call = inputs(32, H=16) | {"local_window_size": (13, 2), "sinks": normal((4,), np.float32)}
     support.check_on_one_device(harness.Backend("xla"), 4, strategy, "zigzag", **call)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("strategy", [None, *STRATEGIES])
+def test_lengths_offsets_and_dropout_are_global(strategy, order):
+    call = without_tables(32, 4, 2, 48) | {"query_offset": np.int32([16, 3])}
+    call["key"] = harness.poison(call["key"], call["key_value_seq_lengths"])
+    check(4, strategy, order, **call)
+
+
+@pytest.mark.parametrize("strategy", [None, *STRATEGIES])
+def test_a_bias_and_a_mask_on_two_axes_in_zigzag_order(strategy):
+    def attention(query, key, value, bias, **options):
+        vectors = (jax_sdpa.zigzag(x, 4) for x in (query, key, value))
+        options |= {"axis_name": ("outer", "inner"), "token_order": "zigzag", "strategy": strategy}
+        results = context_parallel_attention(*vectors, jax_sdpa.zigzag(bias, 4, -2), **options)
+        return tuple(jax_sdpa.unzigzag(x, 4) for x in results)
+
+    support.check_sharded(
+        attention, make_mesh("AA", inner=2, outer=2), {}, **every_argument(32, 4, 1)
+    )
+
+
+def test_two_axes_that_vmap_binds():
+    call = inputs(32, N=2, H=16) | {"is_causal": True}
+    shards = {name: call[name].reshape(2, 2, 2, 8, -1, 16) for name in ("query", "key", "value")}
+
+    def attend(own):
+        return context_parallel_attention(**own, is_causal=True, axis_name=("outer", "inner"))
+
+    out = harness.jit(jax.vmap(jax.vmap(attend, 1, 1, "inner"), 1, 1, "outer"))(shards)
+    harness.assert_accurate({"out": out.reshape(2, 32, 2, 16)}, **call)
+
+
+def test_wide_segment_ids_agree_across_shards():
+    call, ids = inputs(32, H=16), documents(2, 32)
+    with jax.enable_x64():
+        attention = in_shard_map(4, strategy="all_gather")
+        out = harness.jit(attention)(**call, segment_ids=ids.astype(np.int64) << 33)
+    harness.assert_accurate({"out": out}, **call, segment_ids=ids)
+
+
+def test_merging_over_an_axis_and_a_stack():
+    call = inputs(3, 32, H=16, dtype=np.float32)
+    keys = P(None, "context")
+
+    def over_axis(query, key, value, return_residual):
+        def own(*arrays):
+            part = jax_sdpa.attention(*arrays, return_residual=True)
+            return jax_sdpa.merge(*part, axis_name="context")
+
+        return jax.shard_map(own, in_specs=(P(), keys, keys), out_specs=P())(query, key, value)
+
+    def stacked(query, key, value, return_residual):
+        parts = (x.reshape(2, 4, 8, -1, 16) for x in (key, value))
+        attend = functools.partial(jax_sdpa.attention, query, return_residual=True)
+        return jax_sdpa.merge(*jax.vmap(attend, 1)(*parts))
+
+    for attention in (over_axis, stacked):
+        support.check_sharded(attention, make_mesh("A", context=4), {}, **call)
+    with pytest.raises(ValueError, match="'context' is not bound"):
+        jax_sdpa.merge(call["query"], call["query"][..., 0], axis_name="context")
+
+
+@pytest.mark.parametrize("strategy", ["all_gather", "all_to_all"])
+def test_global_arrays_take_the_scratch_of_a_full_shard_map(strategy):
+    mesh, spec = make_mesh("AA", data=2, context=4), P("data", "context")
+    attention = functools.partial(
+        context_parallel_attention, axis_name="context", strategy=strategy
+    )
+    x = jax.ShapeDtypeStruct((8, 32768, 4, 64), np.float32, sharding=jax.NamedSharding(mesh, spec))
+
+    def scratch(function):
+        gradient = jax.grad(lambda *x: function(*x).sum(), (0, 1, 2))
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(gradient, out_shardings=spec).lower(x, x, x).compile()
+        assert "collective-permute" not in collectives(compiled)
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(attention) <= 1.05 * scratch(
+        jax.shard_map(attention, in_specs=spec, out_specs=spec)
+    )

@@ -5,7 +5,7 @@ import pytest
 from jax import P
 
 from tests.harness import inputs, normal
-from tests.sharding import support
+from tests.sharding import programs, support
 from tests.sharding.support import ORDERS, STRATEGIES, check_on_one_device
 
 
@@ -41,3 +41,17 @@ def test_kernels_on_each_device_of_a_mesh(backend, kinds):
     specs = {"query": P("data", None, "model"), "key": P("data")}
     compiled = support.check_sharded(backend.attention, mesh, specs, **inputs(80), is_causal=True)
     assert set(support.collectives(compiled)) == {"all-reduce"}
+
+
+@pytest.mark.backends("emulated-sm90")
+@pytest.mark.parametrize("kind", "AE")
+def test_a_sharded_sequence_on_the_kernels(backend, kind):
+    specs = dict.fromkeys(("query", "key"), P(None, "seq"))
+    call = inputs(160, B=1, N=2, K=2) | {"is_causal": True}
+    support.check_sharded(backend.attention, support.make_mesh(kind, seq=4), specs, **call)
+
+
+@pytest.mark.backends("emulated-sm90")
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_sharded_pages_on_the_kernels(backend, is_ragged):
+    programs.check_pages(support.make_mesh("A", seq=4), is_ragged, **backend.options())

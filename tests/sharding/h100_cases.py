@@ -124,9 +124,9 @@ def test_ring_hides_its_transfers_behind_kernels():
 
 def test_all_gather_gathers_in_the_inputs_dtype():
     compiled = context_parallel("all_gather")
-    assert {x[0] for x in launches(compiled)} == {"bf16[1,2,8192,32,128]"}
-    assert {x[1] for x in launches(compiled)} == {"bf16[1,1,131072,8,128]"}
-    assert set(collectives(compiled)) == {"all-gather", "reduce-scatter"}
+    assert {x[0] for x in launches(compiled)} == {"bf16[1,8192,32,128]"}
+    assert {x[1] for x in launches(compiled)} == {"bf16[1,131072,8,128]"}
+    assert set(collectives(compiled)) == {"all-gather", "all-to-all"}
     assert not re.search(r"f32\[\S* all-gather(-done)?\(", compiled.as_text())
 
 
@@ -141,7 +141,7 @@ def test_all_to_all_trades_heads_for_sequence():
     ("strategy", "query"),
     [
         ("ring", "bf16[1,32768,16,128]"),
-        ("all_gather", "bf16[1,2,16384,16,128]"),
+        ("all_gather", "bf16[1,16384,16,128]"),
         ("all_to_all", "bf16[1,131072,4,128]"),
     ],
 )
@@ -150,7 +150,16 @@ def test_context_parallelism_keeps_heads_split(strategy, query):
     specs = dict.fromkeys(("query", "key"), P(None, "context", "model"))
     compiled = context_parallel(strategy, mesh=mesh, specs=specs)
     assert {operands[0] for operands in launches(compiled)} == {query}
-    assert set(collectives(compiled)) == {"collective-permute"}
+    assert "all-reduce" not in collectives(compiled)
+
+
+@pytest.mark.parametrize("kind", "AE")
+def test_attention_trades_a_sharded_sequence_for_heads(kind):
+    mesh = support.make_mesh(kind, devices(), context=8)
+    compiled = compile_both(jax_sdpa.attention, mesh, BY_SEQUENCE, shapes(1, 131072, 8))
+    own = ["bf16[1,131072,4,128]", "bf16[1,131072,1,128]", "bf16[1,131072,1,128]"]
+    assert [operands[:3] for operands in launches(compiled)] == [own, own]
+    assert set(collectives(compiled)) == {"all-to-all"}
 
 
 def on_one_card(name, **options):

@@ -32,7 +32,7 @@ def make_mesh(kinds, devices=None, **sizes):
 
 
 def start_python(*arguments, path=(), **variables):
-    """Starts another Python process, on the CPU."""
+    """Starts another Python process, on the CPU unless the variables say otherwise."""
     folders = os.pathsep.join(map(str, [*path, ROOT, *sys.path]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -65,6 +65,28 @@ def documents(batch, length):
     """Runs of unsorted ids, some of which come back later, with ends inside and on shards."""
     runs = np.random.default_rng(length).integers(0, 4, (batch, length // 4))
     return np.sort(runs.reshape(batch, 2, -1)).reshape(batch, -1).repeat(4, 1).astype(np.int32)
+
+
+def without_tables(T, N, K, S=None):
+    """Every argument but a bias and a mask."""
+    return harness.inputs(T, S or T, N=N, K=K, H=8, V=16) | {
+        "scale": np.float32(0.3),
+        "is_causal": True,
+        "query_seq_lengths": np.int32([T, T - 11]),
+        "key_value_seq_lengths": np.int32([(S or T) - 5, S or T]),
+        "logits_soft_cap": 4.0,
+        "sinks": harness.normal((N,), np.float32),
+        "dropout_rate": 0.25,
+        "dropout_key": np.asarray(jax.random.PRNGKey(1)),
+    }
+
+
+def every_argument(T, N, K, S=None):
+    tables = {
+        "bias": harness.normal((N, T, S or T), np.float32),
+        "mask": harness.coin((2, 1, 1, S or T), 0.9),
+    }
+    return without_tables(T, N, K, S) | tables
 
 
 def split_call(call):

@@ -82,17 +82,20 @@ def context_parallel(strategy, derivative):
         return jit(functools.partial(derivative, attention))(CALL, random_tangents(CALL))
 
 
-@pytest.mark.parametrize("strategy", ["all_gather", "all_to_all"])
+@pytest.mark.parametrize("strategy", support.STRATEGIES)
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 def test_context_parallelism(strategy, derivative):
     assert_as_on_one_device(context_parallel(strategy, derivative), derivative, CALL)
 
 
 @pytest.mark.parametrize("derivative", DERIVATIVES)
-def test_the_ring_names_what_it_lacks(derivative):
-    lacking = "forward-mode" if derivative is tangent else "second"
-    with pytest.raises(NotImplementedError, match=f'no {lacking} derivative with strategy="ring"'):
-        context_parallel("ring", derivative)
+def test_a_ring_under_vmap(derivative):
+    def attention(**call):
+        ring = support.on_one_device(2, strategy="ring", is_causal=True)
+        return ring(**call, return_residual=True)[0]
+
+    found = jit(functools.partial(derivative, attention))(CALL, random_tangents(CALL))
+    assert_as_on_one_device(found, derivative, CALL)
 
 
 @pytest.mark.parametrize("strategy", support.STRATEGIES)

@@ -22,10 +22,30 @@ def test_a_fresh_process_hits_the_compilation_cache_and_runs_an_export(tmp_path)
     assert hits_and_misses() == ["1", "0"]
 
 
-def test_two_processes():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", "AE")
+def test_four_processes_with_nccl_on_one_card(kind):
+    """NCCL takes them for four hosts, and so connects them by sockets."""
+    variables = {f"NCCL_{x}_DISABLE": "1" for x in ("P2P", "SHM", "IB")}
+    variables |= {"NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cuda,cpu"}
+    port = free_port()
+    processes = [
+        start_python(
+            *PROGRAMS, "with_nccl", port, index, kind, NCCL_HOSTID=f"host{index}", **variables
+        )
+        for index in range(4)
+    ]
+    assert [printed.splitlines()[-1] for printed in finish(*processes)] == ["4 4"] * 4
+
+
+def test_two_processes():
+    port = free_port()
     processes = [
         start_python(*PROGRAMS, "distributed", port, index, JAX_NUM_CPU_DEVICES="2")
         for index in range(2)
