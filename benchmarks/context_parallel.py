@@ -83,10 +83,13 @@ class LoneRank:
     def permute(self, x: jax.Array, pairs: Any) -> jax.Array:
         return jax.lax.optimization_barrier(x)
 
-    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
+    def all_gather(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
         if x.dtype == jnp.int32:
-            return self.all_ids.reshape(groups.shape[1], *x.shape)
-        return jax.lax.optimization_barrier(jnp.stack([x] * groups.shape[1]))
+            return self.all_ids
+        return jax.lax.optimization_barrier(jnp.concatenate([x] * groups.shape[1], axis))
+
+    def reduce_scatter(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return jnp.split(jax.lax.optimization_barrier(x), groups.shape[1], axis)[0]
 
     def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
         return jax.lax.optimization_barrier(x)

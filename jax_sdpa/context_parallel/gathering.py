@@ -11,7 +11,7 @@ import numpy as np
 from jax_sdpa.context_parallel import positions
 from jax_sdpa.context_parallel.positions import RunPass, along, axis_of
 from jax_sdpa.context_parallel.ranks import Ranks, widen
-from jax_sdpa.core.operands import map_present, present
+from jax_sdpa.core.operands import Operands, map_present, present
 from jax_sdpa.core.passes import Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem
 
@@ -29,14 +29,24 @@ def run(ranks: Ranks, chunks: int, run_pass: RunPass, problem: Problem, arrays: 
     """Gathers the keys first."""
     operands = arrays.operands
     whole = map_arrays(along("S", operands, ranks.gather), arrays)
-    outputs = on_whole_keys(ranks, chunks, run_pass, problem, whole)
-    return map_present(along("S", whole.operands, ranks.scatter_sum), outputs)
+    outputs = _by_chunks(ranks, chunks, run_pass, problem, whole)
+    return _rounded(map_present(along("S", whole.operands, ranks.scatter_sum), outputs), operands)
 
 
 def on_whole_keys(
     ranks: Ranks, chunks: int, run_pass: RunPass, problem: Problem, arrays: Pass
-) -> Any:
-    """`chunks` is 1, or an even number of them to deal out."""
+) -> Outputs:
+    return _rounded(_by_chunks(ranks, chunks, run_pass, problem, arrays), arrays.operands)
+
+
+def _rounded(outputs: Outputs, operands: Operands) -> Outputs:
+    if not isinstance(outputs, Operands):
+        return outputs
+    return map_present(lambda name, x: x.astype(getattr(operands, name).dtype), outputs)
+
+
+def _by_chunks(ranks: Ranks, chunks: int, run_pass: RunPass, problem: Problem, arrays: Pass) -> Any:
+    """`chunks` is 1, or an even number of them to deal out. Sums over them stay wide."""
     operands = arrays.operands
     wanted = jax.tree.map(jax.typeof, arrays).output_types(problem)
     row_axes = {name: axis_of("T", operands, name, x) for name, x in present(wanted)}
@@ -53,12 +63,8 @@ def on_whole_keys(
                 pieces[name].append(ranks.send(x, owners))
             else:
                 sums[name] = widen(sums[name]) + widen(x) if name in sums else x
-
-    def joined(name: str, like: Any) -> jax.Array:
-        axis = row_axes[name]
-        return jnp.concatenate(pieces[name], axis) if axis else sums[name].astype(like.dtype)
-
-    return map_present(joined, wanted)
+    joined = {name: jnp.concatenate(x, row_axes[name]) for name, x in pieces.items()}
+    return type(wanted)(**joined, **sums)
 
 
 def _chunks(ranks: Ranks, count: int, length: int) -> list[_Chunk]:

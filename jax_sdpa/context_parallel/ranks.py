@@ -51,23 +51,31 @@ class Ranks:
 
     def stack(self, x: jax.Array) -> jax.Array:
         """All ranks' arrays, on a new first axis."""
-        return self.transport.all_gather(x, self.groups)
+        return self.transport.all_gather(x[None], self.groups, 0)
 
     def gather(self, x: jax.Array, axis: int) -> jax.Array:
         """The whole of an axis of tokens, in their original order. `axis` counts from the end."""
-        return self._join(self.stack(x), axis)
+        return self._reorder(
+            self.transport.all_gather(x, self.groups, x.ndim + axis), axis, inverse=True
+        )
 
     def scatter_sum(self, x: jax.Array, axis: int) -> jax.Array:
-        """The transpose of `gather`. The terms travel as they are, and are added in float32."""
-        return widen(self._exchange(self._cut(x, axis))).sum(0).astype(x.dtype)
+        """The transpose of `gather`, in float32."""
+        terms = widen(self._reorder(x, axis, inverse=False))
+        return self.transport.reduce_scatter(terms, self.groups, x.ndim + axis).astype(x.dtype)
 
     def to_all_tokens(self, pieces: jax.Array, axis: int) -> jax.Array:
         """Gives each rank r the whole of an axis of tokens, for `pieces[r]`."""
-        return self._join(self._exchange(pieces), axis)
+        at, shards = pieces.ndim + axis - 1, self.transport.all_to_all(pieces, self.groups)
+        return self._reorder(
+            jax.lax.collapse(jnp.moveaxis(shards, 0, at), at, at + 2), axis, inverse=True
+        )
 
     def to_own_tokens(self, x: jax.Array, axis: int) -> jax.Array:
         """The inverse of `to_all_tokens`."""
-        return self._exchange(self._cut(x, axis))
+        at, x = x.ndim + axis, self._reorder(x, axis, inverse=False)
+        shards = x.reshape(*x.shape[:at], self.count, -1, *x.shape[at + 1 :])
+        return self.transport.all_to_all(jnp.moveaxis(shards, at, 0), self.groups)
 
     def sum(self, x: jax.Array) -> jax.Array:
         return self.transport.all_reduce(x, self.groups, "add")
@@ -81,16 +89,5 @@ class Ranks:
             return order.chunks_of_shards(self.count) * (length // 2)
         return np.arange(self.count, dtype=np.int32)[:, None] * length
 
-    def _exchange(self, pieces: jax.Array) -> jax.Array:
-        return self.transport.all_to_all(pieces, self.groups)
-
-    def _join(self, shards: jax.Array, axis: int) -> jax.Array:
-        at = shards.ndim + axis - 1
-        x = jax.lax.collapse(jnp.moveaxis(shards, 0, at), at, at + 2)
-        return order.reorder(x, self.count, axis, inverse=True) if self.is_zigzag else x
-
-    def _cut(self, x: jax.Array, axis: int) -> jax.Array:
-        if self.is_zigzag:
-            x = order.reorder(x, self.count, axis, inverse=False)
-        at = x.ndim + axis
-        return jnp.moveaxis(x.reshape(*x.shape[:at], self.count, -1, *x.shape[at + 1 :]), at, 0)
+    def _reorder(self, x: jax.Array, axis: int, *, inverse: bool) -> jax.Array:
+        return order.reorder(x, self.count, axis, inverse=inverse) if self.is_zigzag else x

@@ -21,8 +21,11 @@ class Transport(Protocol):
     def permute(self, x: jax.Array, pairs: Sequence[tuple[int, int]]) -> jax.Array:
         """Sends `x` from the first of each pair to the second."""
 
-    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
-        """Stacks the group's arrays."""
+    def all_gather(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        """Joins the group's arrays along an axis."""
+
+    def reduce_scatter(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        """Adds the group's arrays, and cuts an axis of the sum among them."""
 
     def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
         """Sends `x[i]` to the group's ith device, and stacks what arrives."""
@@ -48,8 +51,15 @@ class MeshAxes:
         own = numbers.transpose([names.index(x) for x in self.names]).ravel().tolist()
         return jax.lax.ppermute(x, names, [(own[a], own[b]) for a, b in pairs])
 
-    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
-        return jax.lax.all_gather(x, self.names, axis_index_groups=_listed(groups))
+    def all_gather(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return jax.lax.all_gather(
+            x, self.names, axis_index_groups=_listed(groups), axis=axis, tiled=True
+        )
+
+    def reduce_scatter(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return jax.lax.psum_scatter(
+            x, self.names, scatter_dimension=axis, axis_index_groups=_listed(groups), tiled=True
+        )
 
     def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
         return jax.lax.all_to_all(
@@ -81,16 +91,24 @@ class MappedAxes:
         sources = jnp.int32([source for source, _ in sorted(pairs, key=lambda pair: pair[1])])
         return self._of_all(x)[sources[self.number()]]
 
-    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
-        row, _ = self._place_in(groups)
-        return self._of_all(x)[groups[0] if len(groups) == 1 else jnp.asarray(groups)[row]]
+    def all_gather(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return jnp.concatenate(list(self._of_group(x, groups)), axis)
+
+    def reduce_scatter(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        length, (_, column) = x.shape[axis] // groups.shape[1], self._place_in(groups)
+        total = self.all_reduce(x, groups, "add")
+        return jax.lax.dynamic_slice_in_dim(total, column * length, length, axis)
 
     def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
         row, column = self._place_in(groups)
         return self._of_all(x)[jnp.asarray(groups)[row], column]
 
     def all_reduce(self, x: jax.Array, groups: np.ndarray, reduction: Reduction) -> jax.Array:
-        return (jnp.sum if reduction == "add" else jnp.max)(self.all_gather(x, groups), 0)
+        return (jnp.sum if reduction == "add" else jnp.max)(self._of_group(x, groups), 0)
+
+    def _of_group(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
+        row, _ = self._place_in(groups)
+        return self._of_all(x)[groups[0] if len(groups) == 1 else jnp.asarray(groups)[row]]
 
     def _of_all(self, x: jax.Array) -> jax.Array:
         x = x[None]

@@ -1,5 +1,6 @@
 """Collectives among devices that go by their ids, since XLA's partitioner has no named axes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +24,11 @@ class DeviceIds:
     def permute(self, x: jax.Array, pairs: Sequence[tuple[int, int]]) -> jax.Array:
         return _permute_p.bind(x, table=_hashable(pairs))
 
-    def all_gather(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
-        return _all_gather_p.bind(x[None], table=_hashable(groups))
+    def all_gather(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return _all_gather_p.bind(x, table=_hashable(groups), axis=axis)
+
+    def reduce_scatter(self, x: jax.Array, groups: np.ndarray, axis: int) -> jax.Array:
+        return _reduce_scatter_p.bind(x, table=_hashable(groups), axis=axis)
 
     def all_to_all(self, x: jax.Array, groups: np.ndarray) -> jax.Array:
         return _all_to_all_p.bind(x, table=_hashable(groups))
@@ -37,11 +41,20 @@ def _hashable(table: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tuple, np.asarray(table).tolist()))
 
 
-def _collective(name: str, emit: Callable[..., Any], grows: bool = False) -> Primitive:
-    """`emit` takes the result's type, the operand, the table of ids and the channel."""
+def _collective(
+    name: str, emit: Callable[..., Any], resize: Callable[[int, int], int] | None = None
+) -> Primitive:
+    """`emit` takes the result's type, the operand, the table of ids and the channel.
 
-    def result(x: Any, *, table: Any, **_: Any) -> Any:
-        return x.update(shape=(len(table[0]), *x.shape[1:])) if grows else x
+    `resize` gives the result's length along `axis`, from the operand's and the size of a group.
+    """
+
+    def result(x: Any, *, table: Any, axis: int = 0, **_: Any) -> Any:
+        if resize is None:
+            return x
+        return x.update(
+            shape=(*x.shape[:axis], resize(x.shape[axis], len(table[0])), *x.shape[axis + 1 :])
+        )
 
     def lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, table: Any, **parameters: Any) -> Any:
         ids: Any = np.array(table, np.int64)  # before Python 3.12 its type is not a Buffer
@@ -60,9 +73,9 @@ def _permute(kind: Any, x: ir.Value, pairs: Any, channel: Any) -> Any:
     return stablehlo.CollectivePermuteOp(x, pairs, channel_handle=channel)
 
 
-def _all_gather(kind: Any, x: ir.Value, groups: Any, channel: Any) -> Any:
+def _all_gather(kind: Any, x: ir.Value, groups: Any, channel: Any, axis: int) -> Any:
     return stablehlo.AllGatherOp(
-        [kind], [x], 0, groups, channel_handle=channel, use_global_device_ids=True
+        [kind], [x], axis, groups, channel_handle=channel, use_global_device_ids=True
     )
 
 
@@ -74,6 +87,17 @@ def _all_reduce(kind: Any, x: ir.Value, groups: Any, channel: Any, reduction: Re
     operation = stablehlo.AllReduceOp(
         [kind], [x], groups, channel_handle=channel, use_global_device_ids=True
     )
+    return _with_body(operation, kind, reduction)
+
+
+def _reduce_scatter(kind: Any, x: ir.Value, groups: Any, channel: Any, axis: int) -> Any:
+    operation = stablehlo.ReduceScatterOp(
+        kind, x, axis, groups, channel_handle=channel, use_global_device_ids=True
+    )
+    return _with_body(operation, kind, "add")
+
+
+def _with_body(operation: Any, kind: Any, reduction: Reduction) -> Any:
     scalar = ir.RankedTensorType.get([], kind.element_type)
     body = operation.regions[0].blocks.append(scalar, scalar)
     with ir.InsertionPoint(body):
@@ -82,7 +106,8 @@ def _all_reduce(kind: Any, x: ir.Value, groups: Any, channel: Any, reduction: Re
 
 
 _permute_p = _collective("permute", _permute)
-_all_gather_p = _collective("all_gather", _all_gather, grows=True)
+_all_gather_p = _collective("all_gather", _all_gather, operator.mul)
+_reduce_scatter_p = _collective("reduce_scatter", _reduce_scatter, operator.floordiv)
 _all_to_all_p = _collective("all_to_all", _all_to_all)
 _all_reduce_p = _collective("all_reduce", _all_reduce)
 

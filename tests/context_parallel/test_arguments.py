@@ -94,7 +94,7 @@ def on_shards(length, **options):
 
 
 def test_odd_zigzag_shard():
-    with pytest.raises(ValueError, match="multiple of 2 in zigzag order on each of the 4 .*got 5"):
+    with pytest.raises(ValueError, match=r"multiple of 2 in zigzag order on each of the 4 .*got 5"):
         on_shards(5, token_order="zigzag")
 
 

@@ -31,3 +31,11 @@ def test_an_unusable_file_is_named(name, message, tmp_path, capsys):
         train.main(["--text", str(tmp_path / name)])
     error = capsys.readouterr().err
     assert name in error and message in error
+
+
+def test_a_sharded_sequence_trains_to_the_loss_of_one_device(capsys):
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    alone, sharded = (train.main(["--steps", "8", "--shards", x]) for x in "14")
+    assert "all_to_all among 4 devices" in capsys.readouterr().out
+    np.testing.assert_allclose(sharded["jax_sdpa"], alone["jax_sdpa"], rtol=1e-4)

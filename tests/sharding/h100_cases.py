@@ -126,7 +126,7 @@ def test_all_gather_gathers_in_the_inputs_dtype():
     compiled = context_parallel("all_gather")
     assert {x[0] for x in launches(compiled)} == {"bf16[1,8192,32,128]"}
     assert {x[1] for x in launches(compiled)} == {"bf16[1,131072,8,128]"}
-    assert set(collectives(compiled)) == {"all-gather", "all-to-all"}
+    assert set(collectives(compiled)) == {"all-gather", "reduce-scatter"}
     assert not re.search(r"f32\[\S* all-gather(-done)?\(", compiled.as_text())
 
 
