@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("on_cpu")]
 ORDER = np.random.default_rng(0).permutation(16)
 MILLISECONDS = 1_700_000_000_000 + ORDER * 2**29
 SECONDS = 1_700_000_000 + ORDER / 2
+# JAX remembers how it converted an array, so the tests without x64 have arrays of their own.
+LATER_MILLISECONDS, LATER_SECONDS = MILLISECONDS + 1, SECONDS + 1
 ROWS, KEYS = np.indices((16, 16), np.int32).reshape(2, -1)
 
 
@@ -76,9 +78,9 @@ def test_traced_values_reach_the_kernels_only_in_32_bits():
 @pytest.mark.parametrize(
     "function",
     [
-        by_time(MILLISECONDS + 1),
-        by_time(SECONDS),
-        mods.all_of(mods.causal(), lambda b, h, i, j: jnp.take(MILLISECONDS, j) > 0),
+        by_time(LATER_MILLISECONDS),
+        by_time(LATER_SECONDS),
+        mods.all_of(mods.causal(), lambda b, h, i, j: jnp.take(LATER_MILLISECONDS, j) > 0),
         functools.partial(lambda last, b, h, i, j: j < last, np.int64(2**32 + 3)),
     ],
 )
