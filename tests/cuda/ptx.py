@@ -134,11 +134,12 @@ def counted_loops(ptx):
                 pending += set(sources) - seen
         return "add" in steps and steps <= {"mov", "add", "setp", "not", "cvt"}
 
-    # A loop ends by a branch back, or by one that jumps over that.
+    # A loop ends by a branch back, or by one that jumps over that. One to the exit is none.
     ends = re.finditer(r"@!?(%p\d+) bra \s*(\S+);(?:\s*bra.uni\s+(\S+);)?", code)
     return [
         label
         for end in ends
         for label in end.groups()[1:]
         if label and code.index(f"\n{label}:") < end.start() and is_counted(end[1])
+        if f"\n{label}:\n\tret;" not in code
     ]

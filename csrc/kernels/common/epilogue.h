@@ -29,6 +29,14 @@ DEVICE void keep_out_error(float (&values)[kCount], int r, float factor) {
 template <int kCount>
 DEVICE void store_out(const Call& call, OutElement* out, float (&values)[kCount], int r,
                       float factor, int first = 0) {
+  if constexpr (kOutError && kCount > 16 && kCount % 16 == 0) {
+    // A piece at a time, so that each frees its registers before the next needs more.
+#pragma unroll
+    for (int i = 0; i < kCount; i += 16) {
+      store_out(call, out, reinterpret_cast<float (&)[16]>(values[i]), r, factor, first + 2 * i);
+    }
+    return;
+  }
   if (out) out += first;
   store_row(out, values, r, factor, kValueDim - first);
   if constexpr (kOutError) {

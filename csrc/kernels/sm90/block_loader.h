@@ -85,18 +85,15 @@ class BlockLoader {
   // Looks up a tile's block that starts at key `first`, and has `cover` if no page is missing.
   DEVICE BlockPages look_up(const auto& tile, int first, Cover cover) const {
     const Call& call = params_.call;
-    if constexpr (C::kPieceRows == 0 || C::kCopiesKeys) {
+    if constexpr (!kPaged || C::kCopiesKeys) {
       return {{}, with_missing_pages<C::kBlockKV>(call, tile, first, cover)};
     } else {
-      int key = first + lane_index() * C::kPieceRows;
-      Span live = tile.visibility.live_keys();
-      bool is_live =
-          lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;
+      int key = own_key(first);
+      bool is_live = has_live_key(tile.visibility.live_keys(), key);
       PageSlot slot = PageSlot::of(call, tile.batch, key);
       bool is_missing = slot.is_missing(call);
-      // A piece with no live key, or with no page, lies where TMA reads zeros.
-      return {is_live && !is_missing ? Piece{slot.place, slot.entry} : Piece{-C::kPieceRows, 0},
-              kPaged && warp_any(is_live && is_missing) ? Cover::kMissing : cover};
+      return {is_live && !is_missing ? Piece{slot.place, slot.entry} : Piece{kOutside, 0},
+              warp_any(is_live && is_missing) ? Cover::kMissing : cover};
     }
   }
 
@@ -114,7 +111,12 @@ class BlockLoader {
         tile.load(map, column, block.key_head, block.first, entry, full);
       });
     } else {
-      piece.entry += kPaged ? entry * call.key.batch[kPageAxis] : entry;
+      if constexpr (kPaged) {
+        piece.entry += entry * call.key.batch[kPageAxis];
+      } else {
+        int key = own_key(block.first);
+        piece = {has_live_key(block.live, key) ? key : kOutside, entry};
+      }
       // Handing over takes longer than one piece does.
       if (!C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
         piece = {uniform(piece.row), uniform(piece.entry)};
@@ -137,6 +139,16 @@ class BlockLoader {
   }
 
  private:
+  // A piece with no live key, or with no page, lies at this row, where TMA reads zeros.
+  static constexpr int kOutside = -C::kPieceRows;
+
+  // Where this lane's piece of a block starts.
+  static DEVICE int own_key(int first) { return first + lane_index() * C::kPieceRows; }
+
+  static DEVICE bool has_live_key(Span live, int key) {
+    return lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;
+  }
+
   template <class Write>
   DEVICE void post(const CopyOrder& order, Piece piece, Write write) {
     u32 copier = count_ % kCopiers, nth = count_++ / kCopiers;

@@ -185,9 +185,12 @@ def disassemble(cubin, folder):
     return code
 
 
-def code_faults(cubin, folder):
+def code_faults(compiled, folder):
     """What is wrong with the machine code, though the log does not say so."""
-    code = disassemble(cubin, folder)
+    # Disassembling takes half as long as compiling, and these faults need a copy or a stack.
+    if not re.search(r"cp\.async\.c[ag]|\b[1-9]\d* bytes stack frame", compiled.ptx + compiled.log):
+        return []
+    code = disassemble(compiled.cubin, folder)
     # A memory descriptor is a pair of registers, which cannot start at an odd one.
     found = re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", code)
     if re.search(r"\bSTL\b(?!.*SpillRefill)", code):
@@ -212,7 +215,7 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
         compiled = compiler.compile_kernel(launch.kernel, target, with_ptx=True)
         problems = faults(compiled.log, launch.shared_bytes, target)
         problems += [f"NVRTC knows the counter of {x}" for x in ptx.counted_loops(compiled.ptx)]
-        if problems := problems + code_faults(compiled.cubin, tmp_path):
+        if problems := problems + code_faults(compiled, tmp_path):
             found[launch.kernel.name] = problems
     assert not found
 
@@ -281,8 +284,8 @@ def test_gate_finds_a_planted_fault(source, fault, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_SDPA_CACHE_DIR", str(tmp_path))
     (tmp_path / "planted.cu").write_text(source)
     kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
-    compiled = compiler.compile_kernel(kernel, device.H100)
-    (found,) = faults(compiled.log, 232000, device.H100) + code_faults(compiled.cubin, tmp_path)
+    compiled = compiler.compile_kernel(kernel, device.H100, with_ptx=True)
+    (found,) = faults(compiled.log, 232000, device.H100) + code_faults(compiled, tmp_path)
     assert fault in found
 
 
@@ -304,5 +307,5 @@ def test_gate_finds_a_miscompiled_copy(tmp_path, monkeypatch):
         '      :: "r"(threadIdx.x * 16 + base), "l"(x + threadIdx.x * 16), "l"(policy)); }'
     )
     kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
-    (found,) = code_faults(compiler.compile_kernel(kernel, device.H100).cubin, tmp_path)
+    (found,) = code_faults(compiler.compile_kernel(kernel, device.H100, with_ptx=True), tmp_path)
     assert found.startswith("LDGSTS")
