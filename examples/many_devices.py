@@ -32,6 +32,7 @@ def attend_on_mesh(query, key, value, batch, cache):
         key,
         value,
         axis_name="context",
+        strategy="ring",
         token_order="zigzag",
         is_causal=True,
         segment_ids=batch.segments,

@@ -116,6 +116,8 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(_is_wanted, items)
     for item in list(covering.slow_tests(items)):
         item.add_marker("slow")
+    for item in list(covering.exhaustive_tests(items)):
+        item.add_marker("exhaustive")
     for item in items:
         if item.get_closest_marker("gpu"):
             continue

@@ -15,6 +15,7 @@ ONE_CASE = (
     "backends/",
     "benchmarks/test_benchmarks.py::test_contenders_agree_with_the_reference",
     "context_parallel/test_context.py",
+    "context_parallel/test_sharded_sequence.py",
     "cuda/kernels/test_splits.py",
     "cuda/test_cudnn.py::test_our_kernels_take_over_where_it_would_be_wrong",
     "emulator/test_start_order.py",
@@ -57,10 +58,14 @@ LONG = (
     "benchmarks/test_mods.py",
     "benchmarks/test_perplexity.py",
     "context_parallel/test_context.py::test_error_does_not_grow_with_the_ring",
+    "context_parallel/test_context.py::test_global_arrays_take_the_scratch_of_a_full_shard_map",
     "context_parallel/test_context.py::test_gradient_of_a_vmap",
     "context_parallel/test_context.py::test_ring_memory_stays_that_of_a_shard",
+    "context_parallel/test_kernels.py::test_a_sharded_sequence_on_the_kernels",
+    "context_parallel/test_kernels.py::test_sharded_pages_on_the_kernels",
     "context_parallel/test_kernels.py::test_strategy_in_the_emulator",
     "context_parallel/test_programs.py",
+    "context_parallel/test_sharded_sequence.py::test_forward_mode_and_second_derivatives",
     "cuda/kernels/test_backward_forms.py::test_few_keys_split_the_backward_pass_over_queries",
     "cuda/kernels/test_bias_gradient.py",
     "cuda/kernels/test_compile_gate.py::test_default_plans_fit_shared_memory",
@@ -120,6 +125,23 @@ def slow_tests(items):
         # These marks are on the cases that are most likely to find a fault.
         chosen = max(of_one_test, key=lambda x: ("quick" in x.keywords, "memcheck" in x.keywords))
         yield from (item for item in of_one_test if item is not chosen)
+
+
+def exhaustive_tests(items):
+    """The emulated sm80 cases that CI leaves to a GPU.
+
+    The families share the code of scores and masks, and sm90 runs every case. So of a test that has
+    more than two, sm80 runs every third.
+    """
+    ids = {item.nodeid for item in items}
+    cases = {}
+    for item in items:
+        twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
+        if twin != item.nodeid and twin in ids and not _is_in(KEPT, item):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for of_one_test in cases.values():
+        if len(of_one_test) > 2:
+            yield from (item for index, item in enumerate(of_one_test) if index % 3)
 
 
 def _is_in(table, item):

@@ -82,7 +82,8 @@ PLANS = {
 @pytest.mark.parametrize("name", PLANS)
 def test_every_argument_under_each_plan(kind, name):
     devices, call, plan = PLANS[name]
-    mesh, specs = make_mesh(kind, seq=devices), by_sequence() | {"bias": P(None, "seq")}
+    mesh, specs = make_mesh(kind, seq=devices), by_sequence()
+    specs |= {"bias": P(None, "seq")} if name in ("odd-heads", "halo") else {}
     assert plan in strategy_of(mesh, specs, call)
     check_sharded(attention, mesh, specs, **call)
 

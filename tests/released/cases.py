@@ -17,7 +17,10 @@ HERE = pathlib.Path(__file__).parent
 RELEASES = sorted(x.parent for x in HERE.glob("*/signatures.json"))
 
 # The defaults that have changed on purpose, by name and parameter. CHANGELOG.md has each one.
-NEW_DEFAULTS = {("Config", "precise_gradients"): "True"}
+NEW_DEFAULTS = {
+    ("Config", "precise_gradients"): "True",
+    ("context_parallel_attention", "strategy"): "None",
+}
 
 
 def as_mods(query, key, value, bias, logits_soft_cap, is_causal, **masks):
