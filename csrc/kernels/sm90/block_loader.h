@@ -55,7 +55,7 @@ struct alignas(8) Piece {
 
 // What the page table says of a block, which serves all loads of its keys and values.
 struct BlockPages {
-  Piece own;  // this lane's, among one batch entry's pages
+  int own;  // the page of this lane's piece, or -1 if it is not to be read
   Cover cover;
 };
 
@@ -92,7 +92,7 @@ class BlockLoader {
       bool is_live = has_live_key(tile.visibility.live_keys(), key);
       PageSlot slot = PageSlot::of(call, tile.batch, key);
       bool is_missing = slot.is_missing(call);
-      return {is_live && !is_missing ? Piece{slot.place, slot.entry} : Piece{kOutside, 0},
+      return {is_live && !is_missing ? slot.entry : -1,
               warp_any(is_live && is_missing) ? Cover::kMissing : cover};
     }
   }
@@ -101,7 +101,7 @@ class BlockLoader {
   // first. kSummed is whether a matmul sums over its keys, where even a weight of 0 keeps a NaN.
   template <bool kOfValues, bool kSummed = kOfValues, int kStageCount, class Tile, class Write>
   DEVICE void load(Pipeline<kStageCount>& pipeline, u32 item, Tile& tile, const KeyBlock& block,
-                   Piece piece, int column, Write write) {
+                   int page, int column, Write write) {
     const Call& call = params_.call;
     const TensorMap& map = kOfValues ? params_.value_map : params_.key_map;
     int entry = block.batch.map_index(kOfValues ? call.value : call.key);
@@ -111,12 +111,7 @@ class BlockLoader {
         tile.load(map, column, block.key_head, block.first, entry, full);
       });
     } else {
-      if constexpr (kPaged) {
-        piece.entry += entry * call.key.batch[kPageAxis];
-      } else {
-        int key = own_key(block.first);
-        piece = {has_live_key(block.live, key) ? key : kOutside, entry};
-      }
+      Piece piece = piece_of(block, page, entry);
       // Handing over takes longer than one piece does.
       if (!C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
         piece = {uniform(piece.row), uniform(piece.entry)};
@@ -139,14 +134,20 @@ class BlockLoader {
   }
 
  private:
-  // A piece with no live key, or with no page, lies at this row, where TMA reads zeros.
-  static constexpr int kOutside = -C::kPieceRows;
-
   // Where this lane's piece of a block starts.
   static DEVICE int own_key(int first) { return first + lane_index() * C::kPieceRows; }
 
   static DEVICE bool has_live_key(Span live, int key) {
     return lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;
+  }
+
+  // This lane's. One with no live key, or with no page, lies where TMA reads zeros.
+  DEVICE Piece piece_of(const KeyBlock& block, int page, int entry) const {
+    const Call& call = params_.call;
+    int key = own_key(block.first);
+    if (kPaged ? page < 0 : !has_live_key(block.live, key)) return {-C::kPieceRows, 0};
+    if constexpr (!kPaged) return {key, entry};
+    return {int(u32(key) % call.page_size), entry * call.key.batch[kPageAxis] + page};
   }
 
   template <class Write>

@@ -81,7 +81,7 @@ class QueryLoads {
                                 });
   }
 
-  DEVICE void load_keys(const Tile& tile, KeyStep step, Piece piece) {
+  DEVICE void load_keys(const Tile& tile, KeyStep step, int page) {
     auto write_step = [&](int stage) { shared_.steps[stage] = step; };
     if constexpr (kLoadsBoxes<C>) {
       u32 bytes = C::kStagesBias * sizeof(*shared_.biases);
@@ -100,7 +100,7 @@ class QueryLoads {
     } else {
       loader_.template load<false>(shared_.key_pipeline, blocks_,
                                    shared_.keys[blocks_ % C::kStages],
-                                   KeyBlock::of(tile, step.first_key), piece, 0, write_step);
+                                   KeyBlock::of(tile, step.first_key), page, 0, write_step);
     }
   }
 
@@ -117,7 +117,7 @@ class QueryLoads {
       });
     } else {
       loader_.template load<true>(shared_.value_pipeline, block, shared_.values[block % C::kStages],
-                                  KeyBlock::of(*values_.tile, values_.first_key), values_.piece, 0,
+                                  KeyBlock::of(*values_.tile, values_.first_key), values_.page, 0,
                                   [](int) {});
     }
   }
@@ -131,8 +131,7 @@ class QueryLoads {
   struct {
     const Tile* tile;
     Batch batch;
-    int head, first_key;
-    Piece piece;
+    int head, first_key, page;
   } values_ = {};  // those to load next
 };
 

@@ -61,7 +61,7 @@ class WideQueryLoads {
     int first_key = Walk::first_key(params_.call, tile, block.index);
     BlockPages pages = loader_.look_up(tile, first_key, block.cover);
     KeyStep step = {first_key, pages.cover, is_last};
-    piece_ = pages.own;
+    page_ = pages.own;
     shared_.step_pipeline.fill(
         steps_++, 0, [&](int stage) { shared_.steps[stage].step = step; },
         [](int, ptx::Barrier&) {});
@@ -78,7 +78,7 @@ class WideQueryLoads {
   DEVICE void stream(const KeyBlock& keys) {
     for_rolled<kParts>([&](int i) {
       loader_.template load<kOfValues, kSummed>(
-          shared_.products.ring, item_, shared_.parts[item_ % C::kStages], keys, piece_,
+          shared_.products.ring, item_, shared_.parts[item_ % C::kStages], keys, page_,
           Parts<C>::template column<(kSummed && !C::kLatent)>(i), [](int) {});
       ++item_;
     });
@@ -91,7 +91,7 @@ class WideQueryLoads {
   Shared& shared_;
   BlockLoader<C> loader_;
   u32 steps_ = 0, item_ = 0;
-  Piece piece_;
+  int page_;
 };
 
 // Where the leader's scores of the current step lie.
