@@ -29,7 +29,7 @@ DEVICE void keep_out_error(float (&values)[kCount], int r, float factor) {
 template <int kCount>
 DEVICE void store_out(const Call& call, OutElement* out, float (&values)[kCount], int r,
                       float factor, int first = 0) {
-  if constexpr (kOutError && kCount > 16 && kCount % 16 == 0) {
+  if constexpr (kOutError && kCount > 32 && kCount % 16 == 0) {
     // A piece at a time, so that each frees its registers before the next needs more.
 #pragma unroll
     for (int i = 0; i < kCount; i += 16) {

@@ -134,8 +134,8 @@ class BlockLoader {
   }
 
  private:
-  // Where this lane's piece of a block starts.
-  static DEVICE int own_key(int first) { return first + lane_index() * C::kPieceRows; }
+  // Where this lane's piece of a block starts. Hidden, the lane's part is not kept in a register.
+  static DEVICE int own_key(int first) { return first + ptx::opaque(lane_index()) * C::kPieceRows; }
 
   static DEVICE bool has_live_key(Span live, int key) {
     return lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;
