@@ -61,6 +61,8 @@ LONG = (
     "context_parallel/test_context.py::test_global_arrays_take_the_scratch_of_a_full_shard_map",
     "context_parallel/test_context.py::test_gradient_of_a_vmap",
     "context_parallel/test_context.py::test_ring_memory_stays_that_of_a_shard",
+    "context_parallel/test_kernels.py::test_a_bias_whose_key_axis_is_whole_on_the_kernels",
+    "context_parallel/test_kernels.py::test_a_sharded_sequence_keeps_its_bits_with_batch_invariance",
     "context_parallel/test_kernels.py::test_a_sharded_sequence_on_the_kernels",
     "context_parallel/test_kernels.py::test_sharded_pages_on_the_kernels",
     "context_parallel/test_kernels.py::test_strategy_in_the_emulator",

@@ -118,7 +118,7 @@ BAD_PAGED = [
 PARTS = {"outputs": [zeros(2, 5, 4, 8)] * 2, "residuals": [zeros(2, 5, 4)] * 2}
 BAD_PARTS = [
     ({"outputs": []}, ValueError, "at least one"),
-    ({"outputs": zeros(2, 5, 4, 8)}, TypeError, "list or tuple"),
+    ({"outputs": 1.0}, TypeError, "list or tuple"),
     ({"outputs": [zeros(2, 5, 4, 8), zeros(2, 6, 4, 8)]}, ValueError, "one shape"),
     ({"outputs": [zeros(2, 5, 4, 8), ints(2, 5, 4, 8)]}, TypeError, "outputs[1]"),
     ({"residuals": [zeros(2, 5, 4)]}, ValueError, "equally many"),

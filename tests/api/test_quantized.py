@@ -215,19 +215,3 @@ def test_a_gradient_may_pass_beside_the_call_as_the_error_advises():
 
     value, gradient = jax.jit(jax.value_and_grad(loss))(ONE)
     assert gradient == pytest.approx(value) and value != 0
-
-
-@pytest.mark.parametrize(
-    ("changes", "error", "message"),
-    [
-        (stored(INT8), TypeError, "takes no eight-bit inputs, got key int8"),
-        (bare(E4M3, *CALL), TypeError, "takes no eight-bit inputs, got key float8_e4m3fn"),
-        ({"config": Config(batch_invariant=True)}, ValueError, "cannot honour .*batch_invariant"),
-    ],
-)
-def test_context_parallelism_refuses(changes, error, message):
-    def attend(_):
-        return jax_sdpa.context_parallel_attention(**CALL | changes, axis_name="ring")
-
-    with pytest.raises(error, match=f"context parallelism {message}"):
-        jax.vmap(attend, axis_name="ring")(np.arange(2))

@@ -313,3 +313,18 @@ def test_global_arrays_take_the_scratch_of_a_full_shard_map(strategy):
     )
     # Earlier versions of XLA:CPU pass over barriers, and so move both passes' arrays at the start.
     assert ours <= (1.05 if jax.__version_info__ >= (0, 12) else 1.7) * manual
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_eight_bit_keys_and_max_logits_in_zigzag_order(strategy):
+    query, *cache = inputs(32, H=18, dtype=np.float32).values()
+    arrays = query, *(jax_sdpa.quantize(x, jnp.int8) for x in cache)
+    options = {"is_causal": True, "local_window_size": 19, "return_max_logits": True}
+    by_hand = {"axis_name": "context", "strategy": strategy, "token_order": "zigzag"}
+    with jax.set_mesh(make_mesh("A", context=4)):
+        shards = jax.tree.map(lambda x: jax_sdpa.zigzag(np.asarray(x), 4), arrays)
+        found = harness.jit(lambda *x: context_parallel_attention(*x, **by_hand, **options))(
+            *shards
+        )
+    for x, expected in zip(found, jax_sdpa.attention(*arrays, **options), strict=True):
+        np.testing.assert_allclose(jax_sdpa.unzigzag(np.asarray(x), 4), expected, 1e-4, 1e-5)

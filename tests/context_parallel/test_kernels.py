@@ -1,10 +1,12 @@
 """The CUDA kernels, real and emulated, in each strategy and on shards."""
 
+import jax
 import numpy as np
 import pytest
 from jax import P
 
-from tests.harness import inputs, normal
+import jax_sdpa
+from tests.harness import assert_identical, inputs, jit, normal
 from tests.sharding import programs, support
 from tests.sharding.support import ORDERS, STRATEGIES, check_on_one_device
 
@@ -55,3 +57,18 @@ def test_a_sharded_sequence_on_the_kernels(backend, kind):
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_sharded_pages_on_the_kernels(backend, is_ragged):
     programs.check_pages(support.make_mesh("A", seq=4), is_ragged, **backend.options())
+
+
+@pytest.mark.backends("emulated-sm90")
+def test_a_sharded_sequence_keeps_its_bits_with_batch_invariance(backend):
+    """One head, so that the rows are dealt round, and a window, which must not become a halo."""
+    call, config = inputs(160, B=1, N=1, K=1), jax_sdpa.Config(batch_invariant=True)
+    attend = jit(lambda x: backend.attention(**x, local_window_size=(9, 0), config=config))
+    sharding = jax.NamedSharding(support.make_mesh("A", seq=2), P(None, "seq"))
+    assert_identical(attend(jax.device_put(call, sharding)), attend(call))
+
+
+@pytest.mark.backends("emulated-sm90")
+def test_a_bias_whose_key_axis_is_whole_on_the_kernels(backend):
+    call = inputs(160, B=1, N=2) | {"bias": normal((160,), np.float32)}
+    check_on_one_device(backend, 2, "all_gather", "zigzag", **call)

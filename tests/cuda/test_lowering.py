@@ -152,7 +152,7 @@ def test_a_traced_window_needs_no_mask():
 
 def test_the_ring_leaves_multiprocessors_for_its_transfers():
     call = Call(dense(128, T=32768, is_causal=True))
-    ring = support.on_one_device(2, implementation="cuda")
+    ring = support.on_one_device(2, strategy="ring", implementation="cuda")
 
     def gradient(arrays):
         return jax.grad(lambda x: ring(**x, return_residual=True)[0].sum())(arrays)
