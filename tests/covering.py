@@ -15,7 +15,6 @@ ONE_CASE = (
     "backends/",
     "benchmarks/test_benchmarks.py::test_contenders_agree_with_the_reference",
     "context_parallel/test_context.py",
-    "context_parallel/test_sharded_sequence.py",
     "cuda/kernels/test_splits.py",
     "cuda/test_cudnn.py::test_our_kernels_take_over_where_it_would_be_wrong",
     "emulator/test_start_order.py",
@@ -67,7 +66,7 @@ LONG = (
     "context_parallel/test_kernels.py::test_sharded_pages_on_the_kernels",
     "context_parallel/test_kernels.py::test_strategy_in_the_emulator",
     "context_parallel/test_programs.py",
-    "context_parallel/test_sharded_sequence.py::test_forward_mode_and_second_derivatives",
+    "context_parallel/test_sharded_sequence.py",
     "cuda/kernels/test_backward_forms.py::test_few_keys_split_the_backward_pass_over_queries",
     "cuda/kernels/test_bias_gradient.py",
     "cuda/kernels/test_compile_gate.py::test_default_plans_fit_shared_memory",
@@ -102,6 +101,10 @@ KEPT = (
     "backends/test_masks.py::test_causal_offset[emulated-sm90",
     "backends/test_masks.py::test_causal_segments[emulated-sm90",
     "backends/test_masks.py::test_window_alone[emulated-sm90",
+    # A sharded sequence on each kind of mesh, and a sharded cache.
+    "context_parallel/test_sharded_sequence.py::test_every_argument_under_each_plan[halo-E]",
+    "context_parallel/test_sharded_sequence.py::test_every_argument_under_each_plan[hybrid-A]",
+    "context_parallel/test_sharded_sequence.py::test_pages_stay_on_the_devices_that_own_them[False-A",
     # One example and one page of the manual.
     "examples/test_generate.py::test_tokens_equal_those_of_plain_attention_with_no_cache",
     "package/test_docs.py::test_code_runs[README.md]",
@@ -132,18 +135,17 @@ def slow_tests(items):
 def exhaustive_tests(items):
     """The emulated sm80 cases that CI leaves to a GPU.
 
-    The families share the code of scores and masks, and sm90 runs every case. So of a test that has
-    more than two, sm80 runs every third.
+    The families share the code of scores and masks, and sm90 runs every case. So of each file's
+    cases that both have, sm80 runs every fourth.
     """
     ids = {item.nodeid for item in items}
     cases = {}
     for item in items:
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
         if twin != item.nodeid and twin in ids and not _is_in(KEPT, item):
-            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
-    for of_one_test in cases.values():
-        if len(of_one_test) > 2:
-            yield from (item for index, item in enumerate(of_one_test) if index % 3)
+            cases.setdefault(item.path, []).append(item)
+    for of_one_file in cases.values():
+        yield from (item for index, item in enumerate(of_one_file) if index % 4)
 
 
 def _is_in(table, item):
