@@ -213,7 +213,13 @@ def test_a_function_traced_in_shard_map_runs_on_local_data(manual):
     mesh, rows = jax.sharding.Mesh([jax.devices("cpu")[:2]], ("y", "x")), jax.P("x")
     mapped = jax.shard_map(local, mesh=mesh, in_specs=rows, out_specs=rows, axis_names=manual)
     flat = np.asarray(jax.jit(mapped)(np.tile(TABLE, (2, 1))))[None, : TABLE.size]
-    values, _ = jax.jvp(lambda x: trace.evaluate(found[0], [x], SCORE, *BLOCK), (flat,), (flat,))
+
+    # Under jit, as in a back end. JAX's eager dispatch would keep the mesh of an earlier case.
+    @jax.jit
+    def evaluate(captures):
+        return trace.evaluate(found[0], [captures], SCORE, *BLOCK)
+
+    values, _ = jax.jvp(evaluate, (flat,), (flat,))
     np.testing.assert_allclose(values, directly(scaled(TABLE, outer)), 1e-5)
 
 
