@@ -77,8 +77,9 @@ def inputs(T, S=None, *, B=2, N=4, K=2, H=64, V=None, dtype=jnp.bfloat16, seed=0
 
 def cotangents(call):
     rows = call["query"].shape[:-1]
+    columns = call.get("value_dim") or call["value"].shape[-1]
     return {
-        "d_out": normal((*rows, call["value"].shape[-1]), call["query"].dtype, seed=101),
+        "d_out": normal((*rows, columns), call["query"].dtype, seed=101),
         "d_residual": normal(rows, np.float32, seed=102),
     }
 

@@ -56,6 +56,7 @@ def visibility(
     query_seq_lengths=None,
     key_value_seq_lengths=None,
     segment_ids=None,
+    selection=None,
 ):
     """Bool [*b, N, T, S]."""
     row, key = np.arange(shape[-2])[:, None], np.arange(shape[-1])
@@ -76,7 +77,18 @@ def visibility(
         pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
         query_ids, key_ids = map(np.asarray, pair)
         visible &= query_ids[..., None, :, None] == key_ids[..., None, None, :]
+    if selection is not None:
+        visible &= selected(selection, *shape[-3:])
     return visible
+
+
+def selected(selection, heads, queries, keys):
+    """Bool [*b, N, T, S]: the dense mask that a selection stands for."""
+    lists = np.asarray(selection.indices)
+    named = (lists[..., None] == np.arange(-(-keys // selection.block_size))).any(-2)
+    named = named[..., np.arange(keys) // selection.block_size]
+    named = named[..., np.arange(queries) // selection.query_block_size, :, :]
+    return named.swapaxes(-2, -3).repeat(heads // lists.shape[-2], -3)
 
 
 def dropout_keep(key, rate, shape):
@@ -110,6 +122,7 @@ def attention(
     d_residual=None,
     tangents=None,
     rounding=None,
+    value_dim=None,
     **masks,
 ):
     """Takes `jax_sdpa.attention`'s arguments, and cotangents if gradients are wanted.
@@ -119,6 +132,9 @@ def attention(
     With `tangents`, a dict by argument, it has "out_tangent" and "residual_tangent".
     """
     store = rounding or Exact()
+    if value_dim:
+        value = key[..., :value_dim]
+        tangents = tangents and tangents | {"value": tangents.get("key", 0 * key)[..., :value_dim]}
     dtype = store.dtype
     group = query.shape[-2] // key.shape[-2]
     real_rows = _real(masks.get("query_seq_lengths"), query.shape[-3])
@@ -209,10 +225,13 @@ def attention(
         )
         return store.matmul(_transposed(weights), rows).swapaxes(-2, -3)
 
+    d_key, d_value = store(scale * per_key(d_scores, q)), store(per_key(weights * kept, d_out))
+    if value_dim:
+        d_key[..., :value_dim] = store(d_key[..., :value_dim] + d_value)
     return results | {
         "d_query": store(scale * store.matmul(d_scores, k)).swapaxes(-2, -3),
-        "d_key": store(scale * per_key(d_scores, q)),
-        "d_value": store(per_key(weights * kept, d_out)),
+        "d_key": d_key,
+        "d_value": d_value,
         "d_scale": (d_scores * products).sum(),
     }
 

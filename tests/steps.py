@@ -55,7 +55,15 @@ def paginate(call, page_size):
         paged["query_starts"] = np.int32([0, *np.cumsum(call["query_seq_lengths"])])
         padding = np.full((3, *call["query"].shape[2:]), np.nan, call["query"].dtype)
         paged["query"] = np.concatenate([call["query"][_owned(call)], padding])
+    if "selection" in call:
+        paged["selection"] = jax.tree.map(lambda x: _as_rows(call, x), call["selection"])
     return paged
+
+
+def _as_rows(call, x):
+    if "query_seq_lengths" not in call:
+        return x
+    return np.concatenate([x[_owned(call)], np.zeros((3, *x.shape[2:]), x.dtype)])
 
 
 def _owned(call):

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.quantized import Quantized
+from jax_sdpa.api.selection import Selection
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Operands
@@ -27,7 +28,7 @@ Window = int | tuple[int, int] | None
 def attention(
     query: Vectors,
     key: Vectors,
-    value: Vectors,
+    value: Vectors | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -51,6 +52,8 @@ def attention(
     return_max_logits: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    selection: Selection | None = None,
+    value_dim: int | None = None,
 ) -> Any:
     """Exact attention, `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
@@ -66,7 +69,7 @@ def attention(
       query: [B, T, N, H].
       key: [B, S, K, H], of query's dtype, or float8 or `Quantized` (forward only). With
         float8_e4m3fn keys the query may be that too, and the output is then bfloat16.
-      value: [B, S, K, V], of key's dtype.
+      value: [B, S, K, V], of key's dtype, or None with `value_dim`.
       bias: Added to the scores after the scale and the soft cap. Broadcasts to [B, N, T, S].
       mask: Bool, true where a query sees a key. Broadcasts to [B, N, T, S].
       scale: Multiplies the scores; `1 / sqrt(H)` by default. May be traced and differentiated.
@@ -96,6 +99,9 @@ def attention(
         each score after the bias. The float arrays that it closes over get gradients.
       mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where a query sees a key. Blocks that it hides
         are skipped.
+      selection: Lists of the keys, or blocks of keys, that each query may see. Time and memory then
+        follow the lists' length, and not S.
+      value_dim: V, where the values are the first V columns of the keys (latent attention).
 
     Returns:
       The output [B, T, N, V] in query's dtype. With `return_residual` or `return_max_logits`, a
@@ -132,6 +138,8 @@ def attention(
         return_max_logits=return_max_logits,
         score_mod=score_mod,
         mask_mod=mask_mod,
+        selection=selection,
+        value_dim=value_dim,
     )
     return _attention(problem, bool(return_residual), arguments)
 

@@ -116,10 +116,13 @@ def number(name: str, x: Any) -> float:
     return x
 
 
-def broadcasts(name: str, x: Shaped, shape: tuple[int, ...], meaning: str) -> Shaped:
-    fits = len(x.shape) <= len(shape) and all(
-        size in (1, full) for size, full in zip(x.shape[::-1], shape[::-1], strict=False)
+def can_broadcast(own: Sequence[int], shape: Sequence[int]) -> bool:
+    return len(own) <= len(shape) and all(
+        size in (1, full) for size, full in zip(own[::-1], shape[::-1], strict=False)
     )
-    if not fits:
+
+
+def broadcasts(name: str, x: Shaped, shape: tuple[int, ...], meaning: str) -> Shaped:
+    if not can_broadcast(x.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {list(shape)}, got {describe(x)}")
     return x

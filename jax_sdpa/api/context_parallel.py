@@ -15,8 +15,10 @@ from jax_sdpa.api.arguments import Arguments
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window, results_of
 from jax_sdpa.api.checks import describe
 from jax_sdpa.api.mod_calls import Arrangement
+from jax_sdpa.api.selection import Selection
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.context_parallel.positions import axis_of
+from jax_sdpa.core import selection as selections
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Operands, map_present
 from jax_sdpa.core.problem import Problem
@@ -29,7 +31,7 @@ _TOKEN_ORDERS = ("contiguous", "zigzag")
 def context_parallel_attention(
     query: Vectors,
     key: Vectors,
-    value: Vectors,
+    value: Vectors | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -54,6 +56,8 @@ def context_parallel_attention(
     dropout_key: jax.Array | None = None,
     residual_layout: str = "BTN",
     return_max_logits: bool = False,
+    selection: Selection | None = None,
+    value_dim: int | None = None,
 ) -> Any:
     """`attention` over a sequence that is split along named axes.
 
@@ -62,8 +66,8 @@ def context_parallel_attention(
 
     Where `axis_name` is bound, arrays with an axis of queries or keys are this device's shards, but
     the key axis of a bias or a mask is whole. Elsewhere the arrays are global, and it names axes of
-    the current mesh. Lengths, offsets, windows and a mod's positions are always global, in the
-    original token order. The arguments that are not listed here are `attention`'s.
+    the current mesh. Lengths, offsets, windows, selected indices and a mod's positions are always
+    global, in the original token order. The arguments that are not listed here are `attention`'s.
 
     Args:
       query: [B, T, N, H].
@@ -108,6 +112,8 @@ def context_parallel_attention(
         return_max_logits=return_max_logits,
         score_mod=score_mod,
         mask_mod=mask_mod,
+        selection=selection,
+        value_dim=value_dim,
         arrangement=Arrangement(shards=bound or 1),
     )
     _check_choice("strategy", strategy, (None, *get_args(Strategy)))
@@ -159,6 +165,7 @@ def _find_mesh(axis_name: Any, axes: tuple[Hashable, ...], arguments: Arguments)
 
 def _check_sizes(problem: Problem, arguments: Arguments, shards: Shards, is_global: bool) -> None:
     query, key, value = arguments.arrays[:3]
+    value = key if value is None else value
     devices = f"the {shards.count} devices of {' and '.join(map(repr, shards.axes))}"
     if problem.config.batch_invariant and shards.strategy == "ring":
         raise ValueError(
@@ -194,7 +201,7 @@ def _attend(
     mesh: AbstractMesh | None,
     arguments: Arguments,
 ) -> Any:
-    if shards.count == 1 or any(0 in x.shape for x in arguments.arrays[:3]):
+    if shards.count == 1 or any(0 in x.shape for x in jax.tree.leaves(arguments.arrays[:3])):
         return results_of(autodiff.attend, problem, return_residual, arguments)
     if mesh is None:
         problem = dataclasses.replace(problem, shards=shards)
@@ -208,6 +215,8 @@ def _attend(
 def _on_mesh(
     shards: Shards, mesh: AbstractMesh, problem: Problem, operands: Operands
 ) -> autodiff.Returned:
+    operands = selections.spread(problem, operands)
+
     def in_spec(name: str, x: jax.Array) -> PartitionSpec:
         axis = axis_of("T", operands, name, x) or axis_of("S", operands, name, x)
         return PartitionSpec(*[None] * (x.ndim + axis), shards.axes) if axis else PartitionSpec()

@@ -28,7 +28,8 @@ def check(problem: Problem, arguments: Arguments) -> None:
             f"sequence {list(sequence)} has {lengths[sequence]} keys, but the page table has room "
             f"for {columns} pages of {page_size}"
         )
-    if checks.is_on_device(table) or problem.mask_mod or arguments.window:
+    may_hide = problem.mask_mod or arguments.window or arrays.selection is not None
+    if checks.is_on_device(table) or may_hide:
         return
     begin = 0 if problem.window_left is None else lengths - queries - problem.window_left
     end = lengths + min(problem.window_right or 0, 0)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax_sdpa.api import checks, known_pages, mod_calls, quantized, validation
 from jax_sdpa.api.arguments import Arguments, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window
 from jax_sdpa.api.checks import describe
+from jax_sdpa.api.selection import Selection
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Shaped
 from jax_sdpa.core.problem import Problem
@@ -38,6 +38,7 @@ def paged_attention(
     query_starts: ArrayLike | None = None,
     value_dim: int | None = None,
     is_causal: bool | None = None,
+    selection: Selection | None = None,
 ) -> Any:
     """Attention of each sequence's last positions, reading its pages in place.
 
@@ -59,6 +60,8 @@ def paged_attention(
       value_dim: V, where the values are the first V columns of the keys (latent attention).
       is_causal: False lets queries see their whole sequence. Left out, the call is causal, and
         refuses a ready-made mask that looks ahead.
+      selection: Its indices are positions in the sequence. With `query_starts` they are
+        [total, G, picks], and `query_block_size` is 1.
 
     Returns:
       The output, shaped like `query` with V for H, or with `return_residual` a pair of it and each
@@ -82,6 +85,7 @@ def paged_attention(
         query_starts=query_starts,
         value_dim=value_dim,
         is_causal=is_causal,
+        selection=selection,
     )
     return attend(problem, bool(return_residual), arguments)
 
@@ -107,13 +111,14 @@ def check_paged_call(
     batch, max_pages = tuple(query.shape[:-3]), table.shape[-1] if table.shape else 1
     if query_starts is not None:
         batch, query_starts = _check_starts(query_starts, query, table)
+        _check_ragged_selection(options.get("selection"), query)
     elif len(query.shape) == 3 and len(table.shape) == 2:
         raise ValueError(
             "a query [total, N, H] beside a page_table [B, max_pages] needs query_starts, got "
             f"{describe(query)} and {describe(table)}. Without them, query is [B, T, N, H]."
         )
     _check_pools(query, keys, values)
-    value_dim = _check_value_dim(value_dim, is_latent, values)
+    value_dim = validation.check_value_dim(value_dim, is_latent, values, ("key_pages", "value_pages"))
     table = checks.counts("page_table", table, [(*batch, max_pages)], "[B, max_pages]")
     if key_value_seq_lengths is None:
         raise TypeError("key_value_seq_lengths must be an integer array [B], got None")
@@ -159,20 +164,6 @@ def _check_pools(query: Shaped, keys: Shaped, values: Shaped) -> None:
     validation.check_heads(query, keys, "key_pages")
 
 
-def _check_value_dim(value_dim: Any, is_latent: bool, pool: Shaped) -> int:
-    if not is_latent:
-        if value_dim is not None:
-            raise ValueError("value_dim takes the values from the keys: pass value_pages=None")
-        return pool.shape[-1]
-    if isinstance(value_dim, bool) or not isinstance(value_dim, numbers.Integral):
-        raise TypeError(f"value_pages=None needs a static int value_dim, got {describe(value_dim)}")
-    if not 0 < int(value_dim) <= pool.shape[-1]:
-        raise ValueError(
-            f"value_dim must be from 1 to key_pages's last axis, {pool.shape[-1]}, got {value_dim}"
-        )
-    return int(value_dim)
-
-
 def _check_starts(starts: Any, query: Shaped, table: Shaped) -> tuple[tuple[int], Shaped]:
     """The batch's shape, and the starts."""
     if len(query.shape) != 3 or len(table.shape) != 2:
@@ -182,6 +173,18 @@ def _check_starts(starts: Any, query: Shaped, table: Shaped) -> tuple[tuple[int]
         )
     count = table.shape[0]
     return (count,), checks.counts("query_starts", starts, [(count + 1,)], "[B + 1]")
+
+
+def _check_ragged_selection(selection: Any, query: Shaped) -> None:
+    if not isinstance(selection, Selection):
+        return
+    indices = checks.array("selection.indices", selection.indices)
+    if selection.query_block_size != 1 or indices.shape[:-2] != query.shape[:1]:
+        raise ValueError(
+            "with query_starts, selection.indices must have shape [total, G, picks] = "
+            f"[{query.shape[0]}, G, picks] and query_block_size must be 1, got "
+            f"{describe(indices)} and {selection.query_block_size}"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -23,7 +23,7 @@ _POSITIONS = ("key_lengths", "query_lengths", "query_offset")
 
 def make_samples(problem: Problem, arguments: Arguments) -> list[Operands]:
     """Operands to time. Arrays are kept, and the samples differ only in made-up lengths."""
-    arguments = _with_data(arguments.replace(residual_out=None))
+    arguments = _with_data(problem, arguments.replace(residual_out=None))
     made_up = [name for name in _POSITIONS if _is_shape(getattr(arguments.arrays, name))]
     fills = _FILLS if {"key_lengths", "query_offset"} & set(made_up) else _FILLS[:1]
     positions: list[dict[str, Shaped]] = []
@@ -51,7 +51,7 @@ def _is_shape(x: Shaped) -> bool:
     return isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer)
 
 
-def _with_data(arguments: Arguments) -> Arguments:
+def _with_data(problem: Problem, arguments: Arguments) -> Arguments:
     """Fills in all that is missing but the lengths and the offset."""
     a, seeds = arguments.arrays, itertools.count()
     for name, x in present(a):
@@ -66,6 +66,9 @@ def _with_data(arguments: Arguments) -> Arguments:
             return x
         if name == "scale":
             return jnp.float32(a.query.shape[-1] ** -0.5)
+        if name == "selection":
+            blocks = -(-a.key.shape[-3] // problem.selection_block)
+            return jax.random.randint(jax.random.key(next(seeds)), x.shape, 0, blocks)
         # A mask of ones and equal ids hide nothing.
         return normal(x, next(seeds)) if SPECS[name].differentiable else np.ones(x.shape, x.dtype)
 

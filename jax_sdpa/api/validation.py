@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_sdpa import trace
 from jax_sdpa.api import checks, mod_calls, quantized, xla_flags
+from jax_sdpa.api import selection as selections
 from jax_sdpa.api.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.api.checks import describe
 from jax_sdpa.core.config import Config
@@ -55,11 +56,17 @@ def check_call(
     return_max_logits: Any = False,
     score_mod: Any = None,
     mask_mod: Any = None,
+    selection: Any = None,
+    value_dim: Any = None,
     arrangement: mod_calls.Arrangement | None = None,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
-    (query, key, value), scales = quantized.check_dtypes(query=query, key=key, value=value)
-    sizes = _check_shapes(query, key, value)
+    is_latent = value is None
+    (query, key, value), scales = quantized.check_dtypes(
+        query=query, key=key, value=key if is_latent else value
+    )
+    value_dim = check_value_dim(value_dim, is_latent, value, ("key", "value"))
+    sizes = dataclasses.replace(_check_shapes(query, key, value), value_dim=value_dim)
     wide = jnp.finfo(accumulator_dtype(checks.dtype_of(query)))
     static_scale, scale = _check_scale(scale, sizes.head_dim, wide)
     static_offset, query_offset = _check_offset(query_offset, sizes)
@@ -69,10 +76,11 @@ def check_call(
     query_segments, key_segments = _check_segments(segment_ids, sizes)
     arrangement = arrangement or mod_calls.Arrangement()
     scores = (*sizes.batch, sizes.heads, sizes.queries, sizes.keys * arrangement.shards)
+    indices, of_selection = selections.check(selection, sizes, arrangement.shards)
     arrays = Operands(
         query,
         key,
-        value,
+        None if is_latent else value,
         bias=None if bias is None else _check_pairwise("bias", checks.reals("bias", bias), scores),
         mask=_check_mask(mask, scores),
         scale=scale,
@@ -82,6 +90,7 @@ def check_call(
         query_segments=query_segments,
         key_segments=key_segments,
         sinks=_check_sinks(sinks, sizes),
+        selection=indices,
         **scales,
     )
     call = mod_calls.Call(mod_calls.Extent(sizes, static_offset, arrays, arrangement))
@@ -124,6 +133,8 @@ def check_call(
         max_logits=checks.flag("return_max_logits", return_max_logits),
         score_mod=score_program,
         mask_mod=mask_program,
+        value_columns=(0, value_dim) if is_latent else None,
+        **of_selection,
     )
     arrays = arrays._replace(query_offset=query_offset, residual_out=residual_out)
     if sum(x.size for x in (*of_score, *of_mask)) > checks.INT32.max:
@@ -143,6 +154,24 @@ def check_heads(query: Shaped, key: Shaped, key_name: str) -> None:
             f"query's heads ({heads}) must be a multiple of {key_name}'s ({key_heads}), got "
             f"{given}. The axes are [batch, sequence, heads, head dim]."
         )
+
+
+def check_value_dim(value_dim: Any, is_latent: bool, values: Shaped, names: tuple[str, str]) -> int:
+    """V. In a latent call, `values` are the keys. `names` are those of the two arguments."""
+    (key_name, value_name), columns = names, padded_shape(values, 1)[-1]
+    if not is_latent:
+        if value_dim is not None:
+            raise ValueError(f"value_dim takes the values from the keys: pass {value_name}=None")
+        return columns
+    if isinstance(value_dim, bool) or not isinstance(value_dim, numbers.Integral):
+        raise TypeError(
+            f"{value_name}=None needs a static int value_dim, got {describe(value_dim)}"
+        )
+    if not 0 < int(value_dim) <= columns:
+        raise ValueError(
+            f"value_dim must be from 1 to {key_name}'s last axis, {columns}, got {value_dim}"
+        )
+    return int(value_dim)
 
 
 def _check_shapes(query: Shaped, key: Shaped, value: Shaped) -> Sizes:

@@ -14,7 +14,8 @@ from jax_sdpa.core.problem import Problem
 def reach(problem: Problem, operands: Operands) -> tuple[int, int]:
     """How many keys a shard's rows see before and after its own, where it has as many as rows."""
     low, high = positions.static_band(problem, operands)
-    return max(-low, 0), max(high, 0)
+    block = problem.selection_block  # a halo holds whole ones
+    return -(min(low, 0) // block) * block, -(-max(high, 0) // block) * block
 
 
 def run(ranks: Ranks, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outputs:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core import dropout
+from jax_sdpa.core import dropout, selection
 from jax_sdpa.core.operands import SPECS, Operands, Shaped
 from jax_sdpa.core.passes import Pass
 from jax_sdpa.core.problem import FAR, Problem
@@ -62,7 +62,7 @@ def reads_positions(problem: Problem, operands: Operands) -> bool:
     """Whether anything but a static window depends on where a query or a key lies."""
     placed = (operands.band, operands.query_lengths, operands.key_lengths, operands.dropout_seeds)
     return (
-        any(x is not None for x in (*placed, operands.query_offset))
+        any(x is not None for x in (*placed, operands.query_offset, selection.lists_of(operands)))
         or any(has_columns(name, getattr(operands, name)) for name in PAIRWISE)
         or bool(problem.mod_arguments & {"q", "kv"})
     )
@@ -105,7 +105,7 @@ def moved(problem: Problem, arrays: Pass, first_row: Any, first_key: Any) -> Any
             changes["band"] = operands.band + ahead[..., None]
         if has_window(problem):
             changes["query_offset"] = _saturating_add(operands.query_offset, ahead)
-    return arrays._replace(operands=operands._replace(**changes))
+    return arrays._replace(operands=selection.moved(problem, operands._replace(**changes), key))
 
 
 def _saturating_add(x: jax.Array | None, y: jax.Array) -> jax.Array:

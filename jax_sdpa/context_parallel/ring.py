@@ -12,6 +12,7 @@ from jax_sdpa.context_parallel import packing, positions
 from jax_sdpa.context_parallel.positions import RunPass, along, axis_of
 from jax_sdpa.context_parallel.ranks import Ranks, widen
 from jax_sdpa.context_parallel.schedule import Schedule, Sweep, Visit
+from jax_sdpa.core import latent
 from jax_sdpa.core.merging import join_out, merge_results, split_out
 from jax_sdpa.core.operands import Operands, Results, map_present, present
 from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass, map_arrays
@@ -30,6 +31,8 @@ SPARE_MULTIPROCESSORS = 4
 
 def run(ranks: Ranks, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outputs:
     """Runs a forward or a backward pass that has no bias and no mask."""
+    if problem.value_columns:
+        return latent.with_own_values(functools.partial(run, ranks, run_pass), problem, arrays)
     operands = arrays.operands
     schedule, batch_rank = Schedule(ranks, problem, operands), operands.query.ndim - 3
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax_sdpa.context_parallel import gathering, halo, plans, positions, resident, ring, trading
 from jax_sdpa.context_parallel.positions import RunPass, along
 from jax_sdpa.context_parallel.ranks import Ranks
-from jax_sdpa.core import residuals
-from jax_sdpa.core.operands import SPECS, Results, map_present
+from jax_sdpa.core import residuals, selection
+from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
 from jax_sdpa.core.passes import Forward, Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.shards import Shards
@@ -67,6 +67,8 @@ def _on_shards(
     shards = dataclasses.replace(shards, is_zigzag=shards.is_zigzag and is_ordered)
     plan = plans.choose(shards, problem, arrays)
     traders, runs = dataclasses.replace(ranks, is_zigzag=shards.is_zigzag).split(plan.traders)
+    problem, operands = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))
+    arrays = arrays._replace(operands=operands)
     meetings: dict[str, Any] = {
         "stay": functools.partial(resident.run, runs, shards.lengths and shards.lengths[1]),
         "whole": functools.partial(gathering.on_whole_keys, runs, plan.chunks),
@@ -78,6 +80,16 @@ def _on_shards(
     return (
         meet(problem, arrays) if plan.traders == 1 else trading.run(traders, meet, problem, arrays)
     )
+
+
+def _cuts(shards: Shards, plan: plans.Plan, operands: Operands) -> tuple[int, int]:
+    """The plan cuts the rows and the keys only at multiples of these. 0 stands for no cut."""
+    rows, keys = (x.shape[-3] for x in operands[:2])
+    pieces = max(plan.chunks, 1 + shards.is_zigzag)
+    of_rows = 0 if shards.split == "keys" else 1 if rows % pieces else rows // pieces
+    if plan.keys in ("whole", "gather") or operands.page_table is not None:
+        return of_rows, 0
+    return of_rows, keys * plan.traders // pieces
 
 
 def _on_padded_shards(

@@ -25,8 +25,12 @@ _EXCUSED = frozenset(
     }
 )
 _OF_THE_FORWARD_PASS = frozenset({"batch_invariant", "max_logits"})
-_NAMES = dict.fromkeys(("window_left", "window_right", "query_offset"), "window")
+_NAMES = {
+    **dict.fromkeys(("window_left", "window_right", "query_offset"), "window"),
+    **dict.fromkeys(("selection_block", "selection_rows"), "selection"),
+}
 _WORDS = {
+    **dict.fromkeys(("selection", "selection_block", "selection_rows"), "a selection"),
     "max_logits": "return_max_logits",
     "full_precision": "a jax_default_matmul_precision above TF32",
 }
@@ -42,7 +46,7 @@ def features_of(task: Task) -> dict[str, str]:
     if reason := problem.unsupported_mod:
         found["opaque_mod"] = f"{reason}, which the kernels lack"
     words = {
-        name: f"an array of {name.replace('_', ' ')}"
+        name: _WORDS.get(name, f"an array of {name.replace('_', ' ')}")
         for name, _ in present(operands._replace(query=None, key=None, value=None))
     }
     words |= {_NAMES.get(x, x): _WORDS.get(x, x) for x in _set_fields(problem)}

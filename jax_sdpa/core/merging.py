@@ -58,12 +58,6 @@ def merge_results(parts: Sequence[Results], peers: Peers | None = None) -> Resul
         (largest - residual) + jnp.log(total) if has_errors else None,
         max_logit=None if parts[0].max_logit is None else maximum([x.max_logit for x in parts]),
     )
-    residual = largest + jnp.log(total)
-    return Results(
-        jnp.where(empty[..., None], 0, out).astype(dtype),
-        jnp.where(empty, -jnp.inf, residual),
-        (largest - residual) + jnp.log(total) if has_errors else None,
-    )
 
 
 def split_out(results: Results, dtype: Any, keeps_error: bool) -> Results:

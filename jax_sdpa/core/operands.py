@@ -82,6 +82,10 @@ class Operands(NamedTuple):
     query_scale: Annotated[Shaped, Spec("TN-", "wide", specializes=True)] = None
     key_scale: Annotated[Shaped, Spec("SK-", "wide", specializes=True)] = None
     value_scale: Annotated[Shaped, Spec("SK-", "wide", specializes=True)] = None
+    # Lists of blocks of keys (selection.py). Neighbouring rows and heads may share one.
+    selection: Annotated[Shaped, Spec("TN-", "index", specializes=True)] = None
+    # The same while a call is split over devices, if the lists go with the key heads.
+    key_head_selection: Annotated[Shaped, Spec("TK-", "index")] = None
 
 
 class Results(NamedTuple):
@@ -125,7 +129,7 @@ def map_present(function: Callable[[str, Shaped], Any], arrays: Table) -> Table:
 
 def axes_after_batch(name: str, operands: Operands) -> str:
     """The axes of an array in a call with these operands. P is the axis of pages."""
-    is_paged = "K" in SPECS[name].axes and operands.page_table is not None
+    is_paged = SPECS[name].axes.startswith("SK") and operands.page_table is not None
     return "P" * is_paged + SPECS[name].axes
 
 

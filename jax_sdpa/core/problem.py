@@ -63,6 +63,9 @@ class Problem:
     # Where the values are a range of the key operand's columns. The keys are its first ones.
     value_columns: tuple[int, int] | None = None
     shards: Shards | None = None
+    # With a selection: the keys that an entry names, and the rows that share a list.
+    selection_block: int = 1
+    selection_rows: int = 1
 
     @property
     def mod_arguments(self) -> frozenset[str]:

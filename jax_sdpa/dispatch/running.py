@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from jax_sdpa.core import ragged
+from jax_sdpa.core import ragged, selection
 from jax_sdpa.core.entry import Choice, Unsupported
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.passes import Forward, Outputs, Pass
@@ -15,6 +15,7 @@ from jax_sdpa.dispatch import choice
 
 def run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
     """Traces a pass on one device's arrays, whose shapes decide the entry and its plan."""
+    arrays = arrays._replace(operands=selection.compact(problem, arrays.operands))
     if arrays.operands.query_starts is not None and problem.mapped_axes:
 
         def run_one(one: Problem, operands: Operands) -> Outputs:

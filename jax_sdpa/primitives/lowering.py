@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 
 from jax_sdpa import sharding
 from jax_sdpa.context_parallel.positions import RunPass
+from jax_sdpa.core import selection
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.dispatch import running
@@ -37,12 +38,16 @@ def _lower(
     is_export = ctx.module_context.lowering_parameters.for_export
     placement = Placement(platform, is_export and not problem.config.target, spare)
 
-    def traced(*arrays: jax.Array) -> list[jax.Array]:
-        task = Task(dataclasses.replace(problem, shards=None), tree.unflatten(arrays), placement)
+    def traced(*leaves: jax.Array) -> list[jax.Array]:
+        arrays = tree.unflatten(leaves)
+        whole = jax.eval_shape(functools.partial(selection.compact, problem), arrays.operands)
+        task = Task(
+            dataclasses.replace(problem, shards=None), arrays._replace(operands=whole), placement
+        )
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         uses_kernels = not running.choose_aloud(task).is_xla
         outputs = _router.run(
-            problem, placement, task.arrays, ctx.module_context, uses_kernels, bind
+            problem, placement, arrays, ctx.module_context, uses_kernels, bind
         )
         return jax.tree.leaves(outputs)
 

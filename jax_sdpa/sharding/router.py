@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jax_sdpa.context_parallel.positions import RunPass
-from jax_sdpa.core import residuals
+from jax_sdpa.core import residuals, selection
 from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.task import Placement
@@ -55,6 +55,8 @@ class Router:
                 return explicit.run(on_auto_axes, problem, arguments, mesh)
             return on_auto_axes(problem, arguments)
 
+        if mesh or partitioned or problem.shards:
+            arguments = arguments._replace(operands=selection.spread(problem, arguments.operands))
         if (mesh or partitioned) and _buffer_splits_differently(problem, arguments, sizes):
             return _run_beside_buffer(on_all_axes, problem, arguments)
         return on_all_axes(problem, arguments)

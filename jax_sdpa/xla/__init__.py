@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from jax_sdpa.core import latent
 from jax_sdpa.core.entry import Choose, Entry
 from jax_sdpa.core.features import DTYPES
 from jax_sdpa.core.operands import DIFFERENTIABLE
-from jax_sdpa.core.passes import Outputs
+from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Task
-from jax_sdpa.xla import blocks, derivatives, passes, ragged
+from jax_sdpa.xla import blocks, derivatives, ragged, selected
 
 _PASSES: dict[str, Any] = {
     "forward": ragged.forward,
-    "backward": passes.backward,
+    "backward": selected.backward,
     "tangent": derivatives.tangent,
     "curvature": derivatives.curvature,
     "hessian": derivatives.hessian,
@@ -24,6 +26,7 @@ _FEATURES = frozenset(
         *("window", "band", "query_offset", "query_lengths", "key_lengths"),
         *("query_segments", "key_segments", "mask", "bias", "scale", "soft_cap", "sinks"),
         *("dropout_rate", "dropout_seeds", "page_table", "query_starts", "value_columns"),
+        "selection",
         *("eight_bit_keys", "query_scale", "key_scale", "value_scale"),
         *("score_mod", "mask_mod", "opaque_mod", "float_captures", "word_captures"),
         *("bool_captures", "capture_bounds", "batch_ids", "head_ids", "query_origin", "key_origin"),
@@ -46,6 +49,8 @@ class _Planner:
         return run(task)
 
     def describe(self, task: Task, plan: None, choose: Choose) -> dict[str, object]:
+        if task.operands.selection is not None:
+            return {"kernel": "blockwise attention in plain JAX", "regime": "gathered keys"}
         rows, keys = (
             x.block_size for x in blocks.axes_of(task.sizes, task.placement.on_accelerator)
         )
@@ -54,7 +59,13 @@ class _Planner:
 
 def run(task: Task) -> Outputs:
     """Traces the pass."""
-    return _PASSES[task.pass_name](task.problem, task.placement.on_accelerator, *task.arrays)
+
+    def run_pass(problem: Problem, arrays: Pass) -> Outputs:
+        return _PASSES[task.pass_name](problem, task.placement.on_accelerator, *arrays)
+
+    if isinstance(task.arrays, Forward):
+        return run_pass(task.problem, task.arrays)
+    return latent.with_own_values(run_pass, task.problem, task.arrays)
 
 
 ENTRIES = tuple(Entry(f"xla/{name}", name, (), None, _FEATURES, _Planner()) for name in _PASSES)

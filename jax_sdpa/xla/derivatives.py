@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Operands, Results, map_present, present
 from jax_sdpa.core.problem import Problem, accumulator_dtype
-from jax_sdpa.xla.passes import backward, forward
+from jax_sdpa.xla.selected import backward, forward
 
 
 def tangent(

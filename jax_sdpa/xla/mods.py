@@ -1,4 +1,4 @@
-"""A call's `score_mod` and `mask_mod`, on one block of scores."""
+"""A call's `score_mod` and `mask_mod`, on one block of scores. `keys` are positions [*b, keys]."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax_sdpa.xla.blocks import Block
 
 
 def modified(
-    problem: Problem, operands: Operands, scores: jax.Array, rows: Block, keys: Block, live: Any
+    problem: Problem, operands: Operands, scores: jax.Array, rows: Block, keys: jax.Array, live: Any
 ) -> jax.Array:
     assert problem.score_mod
     own = captures.unpack(captures.places(problem)[0], operands)
@@ -25,14 +25,14 @@ def modified(
     return jnp.broadcast_to(found.astype(scores.dtype), scores.shape)
 
 
-def unmasked(problem: Problem, operands: Operands, rows: Block, keys: Block) -> jax.Array:
+def unmasked(problem: Problem, operands: Operands, rows: Block, keys: jax.Array) -> jax.Array:
     """Bool, broadcasting to [*b, N, rows, keys]."""
     assert problem.mask_mod
     own = captures.unpack(captures.places(problem)[1], operands)
     return trace.evaluate(problem.mask_mod, own, None, *_indices(operands, rows, keys))
 
 
-def _indices(operands: Operands, rows: Block, keys: Block) -> list[jax.Array]:
+def _indices(operands: Operands, rows: Block, keys: jax.Array) -> list[jax.Array]:
     """b, h, q_idx and kv_idx, with the scores' rank."""
     rank = operands.query.ndim
 
@@ -41,10 +41,10 @@ def _indices(operands: Operands, rows: Block, keys: Block) -> list[jax.Array]:
         return x.reshape(*x.shape, *[1] * (rank - x.ndim))
 
     # XLA:GPU (JAX 0.11.2) simplifies some quotients and remainders of an iota wrongly.
-    row, key = lax.optimization_barrier((rows.positions, keys.positions))
+    row, key = lax.optimization_barrier((rows.positions, keys))
     return [
         spread(operands.batch_ids),
         spread(operands.head_ids),
         spread(operands.query_origin) + lax.broadcast_to_rank(row[:, None], rank),
-        spread(operands.key_origin) + lax.broadcast_to_rank(key, rank),
+        spread(operands.key_origin) + key[..., None, None, :],
     ]

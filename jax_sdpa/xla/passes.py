@@ -9,13 +9,16 @@ from jax import lax
 from jax_sdpa.core import residuals, result_types
 from jax_sdpa.core.merging import split_out
 from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
-from jax_sdpa.core.problem import Problem, result_dtype
+from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.scores import Scorer
 
 
-def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Results:
-    scorer = Scorer(problem, on_accelerator, operands)
+def forward(
+    problem: Problem, on_accelerator: bool, operands: Operands, key_positions: Any = None
+) -> Results:
+    """`key_positions` are the Scorer's."""
+    scorer = Scorer(problem, on_accelerator, operands, key_positions)
     sizes = scorer.sizes
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
 
@@ -30,20 +33,31 @@ def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Resul
             results,
         )
 
-    def of_empty_rows(name: str) -> jax.Array:
+    results = of_empty_rows(problem, operands)
+    if 0 not in row_shape:
+        end = scorer.visibility.query_end()
+        results = scorer.query_axis.loop(0, end, query_step, results)
+    return in_layout(problem, operands, results)
+
+
+def of_empty_rows(problem: Problem, operands: Operands) -> Results:
+    """The results of rows that see nothing, with residuals as [*batch, T, N]."""
+    sizes = Sizes.of(operands)
+
+    def full(name: str) -> jax.Array:
         shape = (*sizes.batch, *map(sizes.length, SPECS[name].axes))
         filler = -jnp.inf if name in ("residual", "max_logit") else 0
         return jnp.full(shape, filler, result_dtype(name, operands.query.dtype))
 
-    def in_layout(name: str, x: jax.Array) -> jax.Array:
+    return Results(**{name: full(name) for name in problem.results})
+
+
+def in_layout(problem: Problem, operands: Operands, results: Results) -> Results:
+    def store(name: str, x: jax.Array) -> jax.Array:
         buffer = operands.residual_out if name == "residual" else None
         return residuals.store(problem, x, buffer, name) if SPECS[name].layout else x
 
-    results = Results(**{name: of_empty_rows(name) for name in problem.results})
-    if 0 not in row_shape:
-        end = scorer.visibility.query_end()
-        results = scorer.query_axis.loop(0, end, query_step, results)
-    return map_present(in_layout, results)
+    return map_present(store, results)
 
 
 def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
@@ -93,8 +107,9 @@ def backward(
     operands: Operands,
     results: Results,
     cotangents: Results,
+    key_positions: Any = None,
 ) -> Operands:
-    scorer = Scorer(problem, on_accelerator, operands)
+    scorer = Scorer(problem, on_accelerator, operands, key_positions)
     sizes = scorer.sizes
     row_shape = (*sizes.batch, sizes.queries, sizes.heads)
     logsumexp = residuals.load(problem, results.residual, row_shape)
@@ -165,13 +180,13 @@ def backward(
             sums = sums._replace(sinks=sums.sinks - (share * delta).sum((-2, -1)))
         return sums
 
-    sums = _zero_gradients(problem, operands, scorer.dtype)
+    sums = zero_gradients(problem, operands, scorer.dtype)
     if 0 not in row_shape:
         sums = scorer.query_axis.loop(0, scorer.visibility.query_end(), query_step, sums)
     return map_present(lambda name, total: total.astype(getattr(operands, name).dtype), sums)
 
 
-def _zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Operands:
+def zero_gradients(problem: Problem, operands: Operands, dtype: Any) -> Operands:
     def zeros(name: str) -> jax.Array:
         shape = result_types.gradient_shape(problem, operands, name)
         # Each row of dQ is finished in one step, so it needs no wide copy. Captures are wide.

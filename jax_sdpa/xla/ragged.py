@@ -7,7 +7,7 @@ from jax import lax
 from jax_sdpa.core import ragged
 from jax_sdpa.core.operands import Operands, Results, map_present
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
-from jax_sdpa.xla import passes
+from jax_sdpa.xla import selected
 
 _ROWS = 32  # few, since most sequences of a step have one
 
@@ -15,7 +15,7 @@ _ROWS = 32  # few, since most sequences of a step have one
 def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Results:
     """The forward pass of any call."""
     if operands.query_starts is None:
-        return passes.forward(problem, on_accelerator, operands)
+        return selected.forward(problem, on_accelerator, operands)
     sizes, dtype = Sizes.of(operands), operands.query.dtype
     rows = (1, sizes.queries, sizes.heads)
     results = Results(
@@ -37,7 +37,7 @@ def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Resul
             first = starts[b] + index * size
             count = jnp.minimum(counts[b] - index * size, size)
             at = first + jnp.arange(size)
-            found = passes.forward(problem, on_accelerator, _block(own, at, index * size, count))
+            found = selected.forward(problem, on_accelerator, _block(own, at, index * size, count))
             at = jnp.where(at < first + count, at, sizes.queries)
             return jax.tree.map(lambda x, y: x.at[:, at].set(y, mode="drop"), results, found)
 
@@ -50,7 +50,7 @@ def _block(own: Operands, rows: jax.Array, before: jax.Array, count: jax.Array) 
     """The operands of `count` of a sequence's rows, which follow `before` others."""
 
     def adapt(name: str, x: jax.Array) -> jax.Array:
-        if name in ("query", "query_scale") and x.shape[1] > 1:
+        if name in ("query", "query_scale", "selection") and x.shape[1] > 1:
             return x.take(rows, 1, mode="clip")
         return x + before if name in ("query_offset", "query_origin", "band") else x
 

@@ -34,16 +34,21 @@ def _take(tokens: Block, x: Any) -> Any:
 
 
 class Scorer:
-    """What the forward and backward passes both compute."""
+    """What the forward and backward passes both compute.
 
-    def __init__(self, problem: Problem, on_accelerator: bool, operands: Operands) -> None:
+    `key_positions` [*b, S] are those that mods and dropout get, where the keys were gathered.
+    """
+
+    def __init__(
+        self, problem: Problem, on_accelerator: bool, operands: Operands, key_positions: Any = None
+    ) -> None:
         self._problem = problem
         self._operands = operands
         is_precise = problem.full_precision or problem.is_precise
         self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
         self.query_axis, self.key_axis = axes_of(self.sizes, on_accelerator)
-        self.visibility = Visibility(problem, operands)
+        self.visibility = Visibility(problem, operands, key_positions)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
         self.dtype = accumulator_dtype(operands.query.dtype)
         self.scale: Any = problem.scale
@@ -115,7 +120,7 @@ class Scorer:
 
         def modify(scores: jax.Array, floats: jax.Array | None, live: Any = None) -> jax.Array:
             moved = operands._replace(float_captures=floats)
-            return mods.modified(problem, moved, scores, rows, keys, live)
+            return mods.modified(problem, moved, scores, rows, self.visibility.positions(keys), live)
 
         inputs = scores, self._float_captures
         if problem.score_mod:
@@ -143,7 +148,8 @@ class Scorer:
         rate = self._problem.dropout_rate
         if not rate:
             return x
-        keep = dropout.keep(self._operands.dropout_seeds, rows.positions, keys.positions, rate)
+        columns = self.visibility.positions(keys)[..., None, :]
+        keep = dropout.keep(self._operands.dropout_seeds, rows.positions, columns, rate)
         return jnp.where(keep, x / (1 - rate), 0)
 
     def times(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:

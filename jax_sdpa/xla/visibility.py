@@ -20,18 +20,18 @@ INT32 = jnp.iinfo(jnp.int32)
 class Visibility:
     """The window, lengths, segments and masks of a call, one block at a time."""
 
-    def __init__(self, problem: Problem, operands: Operands) -> None:
-        self._problem, self._operands = problem, operands
+    def __init__(self, problem: Problem, operands: Operands, key_positions: Any = None) -> None:
+        self._problem, self._operands, self._key_positions = problem, operands, key_positions
         self._sizes = sizes = Sizes.of(operands)
         self._rank = len(sizes.batch) + 3
         # Row i sees key j when lowest <= j - i <= highest. Each is [*b], or None for no bound.
         left, right = problem.window_left, problem.window_right
-        self._lowest = None if left is None else self._diagonal(problem.query_offset - left)
-        self._highest = None if right is None else self._diagonal(problem.query_offset + right)
+        self.lowest = None if left is None else self._diagonal(problem.query_offset - left)
+        self.highest = None if right is None else self._diagonal(problem.query_offset + right)
         if operands.band is not None:
             low, high = operands.band[..., 0], operands.band[..., 1]
-            self._lowest = low if self._lowest is None else jnp.maximum(self._lowest, low)
-            self._highest = high if self._highest is None else jnp.minimum(self._highest, high)
+            self.lowest = low if self.lowest is None else jnp.maximum(self.lowest, low)
+            self.highest = high if self.highest is None else jnp.minimum(self.highest, high)
 
     def _diagonal(self, static: int) -> jax.Array:
         """`static` plus the offset operand, saturating where it would overflow."""
@@ -42,6 +42,12 @@ class Visibility:
         first, last = (min(max(x - static, INT32.min), INT32.max) for x in (low, high))
         return jnp.clip(offset, first, last) - first + min(max(first + static, low), high)
 
+    def positions(self, keys: Block) -> jax.Array:
+        """Int32 [*b, keys]: where the keys lie in their sequences."""
+        if self._key_positions is None:
+            return lax.broadcast_to_rank(keys.positions, self._rank - 2)
+        return keys.take(self._key_positions, -1)
+
     def query_end(self) -> Any:
         """No query from here on is real, in any batch entry."""
         return _longest(self._operands.query_lengths, self._sizes.queries)
@@ -50,10 +56,10 @@ class Visibility:
         """A range that holds every key that any of `rows` sees."""
         begin: Any = 0
         end = _longest(self._operands.key_lengths, self._sizes.keys)
-        if self._lowest is not None:
-            begin = jnp.maximum(rows.start + self._lowest.min(), 0)
-        if self._highest is not None:
-            end = jnp.minimum(rows.start + rows.size + self._highest.max(), end)
+        if self.lowest is not None:
+            begin = jnp.maximum(rows.start + self.lowest.min(), 0)
+        if self.highest is not None:
+            end = jnp.minimum(rows.start + rows.size + self.highest.max(), end)
         for seen in self._maybe_seen(rows):
             positions = lax.iota(jnp.int32, seen.size)
             begin = jnp.maximum(jnp.where(seen, positions, FAR).min(), begin)
@@ -76,10 +82,10 @@ class Visibility:
 
     def real_keys(self, keys: Block) -> Any:
         real = _within(keys, self._operands.key_lengths)
-        if self._operands.page_table is None or self._lowest is None:
+        if self._operands.page_table is None or self.lowest is None:
             return real
         # The pages behind the first query's window may have been freed.
-        return real & ~_within(keys, self._lowest)
+        return real & ~_within(keys, self.lowest)
 
     def missing_keys(self, keys: Block) -> Any:
         """Bool [*b, keys], true where a key's page is not in the pool. None without pages."""
@@ -94,8 +100,8 @@ class Visibility:
         if self._operands.page_table is None:
             return None
         sees = (self._operands.key_lengths > self._sizes.keys)[..., None]
-        if self._highest is not None:
-            sees &= ~_within(rows, self._sizes.keys - self._highest)
+        if self.highest is not None:
+            sees &= ~_within(rows, self._sizes.keys - self.highest)
         return sees
 
     def visible(self, rows: Block, keys: Block) -> jax.Array | None:
@@ -104,10 +110,10 @@ class Visibility:
         row = lax.broadcast_to_rank(rows.positions[:, None], self._rank)
         key = lax.broadcast_to_rank(keys.positions, self._rank)
         terms = []
-        if self._lowest is not None:
-            terms.append(key - row >= self._lowest[..., None, None, None])
-        if self._highest is not None:
-            terms.append(key - row <= self._highest[..., None, None, None])
+        if self.lowest is not None:
+            terms.append(key - row >= self.lowest[..., None, None, None])
+        if self.highest is not None:
+            terms.append(key - row <= self.highest[..., None, None, None])
         if keys.first_new is not None:
             terms.append(key >= keys.first_new)
         if (real := self.real_queries(rows)) is not None:
@@ -120,7 +126,7 @@ class Visibility:
         if operands.mask is not None:
             terms.append(keys.take(rows.take(operands.mask, -2), -1))
         if self._problem.mask_mod:
-            terms.append(mods.unmasked(self._problem, operands, rows, keys))
+            terms.append(mods.unmasked(self._problem, operands, rows, self.positions(keys)))
         return functools.reduce(operator.and_, terms) if terms else None
 
 
