@@ -46,6 +46,7 @@ class Entry:
       families: The values of `Config.kernel` that ask for it. The XLA path has none.
       cards: Those that it runs on. With None it runs on any platform.
       features: All that it takes (core/features.py). A task with any other is refused.
+      needs: The feature that it is for, if any. A task without that does not hear of it.
       hands_over: Whether other families run the derivatives that its own cannot, even where
         `Config.kernel` asks for it.
     """
@@ -56,6 +57,7 @@ class Entry:
     cards: Cards | None
     features: frozenset[str]
     planner: Planner
+    needs: str | None = None
     hands_over: bool = False
 
 

@@ -17,23 +17,25 @@ def with_own_values(
     """Runs a pass on a copy of the keys' value columns, and adds their gradient to the keys'."""
     if not problem.value_columns:
         return run(problem, arrays)
-    columns, operands = slice(*problem.value_columns), arrays.operands
+    outputs = run(dataclasses.replace(problem, value_columns=None), split(problem, arrays))
+    if not isinstance(outputs, Operands):
+        return outputs
+    begin, end = problem.value_columns
+    widths = [(0, 0)] * (outputs.key.ndim - 1) + [(begin, outputs.key.shape[-1] - end)]
+    return outputs._replace(
+        key=outputs.key + jnp.pad(outputs.value, widths),
+        value=jnp.zeros_like(outputs.value[..., : arrays.operands.value.shape[-3], :, :]),
+    )
 
-    def split(table: Any) -> Any:
+
+def split(problem: Problem, arrays: Pass) -> Any:
+    """The arrays, with the values and their tangents cut from the keys and theirs."""
+    assert problem.value_columns
+    columns = slice(*problem.value_columns)
+
+    def with_values(table: Any) -> Any:
         if not isinstance(table, Operands):
             return table
         return table._replace(value=None if table.key is None else table.key[..., columns])
 
-    outputs = run(dataclasses.replace(problem, value_columns=None), type(arrays)(*map(split, arrays)))
-    return folded(problem, operands, outputs) if isinstance(outputs, Operands) else outputs
-
-
-def folded(problem: Problem, operands: Operands, gradients: Operands) -> Operands:
-    """The gradients of a latent call, from those of its keys and its values."""
-    assert problem.value_columns
-    begin, end = problem.value_columns
-    widths = [(0, 0)] * (gradients.key.ndim - 1) + [(begin, gradients.key.shape[-1] - end)]
-    return gradients._replace(
-        key=gradients.key + jnp.pad(gradients.value, widths),
-        value=jnp.zeros_like(gradients.value[..., : operands.value.shape[-3], :, :]),
-    )
+    return type(arrays)(*map(with_values, arrays))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Operands, Shaped, map_present
+from jax_sdpa.core.passes import Pass
 from jax_sdpa.core.problem import Problem
 
 NAMES = ("selection", "key_head_selection")
@@ -52,6 +53,13 @@ def compact(problem: Problem, operands: Operands) -> Operands:
     if problem.selection_rows > 1 and lists.shape[-3] == operands.query.shape[-3]:
         lists = jax.lax.slice_in_dim(lists, 0, None, problem.selection_rows, lists.ndim - 3)
     return operands._replace(selection=lists, key_head_selection=None)
+
+
+def compact_types(problem: Problem, arrays: Pass) -> Pass:
+    """A pass's arrays, as a back end would plan for them."""
+    if lists_of(arrays.operands) is None:
+        return arrays
+    return arrays._replace(operands=jax.eval_shape(lambda x: compact(problem, x), arrays.operands))
 
 
 def for_cuts(

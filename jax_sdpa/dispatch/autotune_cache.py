@@ -121,10 +121,18 @@ def _fields(job: Job) -> dict[str, str]:
         "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
         "features": "+".join(features),
         "mods": hashlib.sha256(mods.source(problem).encode()).hexdigest()[:16] * job.has_mods,
+        "lists": _lists(job),
         # Only what differs from the default, so that a new field renames no class.
         **{name: x for name, x in vars(config).items() if x != getattr(Config(), name)},
     }
     return {name: str(x) for name, x in fields.items() if x not in (None, "")}
+
+
+def _lists(job: Job) -> str | None:
+    if job.operands.selection is None:
+        return None
+    problem, picks = job.problem, _bucket(job.operands.selection.shape[-1])
+    return f"{picks}/{problem.selection_block}/{problem.selection_rows}/{job.list_pack}"
 
 
 def _bucket(count: int) -> int:

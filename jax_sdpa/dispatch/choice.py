@@ -46,8 +46,9 @@ def candidates(task: Task, failed: Mapping[str, str] | None = None) -> list[Choi
     Raises:
       ValueError: Nothing runs the task as it asks.
     """
-    entries = [x for x in registry.ENTRIES if x.pass_name == task.pass_name]
     refusals, features = dict(failed or {}), features_of(task)
+    entries = [x for x in registry.ENTRIES if x.pass_name == task.pass_name]
+    entries = [x for x in entries if x.needs is None or x.needs in features]
     try:
         task = with_card(task)
     except Unsupported as unsupported:
@@ -133,7 +134,9 @@ def _refusal(task: Task, entry: Entry, features: Mapping[str, str]) -> str | Non
 
 def _suits_family(task: Task, asked: list[Entry], features: Mapping[str, str]) -> bool:
     """Whether more speaks for the family than an entry that it shares with others."""
-    return any(len(x.families) == 1 and not _refusal(task, x, features) for x in asked)
+    of_shared = {x.needs for x in asked}
+    others = {name: why for name, why in features.items() if name not in of_shared}
+    return any(len(x.families) == 1 and not _refusal(task, x, others) for x in asked)
 
 
 def _hands_over(family: str) -> bool:
@@ -143,9 +146,9 @@ def _hands_over(family: str) -> bool:
 def _nearest(task: Task, entries: list[Entry]) -> Entry:
     """The entry whose refusal says most: the most general of those for the card."""
 
-    def closeness(entry: Entry) -> tuple[bool, int]:
+    def closeness(entry: Entry) -> tuple[bool, bool, int]:
         is_for_card = bool(entry.cards and task.card and entry.cards.include(task.card.capability))
-        return is_for_card, len(entry.features)
+        return is_for_card, entry.needs is not None, len(entry.features)
 
     return max(entries, key=closeness)
 

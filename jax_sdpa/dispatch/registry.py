@@ -3,13 +3,14 @@
 from jax_sdpa import xla
 from jax_sdpa.core import config
 from jax_sdpa.cuda import cudnn
-from jax_sdpa.cuda.kernels import decode, operand_gradients, sm80, sm90
+from jax_sdpa.cuda.kernels import decode, operand_gradients, sm80, sm90, sparse
 
 ENTRIES = (
     *cudnn.ENTRIES,
     *sm90.ENTRIES,
     *sm80.ENTRIES,
     *decode.ENTRIES,
+    *sparse.ENTRIES,
     *operand_gradients.ENTRIES,
     *xla.ENTRIES,
 )

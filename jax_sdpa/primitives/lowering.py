@@ -40,10 +40,8 @@ def _lower(
 
     def traced(*leaves: jax.Array) -> list[jax.Array]:
         arrays = tree.unflatten(leaves)
-        whole = jax.eval_shape(functools.partial(selection.compact, problem), arrays.operands)
-        task = Task(
-            dataclasses.replace(problem, shards=None), arrays._replace(operands=whole), placement
-        )
+        whole = selection.compact_types(problem, arrays)
+        task = Task(dataclasses.replace(problem, shards=None), whole, placement)
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         uses_kernels = not running.choose_aloud(task).is_xla
         outputs = _router.run(

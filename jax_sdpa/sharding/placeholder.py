@@ -22,7 +22,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_sdpa.core import passes
+from jax_sdpa.core import passes, selection
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Shaped, present
 from jax_sdpa.core.passes import Outputs, Pass
@@ -105,9 +105,8 @@ class Placeholder:
             card = device.target_named(self.problem.config.target)
         except device.Unavailable as error:
             return (str(error),)
-        task = Task(
-            dataclasses.replace(self.problem, shards=None), self.arguments, self.placement, card
-        )
+        arrays = selection.compact_types(self.problem, self.arguments)
+        task = Task(dataclasses.replace(self.problem, shards=None), arrays, self.placement, card)
         return repr(card), compiler.fingerprint(), autotune_cache.digest(task)
 
     @classmethod

@@ -69,6 +69,8 @@ def test_lists_as_they_come(backend, regime):
 @not_emulated
 @pytest.mark.parametrize("model", MODELS)
 def test_models(backend, model):
+    if model == "float32" and backend.family == "sm90":
+        pytest.skip("the sm90 family does not take float32")
     check(backend, **causal(MODELS[model]))
 
 

@@ -52,6 +52,12 @@ def latent(N, **options):
     return paged(576, N=N, K=1, page_size=64, **options) | {"value_pages": None, "value_dim": 512}
 
 
+def selected(call, G, picks, block=1, rows=1):
+    *batch, queries, _, _ = call["query"].shape
+    indices = ints(*batch, -(-queries // rows), G, picks)
+    return call | {"selection": jax_sdpa.Selection(indices, block, rows)}
+
+
 def eight_bit(call, dtype=jnp.float8_e4m3fn, names=("key", "value"), per_token=True):
     """The call with those of its arrays quantised, paged or not."""
 
@@ -77,7 +83,7 @@ class Call:
     def arrays(self):
         items = self.arguments.items()
         return {
-            name: x for name, x in items if isinstance(x, jax.ShapeDtypeStruct | jax_sdpa.Quantized)
+            name: x for name, x in items if isinstance(x, jax.ShapeDtypeStruct | jax_sdpa.Quantized | jax_sdpa.Selection)
         }
 
     def forward(self, arrays):

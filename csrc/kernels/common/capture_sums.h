@@ -12,9 +12,9 @@ template <class C>
 class CaptureSums {
  public:
   // Takes the cotangents of a thread's results of the score_mod, times `gain`, and what it got.
-  template <int kCount, int kAlignment, class Inputs, class Places = ScoreCaptures>
+  template <int kCount, bool kTransposed, int kAlignment, class Inputs, class Places = ScoreCaptures>
   DEVICE void add(const Call& call, const Tensor& sums, const Batch& batch,
-                  const Fragment<true, kAlignment>& fragment, const float (&cotangents)[kCount],
+                  const Fragment<kTransposed, kAlignment>& fragment, const float (&cotangents)[kCount],
                   Inputs input, float gain) {
     ModSite site(call, batch, fragment);
     Captures<Places> captures = {call, batch};

@@ -5,6 +5,20 @@ namespace sdpa {
 
 enum class Operand { kQuery, kKey, kValue };
 
+// Reads a strip of a sum that is laid out as `row_of_sum` says.
+template <int kCount>
+DEVICE void read_rows(float (&values)[kCount], const Tensor& sum, const Batch& batch,
+                      const StripItem& item) {
+  for_both_rows([&](int r) {
+    const float* source = row_of_sum(sum, batch, item.head, 16 * item.strip + strip_row(r));
+#pragma unroll
+    for (int i = 2 * r; i < kCount; i += 8) {
+      float4 four = __ldg(reinterpret_cast<const float4*>(source + i / 8 * 16));
+      values[i] = four.x, values[i + 1] = four.y, values[i + 4] = four.z, values[i + 5] = four.w;
+    }
+  });
+}
+
 template <Operand kOperand>
 DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
   constexpr bool kIsQuery = kOperand == Operand::kQuery;
@@ -19,12 +33,16 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
     if (strip < first) return;
     Batch batch(call, item.batch);
-    const float* source = flat_sum_of(sum, strip - first);
-    float values[kColumns / 2];
+    float values[round_up(kColumns, Config::kGathered ? 16 : 8) / 2];
+    if constexpr (Config::kGathered) {
+      read_rows(values, sum, batch, item);
+    } else {
+      const float* source = flat_sum_of(sum, strip - first);
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 4) {
-      float4 four = read_sum(source + i / 4 * kSumStep);
-      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+      for (int i = 0; i < kColumns / 2; i += 4) {
+        float4 four = read_sum(source + i / 4 * kSumStep);
+        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+      }
     }
 
     Visibility visibility = Visibility::of(call, batch);

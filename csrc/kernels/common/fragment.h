@@ -35,6 +35,20 @@ struct Fragment {
   DEVICE int column(int slot) const { return first_column + strip_column(slot); }
   DEVICE int query(int i) const { return kTransposed ? column(slot_of(i)) : row[row_of(i)]; }
   DEVICE int key(int i) const { return kTransposed ? row[row_of(i)] : column(slot_of(i)); }
+  DEVICE void move_right(int columns) { first_column += columns; }
+};
+
+// In place of an alignment: the keys were gathered, and shared memory lists their positions.
+constexpr int kListed = 0;
+
+template <>
+struct Fragment<false, kListed> {
+  int row[2];
+  int head[2];
+  const int* positions;
+
+  DEVICE int column(int slot) const { return positions[strip_column(slot)]; }
+  DEVICE void move_right(int columns) { positions += columns; }
 };
 
 // One bit for each of a thread's kCount values.

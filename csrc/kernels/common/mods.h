@@ -113,7 +113,7 @@ class ModSite {
 
   DEVICE ModSite moved_right(int columns) const {
     ModSite moved = *this;
-    moved.fragment_.first_column += columns;
+    moved.fragment_.move_right(columns);
     return moved;
   }
 
@@ -130,8 +130,11 @@ class ModSite {
   }
 
  private:
-  // In this order only a constant differs from slot to slot.
-  DEVICE int column(int slot) const { return fragment_.column(0) + columns_ahead(slot); }
+  DEVICE int column(int slot) const {
+    if constexpr (kAlignment == kListed) return fragment_.column(slot);
+    // In this order only a constant differs from slot to slot.
+    return fragment_.column(0) + columns_ahead(slot);
+  }
 
   ModIndices indices_;
   Fragment<kTransposed, kAlignment> fragment_;
@@ -144,7 +147,7 @@ class ModSite {
 template <int kCount, bool kTransposed, int kAlignment, class Captures, class Visit>
 DEVICE void with_flat_blocks(const ModSite<kTransposed, kAlignment>& site, const Captures& captures,
                              Visit visit) {
-  if constexpr (kScoreModMayBeFlat) {
+  if constexpr (kScoreModMayBeFlat && kAlignment != kListed) {
     if (site.template is_flat<kCount / 2>(captures)) {
       visit([](int) { return 0; });
       // Or NVRTC 13.5 joins the two branches' loads, and passes each one's address in registers.

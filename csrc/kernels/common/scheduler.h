@@ -34,23 +34,26 @@ struct Ticket {
   int slot, stride;
 };
 
+// With a selection, each row of a ragged call is a tile like any other call's.
+constexpr bool kHasWorkList = kRagged && !kSelection;
+
 // Only the last tiles are split, which would leave CTAs idle. A ragged call's are in its WorkList.
 template <class QuerySchedule>
 DEVICE int ticket_count(const Call& call, const QuerySchedule& schedule) {
-  if constexpr (kRagged) return WorkList(call).ends()[kWorkLists - 1] * schedule.head_packs.value;
+  if constexpr (kHasWorkList) return WorkList(call).ends()[kWorkLists - 1] * schedule.head_packs.value;
   return schedule.tickets;
 }
 
 // Holds the ticket of each split tile's first part.
 template <class QuerySchedule>
 DEVICE Span first_parts(const Call& call, const QuerySchedule& schedule) {
-  if constexpr (kRagged) return {0, int(WorkList(call).ends()[0] * schedule.head_packs.value)};
+  if constexpr (kHasWorkList) return {0, int(WorkList(call).ends()[0] * schedule.head_packs.value)};
   return {schedule.whole_tiles, schedule.order.tickets};
 }
 
 template <bool kSplitsKeys, class QuerySchedule>
 DEVICE Ticket ticket_at(const Call& call, const QuerySchedule& schedule, int number) {
-  if constexpr (kRagged) {
+  if constexpr (kHasWorkList) {
     ListEntry entry = WorkList(call)[number / schedule.head_packs];
     u32 member = number % schedule.head_packs;
     u32 batch_head = entry.sequence * schedule.key_heads.value + member / schedule.packs;

@@ -13,7 +13,7 @@ enum class Cover : int { kEmpty, kFull, kEdge, kLookup, kMissing };
 
 constexpr bool kHasLookups = kSegments || kMask || kMaskMod;
 // Whether it pays to judge 32 blocks as one before judging each.
-constexpr bool kSkipsStretches = kMaskMod || kLongSegments;
+constexpr bool kSkipsStretches = (kMaskMod || kLongSegments) && !kSelection;
 
 // Where the rows of a ragged call's sequence start, or those of a later one.
 DEVICE int first_row_of(const Call& call, const Batch& batch, int later = 0) {
@@ -119,6 +119,29 @@ struct alignas(16) Visibility {
       if constexpr (kMask) keep_unmasked(bits, call, batch, fragment);
       if constexpr (kMaskMod) keep_by_mask_mod(bits, call, batch, fragment);
     }
+    return bits;
+  }
+
+  // The same for gathered keys, score by score. A row past the live queries sees none.
+  template <int kCount>
+  DEVICE Bits<kCount> visible(const Call& call, const Batch& batch,
+                              const Fragment<false, kListed>& fragment, Cover) const {
+    using Word = typename Bits<kCount>::Word;
+    Bits<kCount> bits = {};
+    for_rolled<kCount / 2>([&](int slot) {
+      int key = fragment.column(slot);
+      for_both_rows([&](int r) {
+        int row = fragment.row[r];
+        bool sees = row < queries && key < keys && low <= key - row && key - row <= high;
+        if (kSegments && sees) {
+          sees = __ldg(batch.at<const int>(call.query_segments, 0, row)) ==
+                 __ldg(batch.at<const int>(call.key_segments, 0, key));
+        }
+        if (kMask && sees) sees = __ldg(batch.at<const u8>(call.mask, fragment.head[r], row, key));
+        bits.row[r] |= Word(sees) << slot;
+      });
+    });
+    if constexpr (kMaskMod) keep_by_mask_mod(bits, call, batch, fragment);
     return bits;
   }
 

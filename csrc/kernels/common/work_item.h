@@ -32,7 +32,7 @@ struct Split {
 };
 
 // A tile of queries, and a range of the keys that they may see. Its blocks of keys start at
-// multiples of kAlignment.
+// multiples of kAlignment. With a selection, the range counts the keys that the tile's List names.
 template <class Pack, int kAlignment = 1>
 struct WorkItem {
   Visibility visibility;
@@ -75,17 +75,18 @@ struct WorkItem {
     return kRagged ? visibility.queries : call.queries;
   }
 
-  // Where a thread's scores lie, given the tile's rows that it has.
-  DEVICE Fragment<false, kAlignment> fragment(int upper, int lower, int first_key) const {
+  // Where a thread's scores lie, given the tile's rows that it has. `first_key` is a position or,
+  // for gathered keys, points to theirs.
+  DEVICE Fragment<false, kAlignment> fragment(int upper, int lower, auto first_key) const {
     return {{query(upper), query(lower)}, {head(upper), head(lower)}, first_key};
   }
 
   // The same in the strip that starts at `row`.
-  DEVICE Fragment<false, kAlignment> fragment(int row, int first_key) const {
+  DEVICE Fragment<false, kAlignment> fragment(int row, auto first_key) const {
     return fragment(row + strip_row(0), row + strip_row(1), first_key);
   }
 
-  DEVICE ScoreSite<false, kAlignment> site(const Call& call, int row, int first_key) const {
+  DEVICE ScoreSite<false, kAlignment> site(const Call& call, int row, auto first_key) const {
     return {call, batch, fragment(row, first_key)};
   }
 

@@ -3,6 +3,7 @@
 
 #include "common/gradients.h"
 #include "common/scheduler.h"
+#include "sparse/inverted.h"
 
 namespace sdpa {
 
@@ -14,7 +15,7 @@ struct KeyTile {
 
   // For the producer, which has too few registers to hold them. In this order, its wide loads of
   // them bring nothing else.
-  int first_block, blocks;  // of queries
+  int first_block, blocks;  // of queries or, with a selection, of the sorted entries
   int start;                // how far into its sweep the tile starts
   int goes_up;
   int first_head, query_origin;
@@ -37,14 +38,18 @@ struct alignas(16) QueryStep {
 // The position and head of a tile's nth visit. All its heads visit a block in a row.
 struct Visit {
   int position, head;
+  bool is_repeat;  // in a list
 };
 
-// C has kBlockQ, kBlockKV and kColumnAlignment. cuda/kernels/sm90/key_schedule.py declares what it
+// C has kBlockQ, kBlockKV, kColumnAlignment and kListPack. cuda/kernels/sm90/key_schedule.py declares what it
 // reads of the Params.
 template <class C>
 struct KeyWalk {
   using Params = typename C::Params;
   using Tile = KeyTile<C::kBlockKV>;
+
+  // With a selection, the blocks of queries and the heads that share an entry.
+  static constexpr int kEntryVisits = ceil_div(kSelectionRows, C::kBlockQ) * C::kListPack;
 
   static DEVICE int tickets(const Params& params) { return params.tickets; }
 
@@ -82,6 +87,13 @@ struct KeyWalk {
     tile.visibility = Visibility::of(call, Batch(call, tile.batch));
     tile.origin = origin_of(call.key_lengths, tile.visibility.keys, C::kBlockKV);
     tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
+    if constexpr (kSelection) {
+      const auto& inverted = params.inverted;
+      const int* starts = static_cast<const int*>(call.starts.data) + tile.position / kSelectionBlock +
+                          (tile.batch * call.key_heads + tile.key_head) * inverted.tiles.value;
+      tile.first_block = __ldg(starts), tile.blocks = __ldg(starts + 1) - __ldg(starts);
+      return;
+    }
     Span seen = tile.visibility.queries_seeing(tile.keys());
     tile.first_block = (seen.begin - tile.query_origin) / C::kBlockQ;
     tile.blocks =
@@ -96,6 +108,13 @@ struct KeyWalk {
   }
 
   static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
+    if constexpr (kSelection) {
+      u32 within = u32(index) % kEntryVisits;
+      Entry entry = Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_block,
+                                            tile.first_block + u32(index) / kEntryVisits);
+      return {entry.first_query + int(within / C::kListPack) * C::kBlockQ,
+              entry.first_head + int(within % C::kListPack), entry.is_repeat};
+    }
     int nth = index / params.heads + tile.start;
     if (nth >= tile.blocks) nth -= tile.blocks;
     return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * C::kBlockQ,
@@ -103,10 +122,12 @@ struct KeyWalk {
   }
 
   static DEVICE auto blocks(const Params& params, const Tile& tile) {
-    return walk_blocks(uniform(tile.blocks) * params.heads.value, [&](int first, int last) {
+    int count = uniform(tile.blocks) * (kSelection ? kEntryVisits : params.heads.value);
+    return walk_blocks(count, [&](int first, int last) {
       Visit one = visit_of(params, tile, first), other = visit_of(params, tile, last);
+      if (kSelection && one.is_repeat) return Cover::kEmpty;
       Span heads = {one.head, one.head + 1}, rows = {one.position, one.position + C::kBlockQ};
-      if (first != last) {
+      if (!kSelection && first != last) {
         bool wraps = tile.goes_up ? other.position < one.position : other.position > one.position;
         if (wraps) return Cover::kLookup;
         heads = {tile.first_head, tile.first_head + int(params.heads.value)};

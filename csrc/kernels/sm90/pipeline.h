@@ -11,6 +11,10 @@ constexpr int kWarpgroup = 128;
 // The first of the 16 rows that a consumer's warp has of a tile.
 DEVICE int consumer_strip() { return (threadIdx.x - kWarpgroup) / 32 * 16; }
 
+// A thread's place in its own warpgroup, and the first of its warp's 16 rows there.
+DEVICE int own_thread() { return threadIdx.x % kWarpgroup; }
+DEVICE int own_strip() { return own_thread() / 32 * 16; }
+
 // The barriers of a circular buffer of stages that `writers` warps fill and `readers` warps read.
 // Whole warps call its functions. Each counts the items for itself, from 0.
 template <int kStages>

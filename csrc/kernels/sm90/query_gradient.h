@@ -27,12 +27,11 @@ struct RowStats {
   DEVICE void read(const auto& params, const auto& tile, int strip) {
     int live = tile.visibility.queries;
     int origin = origin_of(params.call.query_lengths, live, kStatsBlock);
-    auto fragment = tile.fragment(strip, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float* stats =
-          tile.batch.template at<float>(params.gradients.row_stats, fragment.head[r]);
-      stats += stat_index(u32(min(fragment.row[r], live - 1) - origin), Stat(0));
+      int row = strip + strip_row(r);
+      const float* stats = tile.batch.template at<float>(params.gradients.row_stats, tile.head(row));
+      stats += stat_index(u32(min(tile.query(row), live - 1) - origin), Stat(0));
 #pragma unroll
       for (int stat = 0; stat < kStats; ++stat) {
         values[r][stat] = __ldg(stats + stat_index(0, Stat(stat)));

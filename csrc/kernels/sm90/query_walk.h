@@ -17,7 +17,7 @@ template <class C>
 struct QueryWalk {
   using Params = typename C::Params;
   // A tile holds whole tokens, so its last rows may be unused. Its keys are whole blocks.
-  using Tile = QueryTile<C, C::kBlockQ / C::kPack * C::kPack, C::kColumnAlignment>;
+  using Tile = QueryTile<C, C::kUsedRows, C::kColumnAlignment>;
 
   static DEVICE int tickets(const Params& params) {
     return ticket_count(params.call, params.schedule);
@@ -25,6 +25,7 @@ struct QueryWalk {
 
   static DEVICE void describe(const Params& params, Tile& tile, int ticket) {
     tile = Tile::at(params.call, params.schedule, ticket);
+    if constexpr (kSelection) return;
     // The last block ends at the last visible key, so none reaches past the live length, where a
     // NaN would spoil even a product with zero. Aligned blocks need zeros there instead: from TMA
     // outside the keys, and otherwise from the BlockLoader.
@@ -35,6 +36,7 @@ struct QueryWalk {
   static DEVICE auto blocks(const Params& params, const Tile& tile) {
     const Call& call = params.call;
     return walk_blocks(uniform(blocks_in(tile)), [&](int first, int last) {
+      if (C::kColumnAlignment == kListed) return Cover::kLookup;  // its loads judge it
       int low = first_key(call, tile, kGoesDown ? last : first);
       int high = first_key(call, tile, kGoesDown ? first : last);
       if (kGoesDown && low > high) return Cover::kLookup;  // the stretch wraps round
@@ -42,8 +44,9 @@ struct QueryWalk {
     });
   }
 
-  // Where a tile's nth block starts.
+  // Where a tile's nth block starts. Unless keys are gathered, a list's blocks are whole ones.
   static DEVICE int first_key(const Call& call, const Tile& tile, int nth) {
+    if constexpr (kSelection) return tile.list(call).key_at(tile.keys.begin + nth * C::kBlockKV);
     if constexpr (kGoesDown) {
       ModIndices indices = {call, tile.batch};
       int ahead = u32(indices.q(tile.queries.end - 1)) - indices.kv(tile.keys.begin);
@@ -56,9 +59,11 @@ struct QueryWalk {
  private:
   // A score_mod tends to favour near keys, so then the blocks go down from the queries' own and
   // wrap round: the row max is found at once, and seldom moves.
-  static constexpr bool kGoesDown = kScoreMod && !kBatchInvariant;
+  static constexpr bool kGoesDown = kScoreMod && !kBatchInvariant && !kSelection;
 
-  static DEVICE int blocks_in(const Tile& tile) { return u32(tile.keys.size()) / C::kBlockKV; }
+  static DEVICE int blocks_in(const Tile& tile) {
+    return u32(tile.keys.size() + kSelection * (C::kBlockKV - 1)) / C::kBlockKV;
+  }
 };
 
 }  // namespace sdpa

@@ -74,6 +74,12 @@ class Builder:
         )
         self.inputs[name] = array
 
+    def table(self, name: str, array: jax.Array) -> Tensor:
+        """Adds an input of one axis, which JAX has worked out for the kernels."""
+        self.buffers[name] = Buffer(array.shape, array.dtype, "c", is_input=True)
+        self.inputs[name] = array
+        return Tensor(name)
+
     def result(self, name: str, like: str | None = None) -> None:
         """Adds an output of a row of the operand table. An input of that name is updated."""
         job, like = self.job, like or name

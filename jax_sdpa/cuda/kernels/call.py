@@ -18,7 +18,7 @@ _STORED_TYPES = {**ELEMENT_TYPES, "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"
 # How many tokens, and queries and keys, common/summarize.cu sums up in one record.
 SEGMENT_CELL = 32
 MASK_CELL = 64
-# What it and common/work_list.cu write, and for which operand.
+# What is derived from an operand before the main kernels run, and from which.
 _DERIVED = {
     "query_summary": "query_segments",
     "key_summary": "key_segments",
@@ -26,6 +26,7 @@ _DERIVED = {
     "mask_bits": "mask",
     "row_starts": "query_starts",
     "work_list": "query_starts",
+    **dict.fromkeys(("lists", "buckets", "entries", "starts"), "selection"),
 }
 
 _LOG2_E = np.float32(math.log2(math.e))
@@ -84,9 +85,19 @@ def constants(job: Job, heeded: Collection[str] | None, reads_vectors: bool) -> 
         "kBatchAxes": batch_axes(job),
         "kSegmentCell": SEGMENT_CELL,
         "kMaskCell": MASK_CELL,
+        **_list_constants(job, features["selection"]),
         **{f"k{camel_case(name)}": on for name, on in features.items()},
         **mods.constants(job.problem, features["score_mod"], features["mask_mod"]),
     }
+
+
+def _list_constants(job: Job, has_selection: bool) -> Constants:
+    """Those of common/selection.h."""
+    names, problem = ("kSelectionBlock", "kSelectionRows", "kListHeads"), job.problem
+    if not has_selection:
+        return dict.fromkeys(names, 1)
+    heads = job.sizes.heads // job.operands.selection.shape[-2]
+    return dict(zip(names, (problem.selection_block, problem.selection_rows, heads), strict=True))
 
 
 def struct(
@@ -94,7 +105,7 @@ def struct(
 ) -> Struct:
     """`tensor` gives a buffer's record, and `mask_bits` names the buffer of that member."""
     problem, sizes, features = job.problem, job.sizes, _features(job, heeded)
-    names = [x for x in Operands._fields if not SPECS[x].layout]
+    names = [x for x in Operands._fields if not SPECS[x].layout and x != "key_head_selection"]
     members: dict[str, Value] = {
         name: tensor(mask_bits if name == "mask_bits" else name)
         if features.get(_DERIVED.get(name, name), True)

@@ -41,4 +41,5 @@ PAGES = frozenset({"page_table", "value_columns"})
 FORWARD = BASIC | SCORES | EIGHT_BITS | PAGES | {"max_logits"}
 # What needs each row's keys to go through one CTA in order, or the list of common/work_list.h.
 WHOLE_TILES = frozenset({"batch_invariant", "query_starts"})
-BACKWARD = BASIC | SCORES | {"residual_cotangent", "bias_gradient", "capture_gradient"}
+DERIVATIVE = BASIC | SCORES | {"value_columns"}
+BACKWARD = DERIVATIVE | {"residual_cotangent", "bias_gradient", "capture_gradient"}

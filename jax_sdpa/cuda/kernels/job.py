@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from jax_sdpa import trace
+from jax_sdpa.core import selection
 from jax_sdpa.core.cards import Target
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, product_dtype
@@ -73,6 +74,17 @@ class Job:
         return self.sizes.queries <= FEW_QUERIES and rows <= (16 if self.is_wide else 64)
 
     @property
+    def has_work_list(self) -> bool:
+        """Whether its tiles are planned on the device. A selection makes each ragged row a tile."""
+        return self.sizes.is_ragged and self.operands.selection is None
+
+    @property
+    def list_pack(self) -> int:
+        """How many heads share a key head and any list."""
+        has_lists = self.operands.selection is not None
+        return selection.pack_of(self.operands) if has_lists else self.sizes.group
+
+    @property
     def may_split(self) -> bool:
         """Whether a row's keys may be cut into parts."""
         return not self.problem.config.batch_invariant and self.problem.config.num_splits != 1
@@ -134,4 +146,6 @@ class Job:
     def keys_seen(self, tokens: int = 1) -> int:
         """The most keys that so many neighbouring queries see between them."""
         keys, band = self.sizes.keys, self.band_width
+        if self.operands.selection is not None:
+            keys = min(keys, self.operands.selection.shape[-1] * self.problem.selection_block)
         return keys if band is None else min(keys, band + tokens - 1)

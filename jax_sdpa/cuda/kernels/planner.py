@@ -1,14 +1,17 @@
 """Makes an entry of the registry from a kernel's tilings and its launches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jax_sdpa.core import latent
 from jax_sdpa.core.entry import Choose, Unsupported
 from jax_sdpa.core.operands import COSTLY_GRADIENTS, DIFFERENTIABLE, Results
-from jax_sdpa.core.passes import Outputs
+from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Task
 from jax_sdpa.cuda.kernels import limits, passes, storage
 from jax_sdpa.cuda.kernels.builder import Builder
@@ -38,14 +41,18 @@ class KernelPlanner:
       add_launches: Adds the pass's launches for one of them.
       defers_if: Why a later entry would be faster, if one would.
       has_fp8_products: Whether it takes eight-bit queries as they are.
+      has_latent_gradient: Whether it adds a latent call's dV to dK. Other derivatives get a copy of
+        the values.
     """
 
     tilings: Callable[[Job], Sequence[Tiling]]
     add_launches: Callable[[Builder, Any], None]
     defers_if: Callable[[Job], str | None] = lambda job: None
     has_fp8_products: bool = False
+    has_latent_gradient: bool = False
 
     def plans(self, task: Task) -> list[KernelPlan]:
+        task = self._as_taken(task)
         job = storage.job_for(task, has_fp8_products=self.has_fp8_products)
         limits.check(job)
         if not (tilings := self.tilings(job)):
@@ -62,16 +69,22 @@ class KernelPlanner:
         def add_launches(builder: Builder) -> None:
             self._fill(builder, task, plan, choose)
 
-        return passes.run(plan.job, task.problem, task.arrays, add_launches)
+        def run_pass(problem: Problem, arrays: Pass) -> Outputs:
+            return passes.run(plan.job, problem, arrays, add_launches)
+
+        if self._copies_values(task):
+            return latent.with_own_values(run_pass, task.problem, task.arrays)
+        return run_pass(task.problem, task.arrays)
 
     def describe(self, task: Task, plan: KernelPlan, choose: Choose) -> dict[str, object]:
-        job, tiling = plan.job, plan.tiling
+        task, job, tiling = self._as_taken(task), plan.job, plan.tiling
         facts: dict[str, object] = {
             "kernel": tiling.kernel,
+            **({"regime": tiling.regime} if tiling.regime else {}),
             "tile": (tiling.block_q, tiling.block_kv),
             "packing": tiling.pack,
             "splits": "chosen on the device"
-            if job.sizes.is_ragged and job.may_split
+            if job.has_work_list and job.may_split
             else tiling.splits,
         }
 
@@ -84,6 +97,18 @@ class KernelPlanner:
         if job.operands.key.dtype.itemsize == 1:
             facts["products"] = "FP8" if job.has_fp8_products else f"widened to {job.dtype.name}"
         return facts
+
+    def _copies_values(self, task: Task) -> bool:
+        is_taken = self.has_latent_gradient or isinstance(task.arrays, Forward)
+        return bool(task.problem.value_columns) and not is_taken
+
+    def _as_taken(self, task: Task) -> Task:
+        """The task's types as the kernel gets them."""
+        if not self._copies_values(task):
+            return task
+        arrays = jax.eval_shape(functools.partial(latent.split, task.problem), task.arrays)
+        problem = dataclasses.replace(task.problem, value_columns=None)
+        return dataclasses.replace(task, problem=problem, arrays=arrays)
 
     def _fill(self, builder: Builder, task: Task, plan: KernelPlan, choose: Choose) -> None:
         """Adds the launches, and after a backward pass's those of each costly gradient."""

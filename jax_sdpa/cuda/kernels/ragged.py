@@ -45,7 +45,7 @@ def most_entries(job: Job, tiling: Tiling, used_rows: int) -> int:
 def add_prelude(builder: Builder, tiling: Tiling, used_rows: int, resident_ctas: int = 1) -> None:
     """Adds them, if the call is ragged. `tiling` is the forward kernel's."""
     job, sizes = builder.job, builder.job.sizes
-    if not sizes.is_ragged:
+    if not job.has_work_list:
         return
     short = decode_tilings.ragged_tiling(job) if job.may_split else None
     entries = ceil_div(_LISTS, 4) + _LISTS * most_entries(job, tiling, used_rows)

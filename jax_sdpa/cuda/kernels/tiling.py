@@ -15,6 +15,10 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def ceil_power_of_two(x: int) -> int:
+    return 1 << (x - 1).bit_length()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling:
     """How one pass is cut up. Each kernel's planner adds the choices that it alone has.
@@ -24,6 +28,7 @@ class Tiling:
 
     Attributes:
       kernel: What `explain` and the autotune cache call its kernel, such as "sm90".
+      regime: For a selection, what `explain` calls its way through the lists.
       block_q: Query rows in a block.
       block_kv: Keys in a block.
       stages: How many blocks are in flight to shared memory.
@@ -33,6 +38,7 @@ class Tiling:
     """
 
     kernel: ClassVar[str]
+    regime: ClassVar[str | None] = None
     block_q: int
     block_kv: int
     stages: int = 1
@@ -41,9 +47,14 @@ class Tiling:
 
     # What follows is for a forward pass.
 
+    @property
+    def used_rows(self) -> int:
+        """Those of a tile's rows that hold queries."""
+        return self.block_q
+
     def query_tiles(self, job: Job) -> int:
         rows, packs = job.sizes.queries * self.pack, ceil_div(job.sizes.group, self.pack)
-        return job.batch_heads * packs * ceil_div(rows, self.block_q)
+        return job.batch_heads * packs * ceil_div(rows, self.used_rows)
 
     def parts_per_tile(self, job: Job) -> int:
         """Any further ones would be empty."""

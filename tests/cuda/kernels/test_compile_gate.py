@@ -30,6 +30,7 @@ from tests.cuda.calls import (
     paged,
     programs,
     ragged,
+    selected,
 )
 from tests.trace import patterns
 
@@ -48,6 +49,8 @@ MASK = array(2, 1, 4096, 4096, dtype=bool)
 MASK_MODS, TABLE = patterns.masks(), array(16, 33, dtype=jnp.float32)
 IMPRECISE, FORWARD_MODE = Config(precise_gradients=False), Config(forward_mode=True)
 INVARIANT = Config(batch_invariant=True)
+TOKENS = selected(dense(576, S=32768, N=64, K=1) | {"value": None, "value_dim": 512}, 1, 2048)
+BLOCKS = selected(dense(128, N=32, K=2, is_causal=True), 2, 16, 64)
 
 # Between them: every dtype, head dim class, feature and kernel.
 TRAINING = {
@@ -87,6 +90,14 @@ TRAINING = {
     "d512": dense(512, K=2, is_causal=True),
     "d576-512-lengths": dense(576, 512, K=1, **LENGTHS),
     "d320-bias-cap": dense(320, bias=array(1, 16, 4096, 4096), logits_soft_cap=30.0),
+    "tokens": TOKENS,
+    "tokens-d256": selected(dense(256, K=2, is_causal=True), 2, 512, 4),
+    "blocks-by-group": BLOCKS,
+    "blocks-by-head": selected(dense(128, is_causal=True), 16, 8, 128),
+    "blocks-table": selected(
+        dense(64, score_mod=mods.relative_bias, capture=TABLE, config=Config(deterministic=True)), 16, 8, 64
+    ),
+    "tiles": selected(dense(128), 16, 8, 128, 128),
 }
 TANGENTS = {
     "jvp-d64": dense(64, config=FORWARD_MODE),
@@ -122,6 +133,10 @@ INFERENCE = {
     "latent-16": latent(16),
     "latent-128": latent(128),
     "latent-128-e4m3": eight_bit(latent(128)),
+    "tokens-prefill": TOKENS,
+    "tokens-ragged": selected(latent(128) | {"query": array(9, 128, 576), "query_starts": ints(5)}, 1, 2048),
+    "blocks-prefill": BLOCKS,
+    "blocks-decode-e4m3": selected(eight_bit(paged()), 8, 16, 64),
     "fp8-d64-cap": fp8(dense(64, logits_soft_cap=30.0, **LENGTHS)),
     "fp8-d128-split": fp8(dense(128, B=1, T=4608, N=24, K=24)),
     "fp8-d128": fp8(dense(128, N=32, K=8, is_causal=True)),
@@ -145,6 +160,7 @@ COVER = {
             "paged-prefill",
             "ragged-e4m3",
             "latent-16",
+            "blocks-by-group",
         ),
     ],
     "sm_86": ["d128-segments", "d64-f32", "latent-128"],

@@ -14,11 +14,12 @@ struct WideRecords : TileRecords<Tile> {
   Pipeline<1> held_pipeline;
   Pipeline<2> step_pipeline;
 
-  DEVICE void init() {
-    products.init();
+  // Where warps gather the parts, each of their threads arrives for a part, and they read the steps.
+  DEVICE void init(int gatherers = 0) {
+    products.init(gatherers ? 32 * gatherers : 1);
     this->feed.pipeline.init(1);
     held_pipeline.init(4);
-    step_pipeline.init(4);
+    step_pipeline.init(4 + gatherers);
   }
 
   // The producer calls it after so many steps.

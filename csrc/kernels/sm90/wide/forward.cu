@@ -1,17 +1,17 @@
 // The forward pass for head dims above 256, and for latent attention.
-#include "sm90/wide/query_loads.h"
+#include "sm90/wide/gather_loads.h"
 
 namespace sdpa {
 
 struct Inputs : ForwardInputs {
-  static DEVICE void stream_block(auto& loads, const KeyBlock& keys) {
+  static DEVICE void stream_block(auto& loads, const auto& keys) {
     loads.template stream<false, Config::kLatent, Parts<Config>::count(kHeadDim)>(keys);
     if constexpr (!Config::kLatent)
       loads.template stream<true, true, Parts<Config>::kSumRuns>(keys);
   }
 };
 
-using Loads = WideQueryLoads<Config, Inputs>;
+using Loads = Choice<kSelection, GatherLoads<Config, Inputs>, WideQueryLoads<Config, Inputs>>::Type;
 using Tile = Loads::Tile;
 using Shared = Loads::Shared;
 
@@ -64,8 +64,11 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       if (!steps.is_first) leader.begin_softmax();
       steps.release_held();
       auto site = site_of(call, steps);
-      steps.release_data();
+      // The step's data has the positions of gathered keys.
+      constexpr bool kReadsData = kSelection && kHugeLogits;
+      if constexpr (!kReadsData) steps.release_data();
       Scores::of(call, tile.batch).apply(scores, site, BiasReader(site, tile.visibility));
+      if constexpr (kReadsData) steps.release_data();
       if (steps.is_partial) mask.apply(scores);
       u32 weights[kWideScores / 2];
       bool moved = softmax.update(call, scores, factors.before, [&](int word, float2 pair) {

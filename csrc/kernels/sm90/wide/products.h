@@ -57,15 +57,12 @@ struct Products {
   // beside the leader's softmax. The hand-over keeps the leader from getting a lap ahead.
   Pipeline<2> scored;
 
-  DEVICE void init() {
-    ring.init(C::kLatent ? 8 : 4);
+  DEVICE void init(int writers) {
+    ring.init(C::kLatent ? 8 : 4, writers);
     hand_over.init(4, 4);
     scored.init(4, 4);
   }
 };
-
-DEVICE int own_thread() { return threadIdx.x % kWarpgroup; }
-DEVICE int own_strip() { return own_thread() / 32 * 16; }
 
 // A warpgroup's columns of the sum.
 template <class C, bool kIsLeader>

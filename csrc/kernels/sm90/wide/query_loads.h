@@ -10,6 +10,8 @@ namespace sdpa {
 
 struct KeyStepData {
   KeyStep step;
+
+  DEVICE int first_key() const { return step.first_key; }
 };
 
 template <class C>
@@ -22,18 +24,16 @@ struct WideQueryRecords : WideRecords<C, typename QueryWalk<C>::Tile, KeyStepDat
   }
 };
 
-// The `Loads` of sm90/wide/cta.h. The Inputs (sm90/query_inputs.h) also have
-// `stream_block(loads, keys)`, which calls `stream` for each use of a block.
-template <class C, class Inputs>
-class WideQueryLoads {
+// What the `Loads` of sm90/wide/cta.h do for a tile's own rows.
+template <class C, class Inputs, class Records>
+class WideRowLoads {
  public:
   using Params = typename C::Params;
   using Walk = QueryWalk<C>;
   using Tile = typename Walk::Tile;
-  using Shared = typename C::template SharedMemory<WideQueryRecords<C>>;
+  using Shared = typename C::template SharedMemory<Records>;
 
-  DEVICE WideQueryLoads(const Params& params, Shared& shared)
-      : params_(params), shared_(shared), loader_(params, shared.copiers) {}
+  DEVICE WideRowLoads(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
   static DEVICE void clear_unused(const Params& params, Shared& shared) {
     Rows::template clear_unused<1, C::kThreads>(params, shared);
@@ -44,18 +44,40 @@ class WideQueryLoads {
     Rows::prefetch(params, shared, tile);
   }
 
+  DEVICE void store_empty(const Tile& tile) const { Inputs::store_empty(params_, tile); }
+
+ protected:
+  using Rows = QueryRows<Inputs, Tile>;
+
+  DEVICE void load_rows(const Tile& tile, u32 nth) {
+    shared_.held_pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int, ptx::Barrier& full) {
+      Rows::load(params_, shared_, tile, tile.batch, 0, full);
+    });
+  }
+
+  const Params& params_;
+  Shared& shared_;
+};
+
+// The `Loads` of sm90/wide/cta.h. The Inputs (sm90/query_inputs.h) also have
+// `stream_block(loads, keys)`, which calls `stream` for each use of a block.
+template <class C, class Inputs>
+class WideQueryLoads : public WideRowLoads<C, Inputs, WideQueryRecords<C>> {
+  using Base = WideRowLoads<C, Inputs, WideQueryRecords<C>>;
+  using Base::params_, Base::shared_;
+
+ public:
+  using typename Base::Params, typename Base::Shared, typename Base::Tile, typename Base::Walk;
+
+  DEVICE WideQueryLoads(const Params& params, Shared& shared)
+      : Base(params, shared), loader_(params, shared.copiers) {}
+
   static DEVICE void copy(const Params& params, Shared& shared, int copier) {
     if constexpr (!kLoadsBoxes<C>)
       run_copier(params, shared.copiers, copier, shared.parts, shared.parts);
   }
 
-  DEVICE void store_empty(const Tile& tile) const { Inputs::store_empty(params_, tile); }
-
-  DEVICE void begin_tile(const Tile& tile, u32 nth) {
-    shared_.held_pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int, ptx::Barrier& full) {
-      Rows::load(params_, shared_, tile, tile.batch, 0, full);
-    });
-  }
+  DEVICE void begin_tile(const Tile& tile, u32 nth) { this->load_rows(tile, nth); }
 
   DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
     int first_key = Walk::first_key(params_.call, tile, block.index);
@@ -85,10 +107,6 @@ class WideQueryLoads {
   }
 
  private:
-  using Rows = QueryRows<Inputs, Tile>;
-
-  const Params& params_;
-  Shared& shared_;
   BlockLoader<C> loader_;
   u32 steps_ = 0, item_ = 0;
   int page_;
@@ -96,7 +114,7 @@ class WideQueryLoads {
 
 // Where the leader's scores of the current step lie.
 DEVICE auto site_of(const Call& call, const auto& steps) {
-  return steps.tile().site(call, own_strip(), steps.data().step.first_key);
+  return steps.tile().site(call, own_strip(), steps.data().first_key());
 }
 
 }  // namespace sdpa

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import numpy as np
 
 from jax_sdpa.cuda.kernels import registers
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
+from jax_sdpa.cuda.kernels.common import small_kernels
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Value
+from jax_sdpa.cuda.kernels.tiling import ceil_div
 
 _EXACT_SUM_WORDS = 20  # common/exact_sum.h
 # CTAs add to different copies of a small table, so that they do not queue at a few addresses.
@@ -35,6 +38,12 @@ class CaptureSums:
         return {"capture_sums": builder.tensor(name)}
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundSumsConfig(small_kernels.SmallConfig):
+    source = "common/round_sums"
+    features = ()
+
+
 def add(builder: Builder) -> None:
     """Adds what the kernels add to, and the gradient."""
     job, sizes = builder.job, builder.job.sizes
@@ -49,6 +58,19 @@ def add(builder: Builder) -> None:
         builder.zeros("d_float_captures", (copies, size), np.float32, "hr", batch)
     axes = tuple(range(job.problem.mapped_axes, job.operands.float_captures.ndim))
     builder.finish_with("d_float_captures", functools.partial(_add_copies, axes))
+
+
+def add_rounding(builder: Builder) -> None:
+    """Adds the launch that turns exact sums into the gradient, if the sums are exact."""
+    if not builder.job.problem.config.deterministic:
+        return
+    count = math.prod(builder.buffers["d_float_captures"].shape)
+    members = {
+        "sums": builder.tensor("capture_sums"),
+        "totals": builder.tensor("d_float_captures"),
+        "count": np.int64(count),
+    }
+    small_kernels.launch(builder, RoundSumsConfig(), members, warps=ceil_div(count, 32))
 
 
 def _add_copies(axes: tuple[int, ...], sums: jax.Array) -> jax.Array:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_sdpa.core.operands import DIFFERENTIABLE, SPECS
-from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.common import small_kernels
+from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, Tensor
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
@@ -31,6 +33,7 @@ class PrepareConfig(small_kernels.SmallConfig):
 class FinishConfig(small_kernels.SmallConfig):
     source = "common/finish"
     features = ("scale_first",)
+    gathered: bool
 
 
 def struct(builder: Builder, *names: str) -> Struct:
@@ -59,11 +62,11 @@ def add_stat_terms(builder: Builder, query_block: int) -> None:
 def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> None:
     """Adds the kernel that writes the row stats and clears the sums added so far.
 
-    `query_block` is a multiple of 16, and what the main kernel passes to `origin_of`. With a `lead`
-    it clears only so many heads of dQ's sum, and sets up sm90/dq_clearing.h for the others.
+    `query_block` is 1 or a multiple of 16, and what the main kernel passes to `origin_of`. With a
+    `lead` it clears only so many heads of dQ's sum, and sets up sm90/dq_clearing.h for the others.
     """
     job, sizes = builder.job, builder.job.sizes
-    builder.stats_block, positions = query_block, round_up(sizes.queries, query_block)
+    builder.stats_block, positions = query_block, round_up(sizes.queries, max(query_block, 16))
     builder.output("row_stats", (sizes.heads, positions // 16, 16 * STATS), np.float32, "hrc")
     builder.scratch("far_row", (2,), np.uint32, "c")
     for name, gradient in zip(PER_ROW, PER_ROW_GRADIENTS, strict=True):
@@ -88,7 +91,8 @@ def add_finish(
 ) -> None:
     """Adds the kernel that turns the sums into gradients.
 
-    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length.
+    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length. A `query_block` of 1 is
+    for gathered tokens, whose sums are laid out as `row_of_sum` (common/gradients.h) says.
     """
     members = {
         "gradients": struct(builder, "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS),
@@ -96,7 +100,16 @@ def add_finish(
         "key_block": key_block if shifts_keys else 1,
         "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,
     }
-    small_kernels.launch(builder, FinishConfig(), members, warps=_strips(builder))
+    small_kernels.launch(builder, FinishConfig(gathered=query_block == 1), members, warps=_strips(builder))
+
+
+def bias_shape(job: Job) -> tuple[int, ...]:
+    """Of the bias's gradient: full on mapped axes, and on all merged axes if on one."""
+    shape, batch = job.operands.bias.shape, job.sizes.batch
+    full, merged = job.problem.mapped_axes, batch_letters(job).count("0")
+    if full or math.prod(shape[:merged]) > 1:
+        full = max(full, merged)
+    return (*batch[:full], *shape[full:])
 
 
 def _strips(builder: Builder) -> int:

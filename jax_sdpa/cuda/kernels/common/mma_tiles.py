@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jax_sdpa.cuda.kernels.job import Job
-from jax_sdpa.cuda.kernels.shared_memory import Array, Member, Type
+from jax_sdpa.cuda.kernels.shared_memory import Array, Member, Struct, Type
 from jax_sdpa.cuda.kernels.tiling import round_up
 
 
@@ -62,3 +62,16 @@ def scales(job: Job, keys: int) -> dict[str, Member]:
             ("key", "value"), ("false", "true"), job.token_scales, strict=True
         )
     }
+
+
+def shares_keys(job: Job) -> bool:
+    """Whether the tile of keys serves as that of values."""
+    keys, values = widths(job)
+    return job.is_latent and values <= keys
+
+
+def stage(job: Job, keys: int) -> Struct:
+    """All that a forward kernel loads for so many keys."""
+    of_keys, of_values = keys_and_values(job, keys)
+    values = Array(of_values, not shares_keys(job))
+    return Struct("Stage", {"keys": of_keys, "values": values, **scales(job, keys)})

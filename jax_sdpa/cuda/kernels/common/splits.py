@@ -21,7 +21,7 @@ class MergeConfig(KernelConfig):
     source = "common/merge_parts"
     features = (
         *("query_starts", "page_table", "band", "query_origin", "dropout_seeds"),
-        *("out_error", "max_logit"),
+        *("out_error", "max_logit", "selection"),
     )
     threads: int = 256
     splits_keys: bool = True
@@ -46,7 +46,7 @@ def ragged_parts(job: Job, tiling: Tiling) -> int:
 
 def most_parts(job: Job, tiling: Tiling, tiles: int) -> int:
     """How many parts so many tiles may have."""
-    if job.sizes.is_ragged:
+    if job.has_work_list:
         return ragged_parts(job, tiling) * (job.sizes.heads // tiling.pack)
     return tiling.split_tiles(job, tiles) * tiling.parts_per_tile(job)
 
@@ -70,7 +70,7 @@ def add_merge(builder: Builder, tiling: Tiling, used_rows: int, schedule: Struct
     job, parts = builder.job, tiling.parts_per_tile(builder.job)
     tiles = builder.buffers["partials"].shape[0] // parts
     # Few parts leave a lane the registers for more columns, so that all rows fit the card at once.
-    at_once = 8 if job.sizes.is_ragged or parts > 4 else 4 if parts > 2 else 2
+    at_once = 8 if job.has_work_list or parts > 4 else 4 if parts > 2 else 2
     lanes = next((x for x in (8, 16) if job.sizes.value_dim * at_once <= 32 * x), 32)
     config = MergeConfig(
         block_q=tiling.block_q,

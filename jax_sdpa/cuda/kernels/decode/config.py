@@ -110,7 +110,7 @@ class DecodeConfig(KernelConfig):
             resident_ctas=tiling.resident_ctas,
             stream_k=tiling.stream_k,
             output=output,
-            latent=_is_latent(job),
+            latent=mma_tiles.shares_keys(job),
             splits_terms=output.column_parts == 2 and _can_split_terms(job, tiling),
             row_lanes=_row_lanes(job, threads, rows),
         )
@@ -125,7 +125,7 @@ class DecodeConfig(KernelConfig):
         queries = Overlay(
             {"queries": mma_tiles.query_tile(job, self.block_q), "half_scores": halves}
         )
-        stages = Array(_stage(job, self.warp_keys), self.warp_splits * self.stages)
+        stages = Array(mma_tiles.stage(job, self.warp_keys), self.warp_splits * self.stages)
         return Struct("DecodeTiles", {"queries": queries, "stages": stages})
 
     def partial_rows(self, job: Job) -> int:
@@ -142,26 +142,14 @@ class DecodeConfig(KernelConfig):
         )
 
 
-def _stage(job: Job, keys: int) -> Struct:
-    of_keys, of_values = mma_tiles.keys_and_values(job, keys)
-    values = Array(of_values, not _is_latent(job))
-    return Struct("Stage", {"keys": of_keys, "values": values, **mma_tiles.scales(job, keys)})
-
-
 def key_bytes(job: Job) -> int:
     """What one key takes of a stage, with its value and their scales."""
-    return size_of(_stage(job, 128)) // 128
+    return size_of(mma_tiles.stage(job, 128)) // 128
 
 
 def task_cost(job: Job) -> int:
     """In steps: what a task's two ends cost."""
     return ceil_div(_TASK_BYTES, STEP * key_bytes(job))
-
-
-def _is_latent(job: Job) -> bool:
-    """Whether the tile of keys serves as that of values."""
-    keys, values = mma_tiles.widths(job)
-    return job.is_latent and values <= keys
 
 
 def _can_split_terms(job: Job, tiling: SplitTiling) -> bool:

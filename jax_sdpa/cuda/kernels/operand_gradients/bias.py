@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
+from jax_sdpa.cuda.kernels.common import gradients
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.operand_gradients import terms
 from jax_sdpa.cuda.kernels.shared_memory import FLOAT, Array, Overlay, SharedMemory, Struct
@@ -51,7 +52,7 @@ def tilings(job: Job) -> list[WarpTiling]:
 def add(builder: Builder, tiling: WarpTiling) -> None:
     """Adds the launch and its result, "d_bias". The builder's summaries are transposed."""
     job, sizes = builder.job, builder.job.sizes
-    shape = _kernel_shape(job)
+    shape = gradients.bias_shape(job)
     *batch, heads, queries, keys = shape
     tiles = _blocks_in(shape, tiling)
     count = _blocks_in((*sizes.batch, sizes.heads, sizes.queries, sizes.keys), tiling) // tiles
@@ -70,15 +71,6 @@ def add(builder: Builder, tiling: WarpTiling) -> None:
 
 def _add_parts(heads: int, d_bias: jax.Array) -> jax.Array:
     return d_bias.reshape(*d_bias.shape[:-3], -1, heads, *d_bias.shape[-2:]).sum(-4)
-
-
-def _kernel_shape(job: Job) -> tuple[int, ...]:
-    """The bias's shape, but full on mapped axes, and on all merged axes if on one."""
-    shape, batch = job.operands.bias.shape, job.sizes.batch
-    full, merged = job.problem.mapped_axes, batch_letters(job).count("0")
-    if full or math.prod(shape[:merged]) > 1:
-        full = max(full, merged)
-    return (*batch[:full], *shape[full:])
 
 
 def _blocks_in(shape: tuple[int, ...], tiling: WarpTiling) -> int:

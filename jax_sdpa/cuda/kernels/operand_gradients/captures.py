@@ -1,12 +1,9 @@
 """The launches that follow any family's backward pass for the gradients of a mod's captures."""
 
 import dataclasses
-import math
-
-import numpy as np
 
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.common import capture_sums, small_kernels
+from jax_sdpa.cuda.kernels.common import capture_sums
 from jax_sdpa.cuda.kernels.common.capture_sums import CaptureSums
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.operand_gradients import terms
@@ -27,12 +24,6 @@ class CaptureGradientConfig(terms.TermsConfig):
 
     def shared_memory(self, job: Job) -> SharedMemory:
         return SharedMemory(terms.RECORD_BYTES, stages=self.stage_array(job))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RoundSumsConfig(small_kernels.SmallConfig):
-    source = "common/round_sums"
-    features = ()
 
 
 def _config(job: Job, tiling: WarpTiling) -> CaptureGradientConfig:
@@ -58,11 +49,4 @@ def add(builder: Builder, tiling: WarpTiling) -> None:
         parts = terms.parts(tiles, ceil_div(sizes.queries, tiling.block_q), job.multiprocessors)
         members = terms.members(builder, parts) | config.sums.members(builder)
         ctas.launch(builder, config, members, tiles * parts)
-    if job.problem.config.deterministic:
-        count = math.prod(builder.buffers["d_float_captures"].shape)
-        members = {
-            "sums": builder.tensor("capture_sums"),
-            "totals": builder.tensor("d_float_captures"),
-            "count": np.int64(count),
-        }
-        small_kernels.launch(builder, RoundSumsConfig(), members, warps=ceil_div(count, 32))
+    capture_sums.add_rounding(builder)

@@ -82,9 +82,14 @@ def _unit(columns: int) -> int:
     return 32 if columns > 128 else 16
 
 
+def padded_width(columns: int) -> int:
+    """Of a vector in `derivative_tiles`."""
+    return round_up(columns, _unit(columns))
+
+
 def vector_width(job: Job) -> int:
-    """The padded columns of a key and its value, in `derivative_tiles`."""
-    return sum(round_up(dim, _unit(dim)) for dim in (job.sizes.head_dim, job.sizes.value_dim))
+    """The padded columns of a key and its value."""
+    return padded_width(job.sizes.head_dim) + padded_width(job.sizes.value_dim)
 
 
 def section_width(head_bytes: int) -> int:
@@ -92,7 +97,7 @@ def section_width(head_bytes: int) -> int:
     return min(max(_CACHED_BYTES // head_bytes, 1), 256)
 
 
-def launch(builder: Builder, config: WarpConfig, members: Mapping[str, Value], tiles: int) -> None:
+def launch(builder: Builder, config: KernelConfig, members: Mapping[str, Value], tiles: int) -> None:
     """Adds a launch with a CTA for each tile."""
     if tiles > _MOST_FOR_A_MULTIPROCESSOR * builder.job.target.multiprocessors:
         raise Unsupported(f"the call has {tiles} tiles, which is more than one launch can take")

@@ -11,12 +11,19 @@ from jax_sdpa.cuda.kernels.sm90 import (
     key_tilings,
     query_tilings,
     tangent,
+    tiles,
+    tokens,
     wide,
 )
 
 
 def _entry(name: str, pass_name: str, declared: frozenset[str], planner: KernelPlanner) -> Entry:
     return Entry(f"sm90/{name}", pass_name, ("sm90",), HOPPER, declared | features.HALF, planner)
+
+
+def _listed(name: str, pass_name: str, declared: frozenset[str], planner: KernelPlanner) -> Entry:
+    declared |= {"selection"}
+    return Entry(f"sm90/{name}", pass_name, ("sm90",), HOPPER, declared, planner, "selection")
 
 
 _FORWARD = features.FORWARD | features.WHOLE_TILES
@@ -51,7 +58,32 @@ ENTRIES = (
     _entry(
         "tangent",
         "tangent",
-        features.BASIC | features.SCORES | _TANGENTS,
+        features.DERIVATIVE | _TANGENTS,
         KernelPlanner(tangent.tilings, tangent.add),
+    ),
+    _listed(
+        "tiles_forward",
+        "forward",
+        features.FORWARD | features.HALF | {"query_starts"},
+        KernelPlanner(tiles.forward_tilings, forward.add),
+    ),
+    _listed(
+        "tokens_forward",
+        "forward",
+        features.FORWARD - features.EIGHT_BITS | features.HALF | {"query_starts"},
+        KernelPlanner(tokens.forward_tilings, tokens.add_forward),
+    ),
+    _listed(
+        "tiles_backward",
+        "backward",
+        # Lengths would shift its blocks.
+        features.BACKWARD - {"query_lengths", "key_lengths"} | features.HALF,
+        KernelPlanner(tiles.backward_tilings, backward.add),
+    ),
+    _listed(
+        "tokens_backward",
+        "backward",
+        features.BACKWARD - {"deterministic"} | {"bfloat16"},
+        KernelPlanner(tokens.backward_tilings, tokens.add_backward, has_latent_gradient=True),
     ),
 )

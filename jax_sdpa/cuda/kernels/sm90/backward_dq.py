@@ -39,7 +39,13 @@ def _config(job: Job, tiling: QueryTiling) -> DqConfig:
     return DqConfig(threads=tiles.threads, tiles=tiles, held=held)
 
 
+def listed_tilings(job: Job) -> list[QueryTiling]:
+    return query_tilings.listed(job, _fit)
+
+
 def _tiling(job: Job) -> QueryTiling:
+    if job.operands.selection is not None:
+        return listed_tilings(job)[0]
     pack = 1 if memory.can_stage_bias(job) else query_tilings.largest_pack(job)
     tilings = (
         tiling

@@ -54,7 +54,7 @@ def tilings(job: Job) -> list[QueryTiling]:
         width = _invariant_width(job)
         shapes = ((x.block_q, width, x.pack) for x in offered)
         offered = [x for shape in shapes if (x := fit(job, *shape))]
-    times = {x: time for tiling in offered for x, time in _expected_times(job, tiling).items()}
+    times = {x: time for tiling in offered for x, time in expected_times(job, tiling).items()}
     return sorted(times, key=times.__getitem__)
 
 
@@ -65,7 +65,7 @@ def _invariant_width(job: Job) -> int:
     return 128 if is_plain and max(sizes.head_dim, sizes.value_dim) <= 128 else 64
 
 
-def _expected_times(job: Job, tiling: QueryTiling) -> dict[QueryTiling, float]:
+def expected_times(job: Job, tiling: QueryTiling) -> dict[QueryTiling, float]:
     """Nanoseconds, whole and split, by a model fitted to an H200."""
     sizes, tokens = job.sizes, tiling.tokens
     width = tiling.block_kv

@@ -35,6 +35,7 @@ class KeyConfig(KernelConfig):
     with_dk: bool
     with_dv: bool
     producer_registers: int
+    list_pack: int = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,8 @@ class BackwardConfig(KeyConfig):
         spare = _accumulators(job) - gradient_registers(job, with_dk, with_dv)
         spare -= rows if with_dk else rows // 2
         holds_pickers = folds and spare >= _PICKERS
-        producer = 24 if holds_both and not _cost(job).producer else 40
+        is_busy = _cost(job).producer or job.operands.selection is not None
+        producer = 24 if holds_both and not is_busy else 40
         for_held = spare - _PICKERS * holds_pickers - (producer - 24) // 2
         adds_to_captures = with_dk and capture_sums.needs_only_ds(job)
         return cls(
@@ -72,6 +74,7 @@ class BackwardConfig(KeyConfig):
             with_dk=with_dk,
             with_dv=with_dv,
             producer_registers=producer,
+            list_pack=job.list_pack if job.operands.selection is not None else 1,
             key_stages=tiling.key_stages,
             fused_dq=tiling.fused_dq,
             stages_bias=memory.can_stage_bias(job),

@@ -89,6 +89,7 @@ class KeySchedule:
         """
         ctas, tiling = self.job.multiprocessors, self.tiling
         are_alike = self.sweep == Sweep.DOWN and self._is_predictable
+        are_alike &= self.job.operands.selection is None
         if not (tiling.fused_dq and tiling.splits == 1 and are_alike):
             return 0, 1
         tiles = self.split_heads * self.head_tiles % ctas

@@ -90,7 +90,7 @@ def _splits(job: Job) -> int:
     They are shared by heads as far as that goes, and then by queries.
     """
     group = job.sizes.group
-    if job.problem.config.deterministic:
+    if job.problem.config.deterministic or job.operands.selection is not None:
         return 1
     tiles = job.batch_heads * ceil_div(job.sizes.keys, BLOCK_KV)
     ctas = job.multiprocessors

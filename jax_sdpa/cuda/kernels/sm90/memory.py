@@ -82,6 +82,8 @@ def column_alignment(job: Job, lengths: Shaped, block: int) -> int:
 
 def is_triangular(job: Job) -> bool:
     """Whether later queries are likely to see more keys. Masks are often causal ones."""
+    if job.operands.selection is not None:
+        return False
     mask, function = job.operands.mask, job.problem.mask_mod
     if function and {"q", "kv"} <= function.uses:
         return True

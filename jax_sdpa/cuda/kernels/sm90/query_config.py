@@ -22,6 +22,10 @@ class QueryTiling(Tiling):
     def tokens(self) -> int:
         return self.block_q // self.pack
 
+    @property
+    def used_rows(self) -> int:
+        return self.tokens * self.pack
+
     def head_tiles(self, job: Job) -> int:
         """How many tiles share one key head's keys."""
         return ceil_div(job.sizes.queries, self.tokens) * (job.sizes.group // self.pack)
@@ -36,6 +40,7 @@ class QueryTiles:
 
     block_q: int
     block_kv: int
+    used_rows: int
     pack: int
     stages: int
     query_stages: int
@@ -70,6 +75,7 @@ class QueryTiles:
         return cls(
             block_q=tiling.block_q,
             block_kv=tiling.block_kv,
+            used_rows=tiling.used_rows,
             pack=tiling.pack,
             stages=tiling.stages,
             query_stages=tiling.query_stages,
@@ -136,6 +142,5 @@ def _loads(job: Job, tiling: QueryTiling) -> tuple[int, bool]:
 def _needs_alignment(job: Job, tiling: QueryTiling) -> bool:
     """Whether a forward pass's blocks must start at multiples of their width."""
     is_narrow = job.operands.key.dtype.itemsize == 1
-    return bool(
-        job.page_size or is_narrow or tiling.splits > 1 or job.problem.config.batch_invariant
-    )
+    is_fixed = job.problem.config.batch_invariant or job.operands.selection is not None
+    return bool(job.page_size or is_narrow or tiling.splits > 1 or is_fixed)

@@ -10,6 +10,7 @@ from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm90 import memory
 from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiling
+from jax_sdpa.cuda.kernels.sparse import lists
 from jax_sdpa.cuda.kernels.tiling import ceil_div
 from jax_sdpa.cuda.runtime.program import TensorMap
 
@@ -26,10 +27,12 @@ def add(
     job = builder.job
     config = _with_staged_result(job, config)
     tiles, tokens, count = config.tiles, tiling.tokens, tiling.head_tiles(job)
-    used_rows, parts = tokens * tiling.pack, tiling.most_parts(job)
+    used_rows, parts = tiling.used_rows, tiling.most_parts(job)
     schedule = scheduler.query_schedule(
         job, tiling, ceil_div(job.sizes.queries, tokens), _section_width(job, count)
     )
+    if job.operands.selection is not None:
+        lists.add(builder)
     ragged.add_prelude(builder, tiling, used_rows)
     splits.add_scratch(builder, tiling, parts)
     result = config.staged_result(job) if tiles.stages_result else None
@@ -55,7 +58,7 @@ def add(
             **members,
         },
         max_ctas=job.persistent_ctas(
-            job.batch_heads * (count + job.sizes.is_ragged * job.sizes.queries) + parts
+            job.batch_heads * (count + job.has_work_list * job.sizes.queries) + parts
         ),
         mask_bits=mask_bits,
     )

@@ -11,6 +11,7 @@ from jax_sdpa.cuda.kernels.sm90.query_config import (
     relays_blocks,
     stages_bias,
 )
+from jax_sdpa.cuda.kernels.sparse import lists
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 WIDTHS = range(256, 0, -16)
@@ -57,6 +58,17 @@ def useful(
     return [fitting[width] for width in dict.fromkeys(widths)]
 
 
+def listed(job: Job, fit: Callable[[Job, int, int, int], QueryTiling | None]) -> list[QueryTiling]:
+    """The tilings whose rows share a list, and whose blocks of keys make up the list's."""
+    found = []
+    for block_q in (128, 192, 64):
+        packs = (x for x in range(_MAX_PACK, 0, -1) if job.list_pack % x == block_q % x == 0)
+        pack = next((x for x in packs if lists.shares_list(job, block_q // x)), None)
+        widths = (x for x in WIDTHS if 32 <= x <= 128 and job.problem.selection_block % x == 0)
+        found += [next(filter(None, (fit(job, block_q, x, pack) for x in widths)), None)] if pack else []
+    return [x for x in found if x]
+
+
 def register_cost(job: Job, pack: int) -> registers.Cost:
     return registers.cost(job, stages_bias=stages_bias(job, pack))
 
@@ -69,7 +81,8 @@ def is_busy(job: Job, pack: int) -> bool:
 
 def _has_busy_producer(job: Job) -> bool:
     """Whether the assisting warps need more registers than three consumers would leave them."""
-    moves_blocks = job.operands.key_lengths is not None and job.problem.config.batch_invariant
+    is_fixed = job.problem.config.batch_invariant or job.operands.selection is not None
+    moves_blocks = job.operands.key_lengths is not None and is_fixed
     return bool(relays_blocks(job) or job.page_size or job.widens_keys or moves_blocks)
 
 

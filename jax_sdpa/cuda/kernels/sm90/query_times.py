@@ -36,7 +36,7 @@ def with_splits(
     `ends_time` is the part of `tile_time` that every part of a tile takes again.
     """
     times = {whole: tile_time * waves(job, whole)}
-    if job.sizes.is_ragged or not job.may_split:
+    if job.has_work_list or not job.may_split:
         return times
     if asked := job.problem.config.num_splits:
         return times | {dataclasses.replace(whole, splits=asked): times[whole] * asked}

@@ -24,6 +24,7 @@ _BLOCK = 64
 _PART_COLUMNS, _LATENT_PART_COLUMNS = 128, 192
 # The weights that the leader hands over, and the other records. Tiles of keys also have stats.
 _QUERY_RECORD_BYTES, _KEY_RECORD_BYTES = 10 << 10, 12 << 10
+_LIST_BYTES = 1 << 10  # the keys of two steps, where they are gathered
 _THREADS = 384
 
 
@@ -59,7 +60,8 @@ class WideForwardConfig(QueryConfig):
 
     def shared_memory(self, job: Job) -> SharedMemory:
         queries = _held(job, job.sizes.head_dim)
-        return self.parts.memory(job, _QUERY_RECORD_BYTES, self.tiles.stages, queries=queries)
+        records = _QUERY_RECORD_BYTES + (job.operands.selection is not None) * _LIST_BYTES
+        return self.parts.memory(job, records, self.tiles.stages, queries=queries)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,7 @@ class WideKeyConfig(KeyConfig):
         return self.parts.memory(job, _KEY_RECORD_BYTES, self.stages, keys=keys, values=values)
 
 
-def _forward_config(job: Job, tiling: QueryTiling) -> WideForwardConfig:
+def forward_config(job: Job, tiling: QueryTiling) -> WideForwardConfig:
     sizes, parts = job.sizes, Parts(job.sizes.value_dim)
     # Whether a block's keys serve as its values too. The sum takes whole runs of columns.
     columns = max(round_up(sizes.value_dim, _PART_COLUMNS), 2 * _PART_COLUMNS)
@@ -116,20 +118,22 @@ def _deepest(
 def forward_tilings(job: Job) -> list[QueryTiling]:
     """The tilings, the default first."""
     memory.require_width(job, is_wide=True)
+    wholes = (_deepest(job, pack, forward_config) for pack in query_tilings.packs(job))
+    return [tiling for whole in wholes for tiling in with_splits(job, whole)]
+
+
+def with_splits(job: Job, whole: QueryTiling) -> list[QueryTiling]:
+    """A forward tiling, and it with the splits worth trying, the fastest first."""
     block_time = (job.sizes.head_dim + job.sizes.value_dim) * 1.5
-    tilings = []
-    for pack in query_tilings.packs(job):
-        whole = _deepest(job, pack, _forward_config)
-        tile_time = (query_times.mean_blocks(job, whole) + 2) * block_time
-        times = query_times.with_splits(job, whole, tile_time, 2 * block_time)
-        tilings += sorted(times, key=times.__getitem__)
-    return tilings
+    tile_time = (query_times.mean_blocks(job, whole) + 2) * block_time
+    times = query_times.with_splits(job, whole, tile_time, 2 * block_time)
+    return sorted(times, key=times.__getitem__)
 
 
 def add_forward(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
     summaries.add(builder)
-    query_launch.add(builder, tiling, _forward_config(builder.job, tiling), {})
+    query_launch.add(builder, tiling, forward_config(builder.job, tiling), {})
 
 
 def backward_tilings(job: Job) -> list[KeyTiling]:

@@ -14,6 +14,11 @@ struct Barrier {
 
   DEVICE void init(int arrivals) { emulator::mbarrier_init(shared_address(this), arrivals); }
   DEVICE void arrive() { emulator::mbarrier_arrive(shared_address(this), 0); }
+  DEVICE void arrive_after_copies() {
+    commit_copies(), wait_copies<0>();
+    emulator::fence_async_shared();
+    arrive();
+  }
   DEVICE void arrive_expecting(u32 bytes) {
     emulator::mbarrier_arrive(shared_address(this), bytes);
   }

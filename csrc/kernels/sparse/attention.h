@@ -1,0 +1,83 @@
+// A warp's forward pass over gathered rows and keys, for by_query.cu and by_key.cu.
+#pragma once
+
+#include "common/softmax.h"
+#include "sm80/key_tiles.h"
+#include "sparse/stream.h"
+
+namespace sdpa {
+
+// Loads a `stage`: its `keys`, its `values` unless kLatent, and their scales where each has one.
+template <class C>
+DEVICE void load_stage(auto& stage, const Call& call, const auto& item,
+                       const KeyList<C::kBlockKV>& keys) {
+  stage.keys.template load<C::kThreads>(threadIdx.x, rows_in(keys, call.key, item));
+  if constexpr (!C::kLatent) {
+    stage.values->template load<C::kThreads>(threadIdx.x, rows_in(keys, call.value, item));
+  }
+  auto load_scale = [&](float* target, const Tensor& scales, u32 row) {
+    PageSlot slot = {int(row / call.page_size), int(row % call.page_size)};
+    ptx::copy_word_async(ptx::shared_address(target),
+                         slot.scale(call, scales, item.batch, item.key_head), row != kNoRow);
+  };
+  if (int i = threadIdx.x; i < C::kBlockKV) {
+    if constexpr (kTokenKeyScale) load_scale(stage.key_scales->values + i, call.key_scale, keys.rows[i]);
+    if constexpr (kTokenValueScale) load_scale(stage.value_scales->values + i, call.value_scale, keys.rows[i]);
+  }
+}
+
+template <class C>
+DEVICE void round_stage(auto& stage) {
+  stage.keys.template round<C::kThreads>(threadIdx.x);
+  if constexpr (!C::kLatent) stage.values->template round<C::kThreads>(threadIdx.x);
+}
+
+// C has the fields of ForwardConfig (cuda/kernels/sparse/forward.py).
+template <class C>
+struct WarpAttention {
+  static constexpr int kRows = C::kBlockQ / (C::kThreads / 32 / C::kColumnParts);
+  static constexpr int kStrips = kRows / 16, kCount = C::kBlockKV / 2;
+
+  int row = warp_index() / C::kColumnParts * kRows;
+  int column = warp_index() % C::kColumnParts * C::kOwnColumns;
+  Softmax<LazyRowMax<false>> softmax[kStrips];
+  float out[kStrips][C::kOwnColumns / 2] = {};
+
+  DEVICE WarpAttention() {
+#pragma unroll
+    for (auto& strip : softmax) strip.reset();
+  }
+
+  template <bool kIsOnlyStep>
+  DEVICE void add(const Call& call, const auto& item, const RowList<C::kBlockQ>& rows,
+                  auto& queries, const KeyList<C::kBlockKV>& keys, auto& stage) {
+    float values[kStrips][kCount] = {};
+    find_scores(values, rows_of(queries, row), stage.keys, stage.key_scales,
+                head_scale<false>(call, item));
+    Scores scores = Scores::of(call, item.batch);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      ScoreSite<false, kListed> site = {call, item.batch, rows.fragment(row + 16 * strip, keys.positions)};
+      scores.apply(values[strip], site, BiasReader(site, item.visibility));
+      // A row that is not live needs no masking, since its result counts for nothing.
+      int upper = site.fragment.row[0], lower = site.fragment.row[1];
+      int first = min(min(upper, lower), item.visibility.queries - 1);
+      int last = max(upper, lower) < call.queries ? max(upper, lower) : first;
+      if (Cover cover = keys.cover(item.visibility, first, last); cover != Cover::kFull) {
+        mask_scores(values[strip], item.visibility, site, cover);
+      }
+      float factor[2];
+      if (softmax[strip].update(call, values[strip], factor) && !kIsOnlyStep) {
+        scale_rows(out[strip], factor);
+      }
+      if constexpr (kDropout) kept_by_dropout<kCount>(site).fill_unset(values[strip], 0);
+    }
+    if constexpr (C::kLatent) {
+      add_values<QElement>(out, values, stage.keys, stage.value_scales, column);
+    } else {
+      add_values<QElement>(out, values, *stage.values, stage.value_scales, column);
+    }
+  }
+};
+
+}  // namespace sdpa
