@@ -118,7 +118,9 @@ def check_paged_call(
             f"{describe(query)} and {describe(table)}. Without them, query is [B, T, N, H]."
         )
     _check_pools(query, keys, values)
-    value_dim = validation.check_value_dim(value_dim, is_latent, values, ("key_pages", "value_pages"))
+    value_dim = validation.check_value_dim(
+        value_dim, is_latent, values, ("key_pages", "value_pages")
+    )
     table = checks.counts("page_table", table, [(*batch, max_pages)], "[B, max_pages]")
     if key_value_seq_lengths is None:
         raise TypeError("key_value_seq_lengths must be an integer array [B], got None")

@@ -82,7 +82,9 @@ def for_cuts(
 def moved(problem: Problem, operands: Operands, first_key: jax.Array) -> Operands:
     """For a call on the keys from the start of a block on. `first_key` has the batch's axes."""
     block = problem.selection_block
-    return _changed(operands, lambda x: jnp.maximum(x, -1) - first_key[..., None, None, None] // block)
+    return _changed(
+        operands, lambda x: jnp.maximum(x, -1) - first_key[..., None, None, None] // block
+    )
 
 
 def in_order(lists: jax.Array, blocks: int) -> tuple[jax.Array, jax.Array]:

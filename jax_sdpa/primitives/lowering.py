@@ -44,9 +44,7 @@ def _lower(
         task = Task(dataclasses.replace(problem, shards=None), whole, placement)
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         uses_kernels = not running.choose_aloud(task).is_xla
-        outputs = _router.run(
-            problem, placement, arrays, ctx.module_context, uses_kernels, bind
-        )
+        outputs = _router.run(problem, placement, arrays, ctx.module_context, uses_kernels, bind)
         return jax.tree.leaves(outputs)
 
     # Back ends work on local data, and need not track along which mesh axes it varies.

@@ -120,7 +120,9 @@ class Scorer:
 
         def modify(scores: jax.Array, floats: jax.Array | None, live: Any = None) -> jax.Array:
             moved = operands._replace(float_captures=floats)
-            return mods.modified(problem, moved, scores, rows, self.visibility.positions(keys), live)
+            return mods.modified(
+                problem, moved, scores, rows, self.visibility.positions(keys), live
+            )
 
         inputs = scores, self._float_captures
         if problem.score_mod:

@@ -44,7 +44,11 @@ def forward(problem: Problem, on_accelerator: bool, operands: Operands) -> Resul
 
 
 def backward(
-    problem: Problem, on_accelerator: bool, operands: Operands, results: Results, cotangents: Results
+    problem: Problem,
+    on_accelerator: bool,
+    operands: Operands,
+    results: Results,
+    cotangents: Results,
 ) -> Operands:
     sizes = Sizes.of(operands)
     if operands.selection is None or sizes.is_empty:
@@ -192,7 +196,11 @@ class Chunk:
     @property
     def scores(self) -> tuple[jax.Array, ...]:
         """The head, row and key of each score, broadcasting to [*batch, head, row, key]."""
-        return self._heads.mT[..., None], self._rows.mT[..., None], self.positions[..., None, None, :]
+        return (
+            self._heads.mT[..., None],
+            self._rows.mT[..., None],
+            self.positions[..., None, None, :],
+        )
 
     @property
     def _dtype(self) -> Any:

@@ -57,7 +57,9 @@ def causal(call):
 
 
 @memcheck
-@pytest.mark.parametrize("regime", [pytest.param(x, marks=[quick] * (x == "blocks")) for x in REGIMES])
+@pytest.mark.parametrize(
+    "regime", [pytest.param(x, marks=[quick] * (x == "blocks")) for x in REGIMES]
+)
 def test_lists_as_they_come(backend, regime):
     """NaN in the keys that no list names must reach nothing."""
     call = causal(REGIMES[regime])
@@ -158,7 +160,11 @@ def test_pages(backend, is_ragged, shape, picks, block):
     call |= {"selection": lists(*call["query"].shape[:2], 384, shape["K"], picks, block)}
     paged, options = paginate(call, 16), {}
     if block == 1:
-        call["value"], paged["value_pages"], options["value_dim"] = call["key"][..., :512], None, 512
+        call["value"], paged["value_pages"], options["value_dim"] = (
+            call["key"][..., :512],
+            None,
+            512,
+        )
     check_paged(backend, call, paged, **options)
 
 
@@ -204,7 +210,8 @@ def test_vmap_over_the_lists_alone(backend, regime):
 
     def run(selection):
         out, pull_back = jax.vjp(
-            lambda key: backend.attention(**call | {"key": key, "selection": selection}), call["key"]
+            lambda key: backend.attention(**call | {"key": key, "selection": selection}),
+            call["key"],
         )
         return {"out": out, "d_key": pull_back(d_out)[0]}
 

@@ -83,7 +83,9 @@ class Call:
     def arrays(self):
         items = self.arguments.items()
         return {
-            name: x for name, x in items if isinstance(x, jax.ShapeDtypeStruct | jax_sdpa.Quantized | jax_sdpa.Selection)
+            name: x
+            for name, x in items
+            if isinstance(x, jax.ShapeDtypeStruct | jax_sdpa.Quantized | jax_sdpa.Selection)
         }
 
     def forward(self, arrays):

@@ -12,10 +12,11 @@ template <class C>
 class CaptureSums {
  public:
   // Takes the cotangents of a thread's results of the score_mod, times `gain`, and what it got.
-  template <int kCount, bool kTransposed, int kAlignment, class Inputs, class Places = ScoreCaptures>
+  template <int kCount, bool kTransposed, int kAlignment, class Inputs,
+            class Places = ScoreCaptures>
   DEVICE void add(const Call& call, const Tensor& sums, const Batch& batch,
-                  const Fragment<kTransposed, kAlignment>& fragment, const float (&cotangents)[kCount],
-                  Inputs input, float gain) {
+                  const Fragment<kTransposed, kAlignment>& fragment,
+                  const float (&cotangents)[kCount], Inputs input, float gain) {
     ModSite site(call, batch, fragment);
     Captures<Places> captures = {call, batch};
     with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {

@@ -136,8 +136,8 @@ DEVICE float4 read_sum(const float* source) {
 }
 
 // Gathered rows need sums whose tokens lie apart: [head, token, column], where each 16 columns are
-// in the order of a quad's registers. This gives a thread's first four values of a token's. The next
-// four lie 16 further.
+// in the order of a quad's registers. This gives a thread's first four values of a token's. The
+// next four lie 16 further.
 DEVICE float* row_of_sum(const Tensor& sum, const Batch& batch, u32 head, u32 token) {
   return batch.at<float>(sum, head) + u64(token) * (u32(sum.columns) / 16) + 4 * (lane_index() % 4);
 }

@@ -59,37 +59,22 @@ DEVICE void write_strip(PartialRow* strip, int rows, const float (&values)[kCoun
   write_values(strip, rows, values, factor, first_column);
 }
 
-// Parts of one row, `stride` apart.
-struct StridedParts {
-  const PartialRow* rows;
-  int stride;
-
-  DEVICE RowSums sums(int i) const { return rows[i * stride].sums; }
-  DEVICE float max_logit(int i) const { return rows[i * stride].max_logit; }
-  // What undoes any normalising of a part's values.
-  static DEVICE float factor(RowSums) { return 1; }
-
-  DEVICE float4 four(int i, int column, RowSums) const {
-    return *reinterpret_cast<const float4*>(rows[i * stride].values + column);
-  }
-};
-
 // A lane's columns of a row that kLanes lanes merge.
 template <int kLanes>
 class MergedRow {
  public:
   static constexpr int kFours = ceil_div(kValueDim, 4 * kLanes);
 
-  // Adds the first `count` of kMost parts, which are StridedParts or like them.
-  template <int kMost, class RowParts>
-  DEVICE void absorb(const RowParts& parts, int count) {
+  // Adds the first `count` of kMost rows, `stride` apart.
+  template <int kMost>
+  DEVICE void absorb(const PartialRow* rows, int stride, int count) {
     RowSums stats[kMost];
     float highest = max_;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      stats[i] = i < count ? parts.sums(i) : RowSums{-infinity(), 0};
+      stats[i] = i < count ? rows[i * stride].sums : RowSums{-infinity(), 0};
       highest = fmaxf(highest, stats[i].max);
-      if (kMaxLogit && i < count) max_logit_ = fmaxf(max_logit_, parts.max_logit(i));
+      if (kMaxLogit && i < count) max_logit_ = fmaxf(max_logit_, rows[i * stride].max_logit);
     }
     float origin = highest == -infinity() ? 0 : highest;
     float kept = ptx::exp2((max_ - origin) * kLog2E);
@@ -100,10 +85,9 @@ class MergedRow {
     for (int i = 0; i < kMost; ++i) {
       float weight = ptx::exp2((stats[i].max - origin) * kLog2E);
       sum_ = fmaf(weight, stats[i].sum, sum_);
-      weight *= RowParts::factor(stats[i]);
       for_each_four([&](float4& own, int column) {
         float4 x = {};
-        if (i < count) x = parts.four(i, column, stats[i]);
+        if (i < count) x = *reinterpret_cast<const float4*>(rows[i * stride].values + column);
         own = make_float4(fmaf(weight, x.x, own.x), fmaf(weight, x.y, own.y),
                           fmaf(weight, x.z, own.z), fmaf(weight, x.w, own.w));
       });
@@ -114,7 +98,7 @@ class MergedRow {
   DEVICE void absorb_all(const PartialRow* rows, int stride, int count) {
     constexpr int kAtOnce = kFours <= 2 ? kMostAtOnce : 2;
 #pragma unroll 1
-    for (int i = 0; i < count; i += kAtOnce) absorb<kAtOnce>(StridedParts{rows + i * stride, stride}, count - i);
+    for (int i = 0; i < count; i += kAtOnce) absorb<kAtOnce>(rows + i * stride, stride, count - i);
   }
 
   DEVICE void write(PartialRow& row) {

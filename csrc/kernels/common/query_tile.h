@@ -24,8 +24,9 @@ struct QueryTile : WorkItem<FixedPack<C::kPack, kUsed>, kAlignment> {
     Pack pack = {Pack::kWholeTokens ? 0 : u32(row % C::kPack)};
     int entry = index.batch_head / schedule.key_heads;
     Span queries = {first, first + pack.token(kUsedRows - 1) + 1};
-    QueryTile tile = {kSelection ? listed(call, entry, queries, first_head, key_head)
-                                 : QueryTile::whole(call, entry, queries, first_head, key_head, pack)};
+    QueryTile tile = {kSelection
+                          ? listed(call, entry, queries, first_head, key_head)
+                          : QueryTile::whole(call, entry, queries, first_head, key_head, pack)};
     if constexpr (C::kSplitsKeys) {
       tile.keys = share_of(tile.keys, ticket.split);
       tile.split = ticket.split, tile.slot = ticket.slot;

@@ -40,7 +40,8 @@ constexpr bool kHasWorkList = kRagged && !kSelection;
 // Only the last tiles are split, which would leave CTAs idle. A ragged call's are in its WorkList.
 template <class QuerySchedule>
 DEVICE int ticket_count(const Call& call, const QuerySchedule& schedule) {
-  if constexpr (kHasWorkList) return WorkList(call).ends()[kWorkLists - 1] * schedule.head_packs.value;
+  if constexpr (kHasWorkList)
+    return WorkList(call).ends()[kWorkLists - 1] * schedule.head_packs.value;
   return schedule.tickets;
 }
 

@@ -183,7 +183,8 @@ DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed, kAlignment>& si
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         u32 ahead = columns_ahead(i);
-        if constexpr (kAlignment == kListed) ahead = fragment.column(first + i) - fragment.column(0);
+        if constexpr (kAlignment == kListed)
+          ahead = fragment.column(first + i) - fragment.column(0);
         u32 column_hash = mix(column_state[r] + ahead * kStep[kColumn]);
         if (mix(row_hash[r] + column_hash) >= call.dropout_threshold) kept |= 1 << i;
       }

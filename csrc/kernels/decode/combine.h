@@ -98,7 +98,7 @@ DEVICE void combine(const Call& call, const SplitItem& item, const Target* targe
     for (int first = worker / 32 * (32 / kLanes); first < rows; first += kWorkers / kLanes) {
       int row = min(first + lane_index() / kLanes, rows - 1);
       MergedRow<kLanes> merged;
-      merged.template absorb<kOwn>(StridedParts{parts + row, rows}, own);
+      merged.template absorb<kOwn>(parts + row, rows, own);
       merged.absorb_all(theirs + row, rows, children);
       __syncwarp();  // the row may be written in place
       if (first + lane_index() / kLanes >= rows) continue;

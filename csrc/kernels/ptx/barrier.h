@@ -31,7 +31,8 @@ struct Barrier {
 
   // Arrives once this thread's cp.asyncs so far have landed. wgmma may then read them.
   DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
 
   DEVICE void arrive_expecting(u32 bytes) {

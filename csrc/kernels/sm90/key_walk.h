@@ -41,8 +41,8 @@ struct Visit {
   bool is_repeat;  // in a list
 };
 
-// C has kBlockQ, kBlockKV, kColumnAlignment and kListPack. cuda/kernels/sm90/key_schedule.py declares what it
-// reads of the Params.
+// C has kBlockQ, kBlockKV, kColumnAlignment and kListPack. cuda/kernels/sm90/key_schedule.py
+// declares what it reads of the Params.
 template <class C>
 struct KeyWalk {
   using Params = typename C::Params;
@@ -89,7 +89,8 @@ struct KeyWalk {
     tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
     if constexpr (kSelection) {
       const auto& inverted = params.inverted;
-      const int* starts = static_cast<const int*>(call.starts.data) + tile.position / kSelectionBlock +
+      const int* starts = static_cast<const int*>(call.starts.data) +
+                          tile.position / kSelectionBlock +
                           (tile.batch * call.key_heads + tile.key_head) * inverted.tiles.value;
       tile.first_block = __ldg(starts), tile.blocks = __ldg(starts + 1) - __ldg(starts);
       return;
@@ -110,8 +111,9 @@ struct KeyWalk {
   static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
     if constexpr (kSelection) {
       u32 within = u32(index) % kEntryVisits;
-      Entry entry = Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_block,
-                                            tile.first_block + u32(index) / kEntryVisits);
+      Entry entry =
+          Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_block,
+                                  tile.first_block + u32(index) / kEntryVisits);
       return {entry.first_query + int(within / C::kListPack) * C::kBlockQ,
               entry.first_head + int(within % C::kListPack), entry.is_repeat};
     }

@@ -30,7 +30,8 @@ struct RowStats {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int row = strip + strip_row(r);
-      const float* stats = tile.batch.template at<float>(params.gradients.row_stats, tile.head(row));
+      const float* stats =
+          tile.batch.template at<float>(params.gradients.row_stats, tile.head(row));
       stats += stat_index(u32(min(tile.query(row), live - 1) - origin), Stat(0));
 #pragma unroll
       for (int stat = 0; stat < kStats; ++stat) {

@@ -11,9 +11,9 @@ namespace sdpa {
 template <class C>
 DEVICE void load_stage(auto& stage, const Call& call, const auto& item,
                        const KeyList<C::kBlockKV>& keys) {
-  stage.keys.template load<C::kThreads>(threadIdx.x, rows_in(keys, call.key, item));
+  gather<C::kThreads>(stage.keys, rows_in(keys, call.key, item));
   if constexpr (!C::kLatent) {
-    stage.values->template load<C::kThreads>(threadIdx.x, rows_in(keys, call.value, item));
+    gather<C::kThreads>(*stage.values, rows_in(keys, call.value, item));
   }
   auto load_scale = [&](float* target, const Tensor& scales, u32 row) {
     PageSlot slot = {int(row / call.page_size), int(row % call.page_size)};
@@ -21,15 +21,26 @@ DEVICE void load_stage(auto& stage, const Call& call, const auto& item,
                          slot.scale(call, scales, item.batch, item.key_head), row != kNoRow);
   };
   if (int i = threadIdx.x; i < C::kBlockKV) {
-    if constexpr (kTokenKeyScale) load_scale(stage.key_scales->values + i, call.key_scale, keys.rows[i]);
-    if constexpr (kTokenValueScale) load_scale(stage.value_scales->values + i, call.value_scale, keys.rows[i]);
+    if constexpr (kTokenKeyScale)
+      load_scale(stage.key_scales->values + i, call.key_scale, keys.rows[i]);
+    if constexpr (kTokenValueScale)
+      load_scale(stage.value_scales->values + i, call.value_scale, keys.rows[i]);
   }
 }
 
 template <class C>
-DEVICE void round_stage(auto& stage) {
-  stage.keys.template round<C::kThreads>(threadIdx.x);
-  if constexpr (!C::kLatent) stage.values->template round<C::kThreads>(threadIdx.x);
+DEVICE auto& values_of(auto& stage) {
+  if constexpr (C::kLatent) {
+    return stage.keys;
+  } else {
+    return *stage.values;
+  }
+}
+
+template <class C>
+DEVICE void make_stage_ready(auto& stage) {
+  make_ready<C::kThreads>(stage.keys);
+  if constexpr (!C::kLatent && !C::kWgmma) make_ready<C::kThreads>(*stage.values);
 }
 
 // C has the fields of ForwardConfig (cuda/kernels/sparse/forward.py).
@@ -52,12 +63,17 @@ struct WarpAttention {
   DEVICE void add(const Call& call, const auto& item, const RowList<C::kBlockQ>& rows,
                   auto& queries, const KeyList<C::kBlockKV>& keys, auto& stage) {
     float values[kStrips][kCount] = {};
-    find_scores(values, rows_of(queries, row), stage.keys, stage.key_scales,
-                head_scale<false>(call, item));
+    if constexpr (C::kWgmma) {
+      dot_rows<kHeadDim>(values, queries, row, stage.keys);
+    } else {
+      find_scores(values, rows_of(queries, row), stage.keys, stage.key_scales,
+                  head_scale<false>(call, item));
+    }
     Scores scores = Scores::of(call, item.batch);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      ScoreSite<false, kListed> site = {call, item.batch, rows.fragment(row + 16 * strip, keys.positions)};
+      ScoreSite<false, kListed> site = {call, item.batch,
+                                        rows.fragment(row + 16 * strip, keys.positions)};
       scores.apply(values[strip], site, BiasReader(site, item.visibility));
       // A row that is not live needs no masking, since its result counts for nothing.
       int upper = site.fragment.row[0], lower = site.fragment.row[1];
@@ -72,10 +88,13 @@ struct WarpAttention {
       }
       if constexpr (kDropout) kept_by_dropout<kCount>(site).fill_unset(values[strip], 0);
     }
-    if constexpr (C::kLatent) {
-      add_values<QElement>(out, values, stage.keys, stage.value_scales, column);
+    if constexpr (C::kWgmma) {
+      u32 weights[kCount / 2];
+      pack_values<QElement>(weights, values[0]);
+      start_matmul(out[0], weights, values_of<C>(stage).columns_from(0), !kIsOnlyStep);
+      finish_matmuls<0>(out[0], weights);
     } else {
-      add_values<QElement>(out, values, *stage.values, stage.value_scales, column);
+      add_values<QElement>(out, values, values_of<C>(stage), stage.value_scales, column);
     }
   }
 };

@@ -1,8 +1,8 @@
 // The backward pass of any selection on mma.sync, between common/prepare.cu and common/finish.cu.
 //
-// A CTA holds rows that share a list or, with kByKey, a tile of keys. It keeps the gradients of that
-// side in registers, and adds each step's of the other side to float32 sums. Without kAddsSteps it
-// finds only the first, in a fixed order.
+// A CTA holds rows that share a list or, with kByKey, a tile of keys. It keeps the gradients of
+// that side in registers, and adds each step's of the other side to float32 sums. Without
+// kAddsSteps it finds only the first, in a fixed order.
 #include "sparse/derivatives.h"
 #include "sparse/runs.h"
 
@@ -83,10 +83,13 @@ class Worker {
     Gradient<ValueGrid> dv;
     run.stream_rows(
         shared.rows, call_, inverted,
-        [&](const Rows& rows, int stage) { load_row_stage<C>(shared.row_stages[stage], params_, run, rows); },
+        [&](const Rows& rows, int stage) {
+          load_row_stage<C>(shared.row_stages[stage], params_, run, rows);
+        },
         [&](int stage, bool is_first) {
           if (is_first) round_tiles<C::kThreads>(held.keys, held.values);
-          round_tiles<C::kThreads>(shared.row_stages[stage].queries, shared.row_stages[stage].d_out);
+          round_tiles<C::kThreads>(shared.row_stages[stage].queries,
+                                   shared.row_stages[stage].d_out);
         },
         [&](const Rows& rows, int stage) {
           RowStage& own = shared.row_stages[stage];
@@ -105,7 +108,8 @@ class Worker {
 
  private:
   // Leaves P and dS in shared memory, so that warps can share each product in its own way.
-  DEVICE void find_scores(const Rows& rows, RowStage& of_rows, const Keys& keys, KeyStage& of_keys) {
+  DEVICE void find_scores(const Rows& rows, RowStage& of_rows, const Keys& keys,
+                          KeyStage& of_keys) {
     const auto& item = shared_.item;
     float gain = score_gradient_gain(call_, params_.gradients, item.batch, item.key_head);
     ScoreGrid grid = {u32(warp_index())};
@@ -125,7 +129,8 @@ class Worker {
   DEVICE void store_dq(const Gradient<QueryGrid>& dq, const Rows& rows) const {
     dq.add_to_sum([&](int row) {
       int query = rows.queries[row];
-      float* target = row_of_sum(params_.gradients.query_sum, shared_.item.batch, rows.heads[row], query);
+      float* target =
+          row_of_sum(params_.gradients.query_sum, shared_.item.batch, rows.heads[row], query);
       return query < call_.queries ? target : nullptr;
     });
   }

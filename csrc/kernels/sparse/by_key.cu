@@ -1,4 +1,4 @@
-// The forward pass where few rows share a list of blocks, on mma.sync. A CTA holds a tile of keys,
+// The forward pass where few rows share a list of blocks. A CTA holds a tile of keys,
 // and gathers the rows that chose it. merge.cu joins each row's parts.
 #include "sparse/attention.h"
 #include "sparse/parts.h"
@@ -28,14 +28,15 @@ DEVICE void store(const Params& params, const Run<Config>& run, const Rows& rows
     float max_logit = softmax.own_max_logit(unit);
     float factor = softmax.own_correction() * ptx::reciprocal(sums.sum);
     if (rows.queries[own] >= call.queries) sums = {-infinity(), 0}, max_logit = -infinity();
-    if (rows.parts[own] >= 0 && lane_index() % 4 < 2) parts.put_stats(rows.parts[own], sums, max_logit);
+    if (rows.parts[own] >= 0 && lane_index() % 4 < 2)
+      parts.put_stats(rows.parts[own], sums, max_logit);
     int part = sums.sum == 0 ? -1 : rows.parts[own];
     finish_values(warp.out[strip], head_scale<true>(call, run));
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int target = __shfl_sync(kAllLanes, part, r, 4);
-      store_row(target < 0 ? nullptr : parts.values_of(target), warp.out[strip], r,
-                __shfl_sync(kAllLanes, factor, r, 4), kValueDim);
+      float own_factor = __shfl_sync(kAllLanes, factor, r, 4);
+      if (target >= 0) parts.put_values(target, warp.out[strip], r, own_factor);
     }
   }
 }
@@ -56,15 +57,16 @@ DEVICE void attend(const Params& params, Shared& shared) {
   run.stream_rows(
       shared.rows, call, params.inverted,
       [&](const Rows& rows, int stage) {
-        shared.queries[stage].load<Config::kThreads>(threadIdx.x, rows.in<QElement>(call, call.query, run.batch));
+        gather<Config::kThreads>(shared.queries[stage],
+                                 rows.in<QElement>(call, call.query, run.batch));
       },
       [&](int stage, bool is_first) {
-        if (is_first) round_stage<Config>(*shared.stages);
-        shared.queries[stage].round<Config::kThreads>(threadIdx.x);
+        if (is_first) make_stage_ready<Config>(*shared.stages);
+        make_ready<Config::kThreads>(shared.queries[stage]);
       },
       [&](const Rows& rows, int stage) {
         WarpAttention<Config> warp;
-        if (rows.parts[warp.row] < 0) return;
+        if (warp_any(rows.parts[Config::kWgmma ? warp.row / 64 * 64 : warp.row] < 0)) return;
         warp.add<true>(call, run, rows, shared.queries[stage], shared.keys, *shared.stages);
         store(params, run, rows, warp);
       });
@@ -78,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   static_assert(Config::kColumnParts == 1);
   Shared& shared = shared_memory<Shared>();
   for_each_run(params.call, params.inverted, shared.run, [&] {
-    if (shared.run.keys.empty()) return store_empty(params, shared.run);
+    if (warp_any(shared.run.keys.empty())) return store_empty(params, shared.run);
     attend(params, shared);
   });
 }

@@ -1,4 +1,4 @@
-// The forward pass of any selection, on mma.sync. A CTA holds rows that share a list, and gathers
+// The forward pass of any selection. A CTA holds rows that share a list, and gathers
 // the keys that it names.
 #include "common/partial.h"
 #include "common/query_tile.h"
@@ -19,14 +19,16 @@ DEVICE void attend(const Call& call, Shared& shared, WarpAttention<Config>& warp
   const Tile& tile = shared.tile;
   list_rows(shared.rows, call, tile);
   __syncthreads();
-  shared.queries->load<Config::kThreads>(
-      threadIdx.x, shared.rows.in<QElement>(call, call.query, tile.batch, tile.first_row));
+  gather<Config::kThreads>(*shared.queries,
+                           shared.rows.in<QElement>(call, call.query, tile.batch, tile.first_row));
   stream_keys(
       shared.keys, call, tile,
-      [&](const auto& keys, int stage) { load_stage<Config>(shared.stages[stage], call, tile, keys); },
+      [&](const auto& keys, int stage) {
+        load_stage<Config>(shared.stages[stage], call, tile, keys);
+      },
       [&](int stage, bool is_first) {
-        if (is_first) shared.queries->round<Config::kThreads>(threadIdx.x);
-        round_stage<Config>(shared.stages[stage]);
+        if (is_first) make_ready<Config::kThreads>(*shared.queries);
+        make_stage_ready<Config>(shared.stages[stage]);
       },
       [&](const auto& keys, int stage) {
         warp.add<false>(call, tile, shared.rows, *shared.queries, keys, shared.stages[stage]);
@@ -64,6 +66,6 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   if (threadIdx.x == 0) shared.tile = Tile::at(params.call, params.schedule, blockIdx.x);
   __syncthreads();
   WarpAttention<Config> warp;
-  if (!shared.tile.keys.empty()) attend(params.call, shared, warp);
+  if (warp_any(!shared.tile.keys.empty())) attend(params.call, shared, warp);
   store(params, shared.tile, warp);
 }

@@ -21,11 +21,14 @@ DEVICE void load_row_stage(auto& stage, const auto& params, const auto& item,
                            const RowList<C::kBlockQ>& rows) {
   const Call& call = params.call;
   const Batch& batch = item.batch;
-  stage.queries.template load<C::kThreads>(threadIdx.x, rows.template in<QElement>(call, call.query, batch));
-  stage.d_out.template load<C::kThreads>(threadIdx.x, rows.template in<OutElement>(call, params.gradients.d_out, batch));
+  stage.queries.template load<C::kThreads>(threadIdx.x,
+                                           rows.template in<QElement>(call, call.query, batch));
+  stage.d_out.template load<C::kThreads>(
+      threadIdx.x, rows.template in<OutElement>(call, params.gradients.d_out, batch));
   if (int row = threadIdx.x; row < C::kBlockQ) {
     int query = rows.queries[row];
-    u32 position = query - origin_of(call.query_lengths, item.visibility.queries, params.stats_block);
+    u32 position =
+        query - origin_of(call.query_lengths, item.visibility.queries, params.stats_block);
     const float* stats = batch.at<const float>(params.gradients.row_stats, rows.heads[row]);
 #pragma unroll
     for (int which = 0; which < kStats; ++which) {
@@ -49,7 +52,8 @@ DEVICE void differentiate(const Call& call, const auto& item, Grid grid, float g
 #pragma unroll
   for (int strip = 0; strip < Grid::kStrips; ++strip) {
     int row = grid.row() + 16 * strip;
-    ScoreSite<false, kListed> site = {call, item.batch, rows.fragment(row, keys.positions + grid.column())};
+    ScoreSite<false, kListed> site = {call, item.batch,
+                                      rows.fragment(row, keys.positions + grid.column())};
     auto stat = [&](Stat which, int i) {
       return of_rows.stats.values[row * kStats + stat_index(strip_row(row_of(i)), which)];
     };
@@ -60,8 +64,10 @@ DEVICE void differentiate(const Call& call, const auto& item, Grid grid, float g
     gradient.to_gradients(ds[strip], p[strip], call, stat, gain);
     gradient.drop(p[strip]);
     int upper = site.fragment.row[0], lower = site.fragment.row[1];
-    if (Cover cover = keys.cover(item.visibility, min(upper, lower), max(upper, lower)); cover != Cover::kFull) {
-      auto visible = item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover);
+    if (Cover cover = keys.cover(item.visibility, min(upper, lower), max(upper, lower));
+        cover != Cover::kFull) {
+      auto visible =
+          item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover);
       visible.fill_unset(p[strip], 0), visible.fill_unset(ds[strip], 0);
     }
     take(site, row, p[strip], ds[strip], gradient);
@@ -92,7 +98,9 @@ DEVICE bool for_each_key_step(const auto& params, auto& shared, auto work) {
   load_row_stage<C>(held, params, shared.item, *shared.rows);
   stream_keys(
       shared.keys, call, shared.item,
-      [&](const auto& keys, int stage) { load_key_stage<C>(shared.key_stages[stage], call, shared.item, keys); },
+      [&](const auto& keys, int stage) {
+        load_key_stage<C>(shared.key_stages[stage], call, shared.item, keys);
+      },
       [&](int stage, bool is_first) {
         if (is_first) round_tiles<C::kThreads>(held.queries, held.d_out);
         round_tiles<C::kThreads>(shared.key_stages[stage].keys, shared.key_stages[stage].values);

@@ -1,5 +1,5 @@
-// A selection's lists, inverted: the rows that chose each tile of keys. cuda/kernels/sparse/inverted.py
-// sorts the entries, and declares the struct `Inverted`.
+// A selection's lists, inverted: the rows that chose each tile of keys.
+// cuda/kernels/sparse/inverted.py sorts the entries, and declares the struct `Inverted`.
 #pragma once
 
 #include "common/visibility.h"

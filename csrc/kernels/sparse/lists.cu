@@ -84,7 +84,8 @@ DEVICE int emit(Shared& shared, int* target, int first_block, int& later) {
     if (lane_index() >= distance) through += before;
   }
   later = __reduce_min_sync(kAllLanes, later);
-  if (lane_index() == 31) shared.counts[threadIdx.x / 32] = through, shared.later[threadIdx.x / 32] = later;
+  if (lane_index() == 31)
+    shared.counts[threadIdx.x / 32] = through, shared.later[threadIdx.x / 32] = later;
   __syncthreads();
 
   int place = through - own, count = 0;
@@ -96,10 +97,12 @@ DEVICE int emit(Shared& shared, int* target, int first_block, int& later) {
 #pragma unroll
   for (int i = 0; i < Config::kOwnWords; ++i) {
     int first = 32 * (threadIdx.x * Config::kOwnWords + i);
-    for (u32 left = words[i]; left; left &= left - 1) shared.staged[place++] = first + __ffs(left) - 1;
+    for (u32 left = words[i]; left; left &= left - 1)
+      shared.staged[place++] = first + __ffs(left) - 1;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += Config::kThreads) target[i] = first_block + shared.staged[i];
+  for (int i = threadIdx.x; i < count; i += Config::kThreads)
+    target[i] = first_block + shared.staged[i];
   return count;
 }
 
@@ -117,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   int* list = batch.at<int>(call.lists, group, nth);
   for (Span blocks = visible_blocks(call, sequence, row); !blocks.empty();) {
 #pragma unroll
-    for (int i = 0; i < Config::kOwnWords; ++i) shared.bitmap[i * Config::kThreads + threadIdx.x] = 0;
+    for (int i = 0; i < Config::kOwnWords; ++i)
+      shared.bitmap[i * Config::kThreads + threadIdx.x] = 0;
     __syncthreads();
     int later = mark(shared, batch.at<const int>(call.selection, group, nth), params.picks, blocks);
     __syncthreads();

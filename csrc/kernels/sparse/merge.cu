@@ -1,5 +1,5 @@
-// Joins the parts that by_key.cu found for each row, in the order of its list.
-#include "common/partial.h"
+// Joins the parts that by_key.cu found for each row, in the order of its list. A quad takes a row.
+#include "common/epilogue.h"
 #include "common/work_item.h"
 #include "sparse/parts.h"
 
@@ -7,28 +7,54 @@ namespace sdpa {
 
 constexpr int kEntryRows = kSelectionRows * Config::kPack;
 
-// One row's parts, as MergedRow takes them.
+// A row's parts, which lie kEntryRows apart.
 struct RowParts {
   Parts parts;
   u32 first;
+  int count;
 
-  DEVICE RowSums sums(int i) const { return parts.sums_of(first + i * kEntryRows); }
-  DEVICE float max_logit(int i) const { return parts.max_logit_of(first + i * kEntryRows); }
-  static DEVICE float factor(RowSums sums) { return sums.sum; }
+  DEVICE u32 at(int slot) const { return first + slot * kEntryRows; }
+  DEVICE RowSums sums(int slot) const {
+    return slot < count ? parts.sums(at(slot)) : RowSums{-infinity(), 0};
+  }
 
-  template <class T = PartElement>
-  DEVICE float4 four(int i, int column, RowSums sums) const {
-    const T* values = parts.values_of(first + i * kEntryRows) + column;
-    if (sums.sum == 0) return {};
-    if constexpr (kSame<T, float>) {
-      return __ldcs(reinterpret_cast<const float4*>(values));
-    } else {
-      uint2 words = __ldcs(reinterpret_cast<const uint2*>(values));
-      float2 low = unpack<T>(words.x), high = unpack<T>(words.y);
-      return make_float4(low.x, low.y, high.x, high.y);
-    }
+  // The greatest of `read(slot)`, which the quad's lanes share out.
+  DEVICE float greatest(int slots, auto read) const {
+    float found = -infinity();
+    for (int slot = lane_index() % 4; slot < min(slots, count); slot += 4)
+      found = fmaxf(found, read(slot));
+    return quad_max(found);
   }
 };
+
+// Gives the row's sums, and leaves its values, not yet normalised, as row 0 of `values`.
+template <int kCount>
+DEVICE RowSums join(float (&values)[kCount], const RowParts& row, int slots) {
+  constexpr int kAtOnce = Config::kPartsAtOnce;
+  RowSums total = {row.greatest(slots, [&](int slot) { return row.sums(slot).max; }), 0};
+  float origin = total.max == -infinity() ? 0 : total.max;
+  for (int first = 0; first < slots; first += kAtOnce) {
+    RowSums sums[kAtOnce];
+    uint4 chunks[kAtOnce][Parts::kChunks] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sums[i] = row.sums(first + i);
+#pragma unroll
+    for (int i = 0; i < kAtOnce * Parts::kChunks; ++i) {
+      int part = i / Parts::kChunks, chunk = i % Parts::kChunks;
+      if (sums[part].sum != 0)
+        chunks[part][chunk] = row.parts.read_chunk(row.at(first + part), chunk);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      float weight = ptx::exp2((sums[i].max - origin) * kLog2E) * sums[i].sum;
+      total.sum += weight;
+#pragma unroll
+      for (int chunk = 0; chunk < Parts::kChunks; ++chunk)
+        Parts::add_chunk(values, 0, chunk, chunks[i][chunk], weight);
+    }
+  }
+  return total;
+}
 
 }  // namespace sdpa
 
@@ -38,23 +64,26 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   const Call& call = params.call;
   const auto& inverted = params.inverted;
   // Backwards, since the last parts may still be in L2.
-  int nth = blockIdx.x * (Config::kThreads / Config::kRowLanes) + threadIdx.x / Config::kRowLanes;
-  int row = int(inverted.end_row / inverted.slots) - 1 - nth;
-  if (row < int(inverted.first_row / inverted.slots)) return;
-  u32 pack = u32(row) / kEntryRows, within = u32(row) % kEntryRows;
+  int least = inverted.first_row / inverted.slots, slots = inverted.slots.value;
+  int row = int(inverted.end_row / inverted.slots) - 1 -
+            int(blockIdx.x * (Config::kThreads / 4) + threadIdx.x / 4);
+  u32 pack = u32(max(row, least)) / kEntryRows, within = u32(max(row, least)) % kEntryRows;
   u32 list = pack / inverted.packs, batch_head = list / inverted.lists;
   int query = list % inverted.lists * kSelectionRows + within / Config::kPack;
   int key_head = batch_head % inverted.key_heads;
   int head = key_head * call.group + pack % inverted.packs * Config::kPack + within % Config::kPack;
-  if (query >= call.queries) return;
+  bool exists = row >= least && query < call.queries;
 
-  MergedRow<Config::kRowLanes> merged;
-  int slots = inverted.slots.value;
-  for (int slot = 0; slot < slots; slot += Config::kPartsAtOnce) {
-    RowParts parts = {Parts(params), (pack * slots + slot) * kEntryRows + within};
-    merged.absorb<Config::kPartsAtOnce>(parts, slots - slot);
-  }
+  RowParts parts = {Parts(params), pack * slots * kEntryRows + within, exists ? slots : 0};
+  float values[2 * Parts::kChunks * Parts::kPerChunk] = {};
+  RowSums sums = join(values, parts, slots);
+  float max_logit = parts.greatest(kMaxLogit * slots,
+                                   [&](int slot) { return parts.parts.max_logit(parts.at(slot)); });
   auto item = WorkItem<FixedPack<1, 1>>::whole(call, batch_head / inverted.key_heads,
                                                {query, query + 1}, head, key_head, {});
-  merged.finish(call, {RowTarget::of(call, item, 0), LseTarget::of(call, item, 0)});
+  RowTarget target = RowTarget::of(call, item, 0, exists);
+  RowTotal total = target.total(call, sums, max_logit);
+  if (exists && lane_index() % 4 == 0) LseTarget::of(call, item, 0).store(call, total, target.out);
+  if (total.factor == 0) clear_row(values, 0);
+  store_out(call, target.out, values, 0, total.factor);
 }

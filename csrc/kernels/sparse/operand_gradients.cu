@@ -17,7 +17,8 @@ DEVICE void add_to_bias(const Tensor& sum, const ScoreSite<false, kListed>& site
     if (ds[i] == 0) continue;
     const auto& [call, batch, fragment] = site;
     int r = row_of(i);
-    atomicAdd(batch.at<float>(sum, fragment.head[r], fragment.row[r], fragment.column(slot_of(i))), ds[i]);
+    atomicAdd(batch.at<float>(sum, fragment.head[r], fragment.row[r], fragment.column(slot_of(i))),
+              ds[i]);
   }
 }
 
@@ -28,8 +29,9 @@ DEVICE void run_cta(const typename C::Params& params, Shared& shared) {
   CaptureSums<C> captures;
   auto take = [&](const auto& site, int, const auto&, const auto& ds, const auto& gradient) {
     if constexpr (C::kAddsToCaptures) {
-      captures.add(call, params.sums, site.batch, site.fragment, ds,
-                   [&](int i) { return gradient.mod_input(i); }, 1);
+      captures.add(
+          call, params.sums, site.batch, site.fragment, ds,
+          [&](int i) { return gradient.mod_input(i); }, 1);
     } else {
       add_to_bias(params.sums, site, ds);
     }

@@ -34,7 +34,8 @@ struct Run {
   // The whole CTA calls these two.
   DEVICE void list_keys(KeyList<C::kBlockKV>& list, const Call& call) const {
     if (int i = threadIdx.x; i < C::kBlockKV) {
-      list.put(i, ListedKey::of(call, *this, keys.holds(keys.begin + i) ? keys.begin + i : call.keys));
+      list.put(i,
+               ListedKey::of(call, *this, keys.holds(keys.begin + i) ? keys.begin + i : call.keys));
     }
   }
 
@@ -52,7 +53,8 @@ DEVICE int end_of_bucket(const Bucket* buckets, Span entries) {
   Bucket own = __ldg(buckets + entries.begin);
   while (entries.size() > 1) {
     int step = ceil_div(entries.size(), 32), probe = entries.begin + lane_index() * step;
-    int alike = __popc(__ballot_sync(kAllLanes, probe < entries.end && __ldg(buckets + probe) == own));
+    int alike =
+        __popc(__ballot_sync(kAllLanes, probe < entries.end && __ldg(buckets + probe) == own));
     entries = {entries.begin + (alike - 1) * step, min(entries.begin + alike * step, entries.end)};
   }
   return entries.end;
@@ -71,7 +73,8 @@ DEVICE void for_each_run(const Call& call, const auto& inverted, Run<C>& run, au
     int entry = u32(row) / kEntryRows;
     u32 bucket = __ldg(buckets + entry);
     bool continues = entry > 0 && __ldg(buckets + entry - 1) == bucket;
-    end = min(end_of_bucket(buckets, {entry, ceil_div(last, kEntryRows)}) * kEntryRows, last);
+    end = uniform(
+        min(end_of_bucket(buckets, {entry, ceil_div(last, kEntryRows)}) * kEntryRows, last));
     if (C::kWholeRuns && (continues || row > entry * kEntryRows)) continue;
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -81,8 +84,12 @@ DEVICE void for_each_run(const Call& call, const auto& inverted, Run<C>& run, au
       int block = tile / kBlockTiles * kSelectionBlock;
       int first = block + tile % kBlockTiles * C::kBlockKV;
       Span keys = {first, min(first + C::kBlockKV, block + kSelectionBlock)};
-      run = {visibility, batch, int(batch_head % inverted.key_heads), keys.within(visibility.keys),
-             {row, end}, entry - continues};
+      run = {visibility,
+             batch,
+             int(batch_head % inverted.key_heads),
+             keys.within(visibility.keys),
+             {row, end},
+             entry - continues};
     }
     __syncthreads();
     visit();

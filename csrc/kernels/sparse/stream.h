@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/selection.h"
-#include "sm80/tiles.h"
+#include "sparse/products.h"
 
 namespace sdpa {
 
@@ -29,9 +29,10 @@ struct alignas(16) RowList {
     return {{queries[upper], queries[lower]}, {heads[upper], heads[lower]}, positions};
   }
 
-  // The `source` of MmaTile::load. `first_row` is that of the sequence.
+  // The `source` of `gather`. `first_row` is that of the sequence.
   template <class T>
-  DEVICE auto in(const Call& call, const Tensor& array, const Batch& batch, int first_row = 0) const {
+  DEVICE auto in(const Call& call, const Tensor& array, const Batch& batch,
+                 int first_row = 0) const {
     const T* start = batch.at<const T>(array, 0, first_row);
     return [this, start, &array, end = call.queries](int row) {
       u32 query = queries[row], head = heads[row];
@@ -60,10 +61,9 @@ DEVICE void list_rows(RowList<kRows>& rows, const Call& call, const auto& tile) 
 
 // The whole CTA calls it, with at least one step, and may have started copies of what it holds.
 //
-//   describe(step, i)     gives place i of a step's list. Its loads overlap the work two steps before.
-//   load(list, stage)     starts the copies
-//   landed(stage, first)  runs in each thread between its copies and the barrier
-//   work(list, stage)
+//   describe(step, i)     gives place i of a step's list. Its loads overlap the work two steps
+//   before. load(list, stage)     starts the copies landed(stage, first)  runs in each thread
+//   between its copies and the barrier work(list, stage)
 template <int kLength, class StepList>
 DEVICE void stream(StepList (&lists)[kStepLists], int steps, auto describe, auto load, auto landed,
                    auto work) {
@@ -75,6 +75,7 @@ DEVICE void stream(StepList (&lists)[kStepLists], int steps, auto describe, auto
   __syncthreads();
   load(lists[0], 0);
   ptx::commit_copies();
+  steps = uniform(steps);
   for (int step = 0, own = 0; step < steps; ++step) {
     int next = own + 1 == kStepLists ? 0 : own + 1;
     ptx::wait_copies<0>();

@@ -95,7 +95,10 @@ TRAINING = {
     "blocks-by-group": BLOCKS,
     "blocks-by-head": selected(dense(128, is_causal=True), 16, 8, 128),
     "blocks-table": selected(
-        dense(64, score_mod=mods.relative_bias, capture=TABLE, config=Config(deterministic=True)), 16, 8, 64
+        dense(64, score_mod=mods.relative_bias, capture=TABLE, config=Config(deterministic=True)),
+        16,
+        8,
+        64,
     ),
     "tiles": selected(dense(128), 16, 8, 128, 128),
 }
@@ -134,7 +137,9 @@ INFERENCE = {
     "latent-128": latent(128),
     "latent-128-e4m3": eight_bit(latent(128)),
     "tokens-prefill": TOKENS,
-    "tokens-ragged": selected(latent(128) | {"query": array(9, 128, 576), "query_starts": ints(5)}, 1, 2048),
+    "tokens-ragged": selected(
+        latent(128) | {"query": array(9, 128, 576), "query_starts": ints(5)}, 1, 2048
+    ),
     "blocks-prefill": BLOCKS,
     "blocks-decode-e4m3": selected(eight_bit(paged()), 8, 16, 64),
     "fp8-d64-cap": fp8(dense(64, logits_soft_cap=30.0, **LENGTHS)),

@@ -14,7 +14,8 @@ struct WideRecords : TileRecords<Tile> {
   Pipeline<1> held_pipeline;
   Pipeline<2> step_pipeline;
 
-  // Where warps gather the parts, each of their threads arrives for a part, and they read the steps.
+  // Where warps gather the parts, each of their threads arrives for a part, and they read the
+  // steps.
   DEVICE void init(int gatherers = 0) {
     products.init(gatherers ? 32 * gatherers : 1);
     this->feed.pipeline.init(1);

@@ -23,14 +23,16 @@ struct GatherRecords : WideRecords<C, typename QueryWalk<C>::Tile, GatherStepDat
 template <class C, class Shared>
 class Gatherer {
  public:
-  DEVICE Gatherer(Shared& shared, int half) : shared_(shared), first_(32 * half + lane_index() / 8) {}
+  DEVICE Gatherer(Shared& shared, int half)
+      : shared_(shared), first_(32 * half + lane_index() / 8) {}
 
   template <class Inputs>
   DEVICE void run() {
     for (u32 count = 0;; ++count) {
       shared_.step_pipeline.wait(count);
       const GatherStepData& data = shared_.steps[count % 2];
-      if (warp_any(data.step.cover == Cover::kEmpty)) return ptx::commit_copies(), ptx::wait_copies<0>();
+      if (warp_any(data.step.cover == Cover::kEmpty))
+        return ptx::commit_copies(), ptx::wait_copies<0>();
 #pragma unroll
       for (int i = 0; i < kOwnKeys; ++i) rows_[i] = data.keys.rows[first_ + 4 * i];
       const KeySource sources[2] = {data.sources[0], data.sources[1]};
@@ -45,13 +47,15 @@ class Gatherer {
     constexpr int kColumns = kOfValues ? kValueDim : kHeadDim;
     auto& ring = shared_.products.ring;
     for_rolled<kParts>([&](int nth) {
-      int column = Parts<C>::template column<(kSummed && !C::kLatent)>(nth) + 8 * (lane_index() % 8);
+      int column =
+          Parts<C>::template column<(kSummed && !C::kLatent)>(nth) + 8 * (lane_index() % 8);
       KeySource source = {sources[kOfValues].start + column, sources[kOfValues].stride};
       u32 part = shared_.parts[ring.stage(item_)].address();
       ring.wait_until_free(item_);
 #pragma unroll
       for (int i = 0; i < kOwnKeys; ++i) {
-        u32 target = part + Part::offset(first_ + 4 * (i % 2), 8 * (lane_index() % 8)) + i / 2 * 8 * kRowBytes;
+        u32 target = part + Part::offset(first_ + 4 * (i % 2), 8 * (lane_index() % 8)) +
+                     i / 2 * 8 * kRowBytes;
 #pragma unroll
         for (int slab = 0; slab < Part::kSlabs; ++slab) {
           bool exists = kColumns == kParts * C::kPartColumns || column + 64 * slab < kColumns;
@@ -104,7 +108,8 @@ class GatherLoads : public WideRowLoads<C, Inputs, GatherRecords<C>> {
     if (ptx::elect_one()) {
       data.step = {0, cover, is_last};
       data.sources[0] = KeySource::of(call.key, tile.batch, tile.key_head);
-      if constexpr (!C::kLatent) data.sources[1] = KeySource::of(call.value, tile.batch, tile.key_head);
+      if constexpr (!C::kLatent)
+        data.sources[1] = KeySource::of(call.value, tile.batch, tile.key_head);
     }
     shared_.step_pipeline.hand_in(steps_++);
     if (is_first) this->load_rows(tile, nth);

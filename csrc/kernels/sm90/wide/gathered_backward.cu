@@ -1,10 +1,11 @@
 // The backward pass of latent attention whose tile's rows share a list of keys.
 //
 // A CTA keeps dQ in registers, half of the columns in each of two warpgroups, and adds each step's
-// dK and dV to one float32 sum. Those additions bound it. The next step's keys arrive beside them, so
-// one stage is enough, and no warp is spent on loads.
+// dK and dV to one float32 sum. Those additions bound it. The next step's keys arrive beside them,
+// so one stage is enough, and no warp is spent on loads.
 #include "common/query_tile.h"
 #include "sm90/query_gradient.h"
+#include "sparse/products.h"
 
 namespace sdpa {
 
@@ -21,28 +22,13 @@ using Shared = Config::SharedMemory<Records>;
 constexpr int kSlabs = ceil_div(kHeadDim, 64), kOwnSlabs = ceil_div(kSlabs, 2);
 constexpr int kRowTerms = round_up(Config::kUsedRows, 16);
 
-// Starts to copy a tile's 64 rows, which `source(row)` gives. Eight threads share one.
-template <int kColumns>
-DEVICE void gather(SharedTile<QElement, 64, kColumns>& tile, auto source) {
-  int column = 8 * (threadIdx.x % 8);
-#pragma unroll
-  for (int down = 0; down < 64; down += Config::kThreads / 8) {
-    int row = down + threadIdx.x / 8;
-    RowSource<QElement> from = source(row);
-#pragma unroll
-    for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      ptx::copy_async(tile.address() + tile.offset(row, column) + slab * tile.kSlabBytes,
-                      from.data + column + 64 * slab, from.live && column + 64 * slab < kColumns);
-    }
-  }
-}
-
 class Worker {
  public:
   DEVICE explicit Worker(const Params& params) : params_(params), call_(params.call) {}
 
   DEVICE void run() {
-    int steps = uniform(tile_.queries.begin < tile_.visibility.queries ? ceil_div(tile_.keys.size(), 64) : 0);
+    int steps = uniform(
+        tile_.queries.begin < tile_.visibility.queries ? ceil_div(tile_.keys.size(), 64) : 0);
     if (steps == 0) {
       if (threadIdx.x < 32) QueryGradientInputs::store_empty(params_, tile_);
       return;
@@ -81,7 +67,7 @@ class Worker {
   }
 
   DEVICE void gather_rows(auto& target, const Tensor& array) const {
-    gather(target, [&](int row) {
+    gather<Config::kThreads>(target, [&](int row) {
       int query = tile_.query(row);
       return RowSource<QElement>{tile_.batch.at<const QElement>(array, tile_.head(row), query),
                                  query < tile_.visibility.queries};
@@ -90,7 +76,7 @@ class Worker {
 
   DEVICE void gather_keys(const Keys& keys) const {
     KeySource source = KeySource::of(call_.key, tile_.batch, tile_.key_head);
-    gather(shared_.keys, [&](int i) {
+    gather<Config::kThreads>(shared_.keys, [&](int i) {
       return RowSource<KVElement>{source.at(keys.rows[i]), keys.rows[i] != kNoRow};
     });
     ptx::commit_copies();
@@ -106,11 +92,13 @@ class Worker {
     auto site = tile_.site(call_, own_strip(), keys.positions + first);
     Cover cover = keys.cover(tile_.visibility, site.fragment.row[0], site.fragment.row[1]);
     Bits<kCount> visible = {{~0u, ~0u}};
-    if (cover != Cover::kFull) visible = tile_.visibility.visible<kCount>(call_, tile_.batch, site.fragment, cover);
+    if (cover != Cover::kFull)
+      visible = tile_.visibility.visible<kCount>(call_, tile_.batch, site.fragment, cover);
     ScoreGradient<kCount, Wanted::kProductsAndP, true> gradient;
     gradient.draw_dropout(site);
     finish_matmuls<1>(p);
-    gradient.to_probabilities(p, Scores::of(call_, tile_.batch), site, BiasReader(site, tile_.visibility), stats_);
+    gradient.to_probabilities(p, Scores::of(call_, tile_.batch), site,
+                              BiasReader(site, tile_.visibility), stats_);
     finish_matmuls<0>(ds);
     gradient.to_gradients(ds, p, call_, stats_, 1);
     gradient.drop(p);
@@ -134,7 +122,8 @@ class Worker {
     start_matmul<64>(reinterpret_cast<float (&)[32 * kFirstSlabs]>(dq_), shared_.ds.rows_from(0),
                      shared_.keys.columns_from(column), accumulate);
     if constexpr (kOwnSlabs > kFirstSlabs) {
-      start_matmul<64>(reinterpret_cast<float (&)[32]>(dq_[32 * kOwnSlabs - 32]), shared_.ds.rows_from(0),
+      start_matmul<64>(reinterpret_cast<float (&)[32]>(dq_[32 * kOwnSlabs - 32]),
+                       shared_.ds.rows_from(0),
                        shared_.keys.columns_from(column + 64 * kFirstSlabs), accumulate);
     }
     finish_matmuls<0>(dq_);
@@ -147,9 +136,11 @@ class Worker {
 #pragma unroll 1
     for (int slab = (group_ + step) % 2; slab < kSlabs; slab = ptx::opaque(slab + 2)) {
       float values[32];
-      start_matmul<kRowTerms>(values, shared_.ds.columns_from(0), shared_.queries.columns_from(64 * slab));
+      start_matmul<kRowTerms>(values, shared_.ds.columns_from(0),
+                              shared_.queries.columns_from(64 * slab));
       if (warp_any(64 * slab < kValueDim)) {
-        start_matmul<kRowTerms>(values, shared_.p.columns_from(0), shared_.d_out.columns_from(64 * slab), true);
+        start_matmul<kRowTerms>(values, shared_.p.columns_from(0),
+                                shared_.d_out.columns_from(64 * slab), true);
       }
       finish_matmuls<0>(values);
       for_both_rows([&](int r) {
@@ -173,7 +164,8 @@ class Worker {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  if (threadIdx.x == 0) shared_memory<Shared>().tile = Tile::at(params.call, params.schedule, blockIdx.x);
+  if (threadIdx.x == 0)
+    shared_memory<Shared>().tile = Tile::at(params.call, params.schedule, blockIdx.x);
   __syncthreads();
   Worker(params).run();
 }

@@ -100,7 +100,9 @@ def add_finish(
         "key_block": key_block if shifts_keys else 1,
         "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,
     }
-    small_kernels.launch(builder, FinishConfig(gathered=query_block == 1), members, warps=_strips(builder))
+    small_kernels.launch(
+        builder, FinishConfig(gathered=query_block == 1), members, warps=_strips(builder)
+    )
 
 
 def bias_shape(job: Job) -> tuple[int, ...]:

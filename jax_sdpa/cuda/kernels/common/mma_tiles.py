@@ -1,18 +1,25 @@
-"""The tiles in shared memory of the kernels that use mma.sync (sm80/tiles.h, sm80/key_tiles.h)."""
+"""Tiles in shared memory: for mma.sync (sm80/tiles.h, sm80/key_tiles.h), and for wgmma."""
 
 import dataclasses
 
 import numpy as np
 
+from jax_sdpa.core.cards import HOPPER
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Array, Member, Struct, Type
-from jax_sdpa.cuda.kernels.tiling import round_up
+from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 
 def tile(element: str, dtype: np.dtype, rows: int, columns: int, unit: int = 16) -> Type:
     """`element` is the C++ name of the dtype. Rows are padded to a multiple of `unit` columns."""
     size = rows * round_up(columns, unit) * dtype.itemsize
     return Type(f"MmaTile<{element}, {rows}, {columns}, {unit}>", size, 128, "sm80/tiles.h")
+
+
+def wgmma_tile(element: str, dtype: np.dtype, rows: int, columns: int) -> Type:
+    """A SharedTile (sm90/tiles.h)."""
+    size = ceil_div(columns * dtype.itemsize, 128) * rows * 128
+    return Type(f"SharedTile<{element}, {rows}, {columns}>", size, 1024, "sm90/tiles.h")
 
 
 def query_tile(job: Job, rows: int) -> Type:
@@ -70,8 +77,17 @@ def shares_keys(job: Job) -> bool:
     return job.is_latent and values <= keys
 
 
-def stage(job: Job, keys: int) -> Struct:
+def has_wgmma(job: Job) -> bool:
+    """Whether a kernel that serves both families may multiply by wgmma."""
+    is_hopper = HOPPER.include(job.target.capability) and job.problem.config.kernel != "sm80"
+    return is_hopper and job.dtype.itemsize == 2 and not job.widens_keys
+
+
+def stage(job: Job, keys: int, *, wgmma: bool = False) -> Struct:
     """All that a forward kernel loads for so many keys."""
     of_keys, of_values = keys_and_values(job, keys)
+    if wgmma:
+        dims = job.sizes.head_dim, job.sizes.value_dim
+        of_keys, of_values = (wgmma_tile("KVElement", job.dtype, keys, dim) for dim in dims)
     values = Array(of_values, not shares_keys(job))
     return Struct("Stage", {"keys": of_keys, "values": values, **scales(job, keys)})

@@ -97,7 +97,9 @@ def section_width(head_bytes: int) -> int:
     return min(max(_CACHED_BYTES // head_bytes, 1), 256)
 
 
-def launch(builder: Builder, config: KernelConfig, members: Mapping[str, Value], tiles: int) -> None:
+def launch(
+    builder: Builder, config: KernelConfig, members: Mapping[str, Value], tiles: int
+) -> None:
     """Adds a launch with a CTA for each tile."""
     if tiles > _MOST_FOR_A_MULTIPROCESSOR * builder.job.target.multiprocessors:
         raise Unsupported(f"the call has {tiles} tiles, which is more than one launch can take")

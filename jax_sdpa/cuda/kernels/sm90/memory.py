@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.core.operands import Shaped
+from jax_sdpa.cuda.kernels.common.mma_tiles import wgmma_tile
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Type
-from jax_sdpa.cuda.kernels.tiling import ceil_div
 
 # What may be live in L2 at once. Each half of its 50 MB keeps its own copy of what it reads.
 L2_BYTES = 20 << 20
@@ -22,24 +22,21 @@ def require_width(job: Job, *, is_wide: bool) -> None:
         raise Unsupported(f"it is for head dims {'above' if is_wide else 'up to'} 256")
 
 
-def _tile(element: str, dtype: np.dtype, rows: int, columns: int) -> Type:
-    size = ceil_div(columns * dtype.itemsize, 128) * rows * 128
-    return Type(f"SharedTile<{element}, {rows}, {columns}>", size, 1024, "sm90/tiles.h")
-
-
 def tile(job: Job, rows: int, columns: int) -> Type:
     """Of the queries' dtype, to which narrower keys and values are widened on their way in."""
-    return _tile("QElement", job.operands.query.dtype, rows, columns)
+    return wgmma_tile("QElement", job.operands.query.dtype, rows, columns)
 
 
 def bias_tile(job: Job, rows: int, columns: int) -> Type:
     bias = job.operands.bias
-    return _tile("BiasElement", np.dtype(np.float32 if bias is None else bias.dtype), rows, columns)
+    return wgmma_tile(
+        "BiasElement", np.dtype(np.float32 if bias is None else bias.dtype), rows, columns
+    )
 
 
 def staged_store(job: Job, rows: int, columns: int) -> Type:
     """A strip of a result for each consumer warp."""
-    size = _tile("OutElement", job.dtype, rows, columns).size
+    size = wgmma_tile("OutElement", job.dtype, rows, columns).size
     return Type(
         f"StagedStore<OutElement, {columns}, {rows // 16}>", size, 1024, "sm90/staged_store.h"
     )

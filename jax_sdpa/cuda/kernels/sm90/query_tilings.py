@@ -65,7 +65,9 @@ def listed(job: Job, fit: Callable[[Job, int, int, int], QueryTiling | None]) ->
         packs = (x for x in range(_MAX_PACK, 0, -1) if job.list_pack % x == block_q % x == 0)
         pack = next((x for x in packs if lists.shares_list(job, block_q // x)), None)
         widths = (x for x in WIDTHS if 32 <= x <= 128 and job.problem.selection_block % x == 0)
-        found += [next(filter(None, (fit(job, block_q, x, pack) for x in widths)), None)] if pack else []
+        found += (
+            [next(filter(None, (fit(job, block_q, x, pack) for x in widths)), None)] if pack else []
+        )
     return [x for x in found if x]
 
 

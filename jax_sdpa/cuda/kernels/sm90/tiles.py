@@ -23,7 +23,9 @@ def forward_tilings(job: Job) -> list[QueryTiling]:
     memory.require_width(job, is_wide=False)
     offered = [ListedQueryTiling(**vars(x)) for x in query_tilings.listed(job, forward.fit)]
     if not offered:
-        raise Unsupported("it needs 64 rows to share a list, and blocks that are multiples of 32 keys")
+        raise Unsupported(
+            "it needs 64 rows to share a list, and blocks that are multiples of 32 keys"
+        )
     if len(offered) > 1 and not job.problem.config.block_q:  # one warpgroup hides no softmax
         offered = [x for x in offered if x.block_q > 64]
     times = {x: t for tiling in offered for x, t in forward.expected_times(job, tiling).items()}
@@ -38,7 +40,9 @@ def backward_tilings(job: Job) -> list[KeyTiling]:
     has_dq = bool(backward_dq.listed_tilings(job))
     offered = [x for x in key_tilings.tilings(job) if x.fused_dq or has_dq]
     # dV's own launch, if it has one, takes blocks of 64.
-    offered = [x for x in offered if lists.shares_list(job, x.block_q) and lists.shares_list(job, 64)]
+    offered = [
+        x for x in offered if lists.shares_list(job, x.block_q) and lists.shares_list(job, 64)
+    ]
     if not offered:
         raise Unsupported("its blocks of queries would not share a list")
     return offered

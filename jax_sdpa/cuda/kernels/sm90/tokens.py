@@ -64,13 +64,14 @@ def _tiling(job: Job) -> TokenTiling:
 def _forward_config(job: Job, tiling: QueryTiling) -> wide.WideForwardConfig:
     config = wide.forward_config(job, tiling)
     tiles = dataclasses.replace(
-        config.tiles, column_alignment=_LISTED, piece_rows=0, copies_keys=True, producer_registers=40
+        config.tiles,
+        column_alignment=_LISTED,
+        piece_rows=0,
+        copies_keys=True,
+        producer_registers=40,
     )
-    parts = dataclasses.replace(config.parts, delays_last_run=config.parts.latent and DELAYS)
+    parts = dataclasses.replace(config.parts, delays_last_run=False)
     return dataclasses.replace(config, tiles=tiles, parts=parts)
-
-
-DELAYS = True
 
 
 def forward_tilings(job: Job) -> list[QueryTiling]:

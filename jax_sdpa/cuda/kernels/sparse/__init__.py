@@ -26,7 +26,9 @@ ENTRIES = (
         features.FORWARD | features.WHOLE_TILES,
         KernelPlanner(forward.by_query_tilings, forward.add_by_query),
     ),
-    _entry("backward", "backward", features.BACKWARD, KernelPlanner(backward.tilings, backward.add)),
+    _entry(
+        "backward", "backward", features.BACKWARD, KernelPlanner(backward.tilings, backward.add)
+    ),
     _entry(
         "bias",
         "bias_gradient",

@@ -77,7 +77,9 @@ def _fits(job: Job, tiling: ListTiling | RunTiling) -> bool:
     else:
         held, passing = rows * dim, keys * max(dim, job.sizes.value_dim)
     # Some warps may have no part of a product.
-    registers = (held + max(passing, 2 * rows * keys)) * (4 if job.is_wide else 3) // (3 * tiling.threads)
+    registers = (
+        (held + max(passing, 2 * rows * keys)) * (4 if job.is_wide else 3) // (3 * tiling.threads)
+    )
     return registers <= ctas.accumulators(job) and _config(job, tiling).fits(job)
 
 
@@ -86,9 +88,13 @@ def by_query_tilings(job: Job) -> list[ListTiling]:
     for tokens, pack in dict.fromkeys(lists.sharers(job, most) for most in (64, 32, 16)):
         block_q = ceil_power_of_two(max(tokens * pack, 16))
         for block_kv, threads in itertools.product((64, 32, 16), (128, 256)):
-            tiling = ListTiling(block_q=block_q, block_kv=block_kv, pack=pack, tokens=tokens, threads=threads)
+            tiling = ListTiling(
+                block_q=block_q, block_kv=block_kv, pack=pack, tokens=tokens, threads=threads
+            )
             fitting += [tiling] * _fits(job, tiling)
-    fitting.sort(key=lambda x: (x.used_rows, ctas.is_busy(job, _config(job, x)), x.block_kv), reverse=True)
+    fitting.sort(
+        key=lambda x: (x.used_rows, ctas.is_busy(job, _config(job, x)), x.block_kv), reverse=True
+    )
     return fitting[:_OFFERED]
 
 
@@ -96,12 +102,16 @@ def _by_key_tilings(job: Job) -> list[RunTiling]:
     fitting = []
     for block_kv in dict.fromkeys(inverted.key_tile(job, most) for most in ctas.SIZES):
         for block_q, threads in itertools.product(ctas.SIZES, (128, 256)):
-            tiling = RunTiling(block_q=block_q, block_kv=block_kv, pack=job.list_pack, threads=threads)
+            tiling = RunTiling(
+                block_q=block_q, block_kv=block_kv, pack=job.list_pack, threads=threads
+            )
             fitting += [tiling] * _fits(job, tiling)
 
     def merit(tiling: RunTiling) -> tuple[int, ...]:
         share = tiling.block_q * tiling.block_kv // tiling.threads
-        return tiling.block_kv, ctas.is_busy(job, _config(job, tiling)), share
+        # Two small CTAs hide each other's additions.
+        is_busy = ctas.is_busy(job, _config(job, tiling))
+        return tiling.block_kv, is_busy, min(share, 16), -tiling.threads, share
 
     return sorted(fitting, key=merit, reverse=True)[:_OFFERED]
 
@@ -130,7 +140,11 @@ def _inversion(job: Job, tiling: RunTiling) -> Inversion:
 def add(builder: Builder, tiling: ListTiling | RunTiling) -> None:
     """Adds the launches of a backward pass."""
     job, sizes = builder.job, builder.job.sizes
-    for side, dim in (("query", sizes.head_dim), ("key", sizes.head_dim), ("value", sizes.value_dim)):
+    for side, dim in (
+        ("query", sizes.head_dim),
+        ("key", sizes.head_dim),
+        ("value", sizes.value_dim),
+    ):
         gradients.add_sum(builder, side, 16, ctas.padded_width(dim))
     gradients.add_prepare(builder, 1)
     if isinstance(tiling, RunTiling):
@@ -138,7 +152,9 @@ def add(builder: Builder, tiling: ListTiling | RunTiling) -> None:
         inversion.add(builder)
         config = dataclasses.replace(_config(job, tiling), bucket=inversion.bucket_type)
         members = {"inverted": inversion.struct(block_q=tiling.block_q), **_members(builder)}
-        ctas.launch(builder, config, members, inversion.slices(inversion.segments, tiling.block_q)[1])
+        ctas.launch(
+            builder, config, members, inversion.slices(inversion.segments, tiling.block_q)[1]
+        )
     if isinstance(tiling, ListTiling) or job.problem.config.deterministic:
         own = tiling if isinstance(tiling, ListTiling) else by_query_tilings(job)[0]
         launch_by_query(builder, own, _config(job, own), {})
@@ -154,4 +170,7 @@ def launch_by_query(
 
 
 def _members(builder: Builder) -> dict[str, Value]:
-    return {"gradients": gradients.struct(builder, "d_out", *gradients.SUMS), "stats_block": builder.stats_block}
+    return {
+        "gradients": gradients.struct(builder, "d_out", *gradients.SUMS),
+        "stats_block": builder.stats_block,
+    }

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
-from jax_sdpa.cuda.kernels import registers
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import mma_tiles, small_kernels, splits
 from jax_sdpa.cuda.kernels.job import Job
@@ -14,9 +13,10 @@ from jax_sdpa.cuda.kernels.sm80 import ctas
 from jax_sdpa.cuda.kernels.sparse import inverted, lists
 from jax_sdpa.cuda.kernels.sparse.inverted import Inversion, RunTiling
 from jax_sdpa.cuda.kernels.sparse.lists import ListTiling
-from jax_sdpa.cuda.kernels.tiling import ceil_div, ceil_power_of_two, round_up
+from jax_sdpa.cuda.kernels.tiling import ceil_div, ceil_power_of_two
 
 _PART_BYTES = 512 << 20  # of scratch, for the parts of one launch
+_CHUNKS_AT_ONCE = 16  # of 16 bytes, that a lane of the merge has on their way
 _BUSY_WARPS = 8  # on a multiprocessor
 _LEAST_STEPS = 2  # in a part of a split tile
 
@@ -26,18 +26,20 @@ class ForwardConfig(ctas.WarpConfig):
     pack: int
     output: mma_tiles.OutputColumns
     latent: bool
+    wgmma: bool
 
     def memory(self, job: Job, *, by_key: bool) -> SharedMemory:
+        queries = mma_tiles.query_tile(job, self.block_q)
+        if self.wgmma:
+            queries = mma_tiles.wgmma_tile("QElement", job.dtype, self.block_q, job.sizes.head_dim)
         return SharedMemory(
             lists.record_bytes(self.block_q, self.block_kv, by_key=by_key),
-            queries=Array(mma_tiles.query_tile(job, self.block_q), 1 + by_key),
-            stages=Array(mma_tiles.stage(job, self.block_kv), 2 - by_key),
+            queries=Array(queries, 1 + by_key),
+            stages=Array(mma_tiles.stage(job, self.block_kv, wgmma=self.wgmma), 2 - by_key),
         )
 
     def fits_registers(self, job: Job) -> bool:
-        strips = 2 * self.block_q * self.output.column_parts // self.threads
-        most = ctas.accumulators(job) - registers.STEP * (strips > 1 and _has_features(job))
-        return strips * (self.output.own_columns + self.block_kv) // 2 <= most
+        return (self.output.own_columns + self.block_kv) // 2 <= ctas.accumulators(job)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,24 +66,26 @@ class ByKeyConfig(ForwardConfig):
 class MergeConfig(small_kernels.SmallConfig):
     source = "sparse/merge"
     features = ("selection", "page_table", "band", "dropout_seeds", "out_error", "max_logit")
+    threads: int = 128
     pack: int
-    row_lanes: int
     parts_at_once: int
-
-
-def _has_features(job: Job) -> bool:
-    return any(registers.cost(job, stages_bias=False)) or job.sums_rounded_weights
 
 
 def _shared_fields(job: Job, tiling: ListTiling | RunTiling) -> dict:  # type: ignore[type-arg]
     names = ("threads", "block_q", "block_kv", "pack")
     own = {"output": mma_tiles.OutputColumns.of(job), "latent": mma_tiles.shares_keys(job)}
+    in_warpgroups = tiling.threads == 2 * tiling.block_q and tiling.block_q % 64 == 0
+    own["wgmma"] = (
+        in_warpgroups and mma_tiles.has_wgmma(job) and not job.problem.config.batch_invariant
+    )
     return {name: getattr(tiling, name) for name in names} | own
 
 
 def _by_query_config(job: Job, tiling: ListTiling) -> ByQueryConfig:
     is_split = tiling.parts_per_tile(job) > 1
-    return ByQueryConfig(**_shared_fields(job, tiling), used_rows=tiling.used_rows, splits_keys=is_split)
+    return ByQueryConfig(
+        **_shared_fields(job, tiling), used_rows=tiling.used_rows, splits_keys=is_split
+    )
 
 
 def by_query_tilings(job: Job) -> list[ListTiling]:
@@ -90,11 +94,17 @@ def by_query_tilings(job: Job) -> list[ListTiling]:
     widths = (64, 32, 16)
     if job.problem.config.batch_invariant:  # a row's bits depend on it
         widths = (16 if job.is_wide or job.dtype.itemsize > 2 else 32,)  # type: ignore[assignment]
-    for tokens, pack in dict.fromkeys(lists.sharers(job, most // column_parts) for most in (128, 64, 32)):
+    for tokens, pack in dict.fromkeys(
+        lists.sharers(job, most // column_parts) for most in (128, 64, 32)
+    ):
         block_q = ceil_power_of_two(max(tokens * pack, 16))
         for block_kv in widths:
             tiling = ListTiling(
-                block_q=block_q, block_kv=block_kv, pack=pack, tokens=tokens, threads=2 * block_q * column_parts
+                block_q=block_q,
+                block_kv=block_kv,
+                pack=pack,
+                tokens=tokens,
+                threads=2 * block_q * column_parts,
             )
             config = _by_query_config(job, tiling)
             if block_kv <= tiling.threads and config.fits(job) and config.fits_registers(job):
@@ -102,7 +112,12 @@ def by_query_tilings(job: Job) -> list[ListTiling]:
 
     def merit(tiling: ListTiling) -> tuple[int, ...]:
         is_busy = ctas.is_busy(job, _by_query_config(job, tiling))
-        return tiling.used_rows, tiling.block_kv >= 32, is_busy, tiling.block_kv if is_busy else -tiling.block_kv
+        return (
+            tiling.used_rows,
+            tiling.block_kv >= 32,
+            is_busy,
+            tiling.block_kv if is_busy else -tiling.block_kv,
+        )
 
     return sorted(fitting, key=merit, reverse=True)
 
@@ -139,8 +154,10 @@ def by_key_tilings(job: Job) -> list[RunTiling]:
         raise Unsupported("it is for head dims up to 256")
     fitting = []
     for block_kv in dict.fromkeys(inverted.key_tile(job, most) for most in (128, 64, 32)):
-        for block_q, threads in ((128, 128), (64, 128), (128, 256), (32, 64)):
-            tiling = RunTiling(block_q=block_q, block_kv=block_kv, pack=job.list_pack, threads=threads)
+        for block_q, threads in ((64, 128), (128, 256), (32, 64)):
+            tiling = RunTiling(
+                block_q=block_q, block_kv=block_kv, pack=job.list_pack, threads=threads
+            )
             config = ByKeyConfig(**_shared_fields(job, tiling))
             if block_kv <= threads and config.fits(job) and config.fits_registers(job):
                 fitting.append(tiling)
@@ -149,13 +166,13 @@ def by_key_tilings(job: Job) -> list[RunTiling]:
     return fitting
 
 
-def _part_dtype(job: Job) -> np.dtype:
-    """PartElement (sparse/parts.h)."""
-    return np.dtype(np.float32) if job.problem.is_precise else job.dtype
+def _part_bytes(job: Job) -> int:
+    """Of a row of PartElements (sparse/parts.h)."""
+    return job.sizes.value_dim * (4 if job.problem.is_precise else job.dtype.itemsize)
 
 
 def _most_parts(job: Job) -> int:
-    return _PART_BYTES // (job.sizes.value_dim * _part_dtype(job).itemsize)
+    return _PART_BYTES // _part_bytes(job)
 
 
 def _inversion(job: Job, tiling: RunTiling) -> Inversion:
@@ -169,17 +186,18 @@ def add_by_key(builder: Builder, tiling: RunTiling) -> None:
     inversion.add(builder)
     launches = ceil_div(inversion.segments, max(_most_parts(job) // inversion.segment_rows, 1))
     at_once = ceil_div(inversion.segments, launches)
-    parts, dim = at_once * inversion.segment_rows, job.sizes.value_dim
+    parts, chunks = at_once * inversion.segment_rows, ceil_div(_part_bytes(job), 64)
     scratch = {
-        "part_values": builder.scratch("part_values", (parts, dim), _part_dtype(job), "rc"),
-        "part_stats": builder.scratch("part_stats", (parts, 2 + 2 * job.problem.max_logits), np.float32, "rc"),
+        "part_values": builder.scratch("part_values", (parts, 16 * chunks), np.uint32, "rc"),
+        "part_stats": builder.scratch(
+            "part_stats", (parts, 2 + 2 * job.problem.max_logits), np.float32, "rc"
+        ),
     }
     config = ByKeyConfig(**_shared_fields(job, tiling), bucket=inversion.bucket_type)
-    lanes = min(ceil_power_of_two(ceil_div(dim, 8)), 32)
-    merge = MergeConfig(pack=tiling.pack, row_lanes=lanes, parts_at_once=min(round_up(inversion.slots, 4), 8))
+    merge = MergeConfig(pack=tiling.pack, parts_at_once=max(min(_CHUNKS_AT_ONCE // chunks, 4), 1))
     for first in range(0, inversion.segments, at_once):
         segments = range(first, min(first + at_once, inversion.segments))
         members = {"inverted": inversion.struct(segments, tiling.block_q), **scratch}
         ctas.launch(builder, config, members, inversion.slices(len(segments), tiling.block_q)[1])
         rows = len(segments) * inversion.segment_rows // inversion.slots
-        ctas.launch(builder, merge, members, ceil_div(rows * lanes, merge.threads))
+        ctas.launch(builder, merge, members, ceil_div(4 * rows, merge.threads))

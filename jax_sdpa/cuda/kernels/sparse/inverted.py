@@ -46,12 +46,16 @@ class Inversion:
         return cls(job, block_kv, job.operands.selection.shape[-3])
 
     @classmethod
-    def cached(cls, job: Job, block_kv: int, row_bytes: int, most_rows: int = 1 << 30) -> "Inversion":
+    def cached(
+        cls, job: Job, block_kv: int, row_bytes: int, most_rows: int = 1 << 30
+    ) -> "Inversion":
         """With segments whose queries' rows stay in L2, if that leaves the runs long enough."""
         whole = cls.whole(job, block_kv)
         rows = job.problem.selection_rows * job.sizes.group
         long_enough = ceil_div(_RUN_ROWS * whole.tiles, rows * whole.slots)
-        chunk = min(max(_CACHED_BYTES // (rows * row_bytes), long_enough), most_rows // (rows * whole.slots))
+        chunk = min(
+            max(_CACHED_BYTES // (rows * row_bytes), long_enough), most_rows // (rows * whole.slots)
+        )
         return cls(job, block_kv, ceil_div(whole.chunk, ceil_div(whole.chunk, max(chunk, 1))))
 
     @property
@@ -138,7 +142,9 @@ class Inversion:
         lists = lists.reshape(math.prod(sizes.batch), rows, sizes.key_heads, -1, 1).swapaxes(1, 2)
         padding = (0, 0), (0, 0), (0, self.chunks * self.chunk - rows), (0, 0), (0, 0)
         blocks = jnp.pad(lists, padding, constant_values=-1).reshape(self.segments, -1, 1)
-        tiles = blocks * self.block_tiles + jax.lax.broadcasted_iota(jnp.int32, (1, 1, self.block_tiles), 2)
+        tiles = blocks * self.block_tiles + jax.lax.broadcasted_iota(
+            jnp.int32, (1, 1, self.block_tiles), 2
+        )
         names_keys = (blocks >= 0) & (blocks < self.tiles // self.block_tiles)
         first = jax.lax.broadcasted_iota(jnp.int32, (self.segments, 1, 1), 0) * (self.tiles + 1)
         return first + jnp.where(names_keys, tiles, self.tiles)
@@ -146,11 +152,16 @@ class Inversion:
 
 def rows_for_each_block(job: Job) -> float:
     """How many rows choose a block, in the mean."""
-    picks, blocks = job.operands.selection.shape[-1], ceil_div(job.sizes.keys, job.problem.selection_block)
+    picks, blocks = (
+        job.operands.selection.shape[-1],
+        ceil_div(job.sizes.keys, job.problem.selection_block),
+    )
     return float(job.sizes.queries * job.sizes.group * min(picks / blocks, 1))
 
 
 def key_tile(job: Job, most: int) -> int:
     """The width, up to `most`, that wastes least on a block."""
     block = job.problem.selection_block
-    return min((x for x in (128, 64, 32, 16) if x <= most), key=lambda x: ceil_div(block, x) * (x + 32))
+    return min(
+        (x for x in (128, 64, 32, 16) if x <= most), key=lambda x: ceil_div(block, x) * (x + 32)
+    )

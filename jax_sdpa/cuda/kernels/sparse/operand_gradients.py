@@ -31,14 +31,18 @@ def bias_tilings(job: Job) -> list[ListTiling]:
     sizes = job.sizes
     is_shared = gradients.bias_shape(job) != (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
     if job.problem.config.deterministic and is_shared:
-        raise Unsupported("with a selection, the kernels add up a broadcast bias's gradient in any order")
+        raise Unsupported(
+            "with a selection, the kernels add up a broadcast bias's gradient in any order"
+        )
     return backward.by_query_tilings(job)
 
 
 def add_bias(builder: Builder, tiling: ListTiling) -> None:
     shape = gradients.bias_shape(builder.job)
     builder.zeros("d_bias", shape[-3:], np.float32, "hrc", shape[:-3])
-    backward.launch_by_query(builder, tiling, _config(tiling, CaptureSums()), {"sums": builder.tensor("d_bias")})
+    backward.launch_by_query(
+        builder, tiling, _config(tiling, CaptureSums()), {"sums": builder.tensor("d_bias")}
+    )
 
 
 def add_captures(builder: Builder, tiling: ListTiling) -> None:
