@@ -84,7 +84,7 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
 
 
 def _one_token(key: jax.Array, columns: int, is_paged: bool) -> jax.Array:
-    """Zeros that stand for the values of a latent call, sharded as the keys' batch and heads are."""
+    """Zeros that stand for the values of a latent call, sharded like the keys' batch and heads."""
     key = key.reshape(padded_shape(key, 3))
     tokens = range(key.ndim - 3 - is_paged, key.ndim - 2)
     sharding = jax.typeof(key).sharding

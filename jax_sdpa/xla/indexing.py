@@ -20,7 +20,7 @@ def take(x: jax.Array, batch_rank: int, *indices: Any) -> jax.Array:
 def add(
     x: jax.Array, batch_rank: int, indices: Sequence[Any], terms: jax.Array, in_order: bool
 ) -> jax.Array:
-    """Adds `terms` where `take` would read them. A GPU adds them in any order, unless `in_order`."""
+    """Adds `terms` where `take` would read them. A GPU adds in any order, unless `in_order`."""
     shape = terms.shape[: indices[0].ndim]
     places = [jnp.broadcast_to(i, shape).ravel() for i in _full(x, batch_rank, indices)]
     terms = terms.reshape(-1, *terms.shape[len(shape) :])

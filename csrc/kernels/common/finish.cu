@@ -1,23 +1,9 @@
 // The last kernel of a backward pass: it scales the float32 sums and rounds them into gradients.
-#include "common/gradients.h"
+#include "common/row_sums.h"
 
 namespace sdpa {
 
 enum class Operand { kQuery, kKey, kValue };
-
-// Reads a strip of a sum that is laid out as `row_of_sum` says.
-template <int kCount>
-DEVICE void read_rows(float (&values)[kCount], const Tensor& sum, const Batch& batch,
-                      const StripItem& item) {
-  for_both_rows([&](int r) {
-    const float* source = row_of_sum(sum, batch, item.head, 16 * item.strip + strip_row(r));
-#pragma unroll
-    for (int i = 2 * r; i < kCount; i += 8) {
-      float4 four = __ldg(reinterpret_cast<const float4*>(source + i / 8 * 16));
-      values[i] = four.x, values[i + 1] = four.y, values[i + 4] = four.z, values[i + 5] = four.w;
-    }
-  });
-}
 
 template <Operand kOperand>
 DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
@@ -35,7 +21,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     Batch batch(call, item.batch);
     float values[round_up(kColumns, Config::kGathered ? 16 : 8) / 2];
     if constexpr (Config::kGathered) {
-      read_rows(values, sum, batch, item);
+      read_rows_of_sum(values, sum, batch, item.head, 16 * item.strip);
     } else {
       const float* source = flat_sum_of(sum, strip - first);
 #pragma unroll

@@ -135,28 +135,6 @@ DEVICE float4 read_sum(const float* source) {
   return make_float4(__ldg(source), __ldg(source + 32), __ldg(source + 64), __ldg(source + 96));
 }
 
-// Gathered rows need sums whose tokens lie apart: [head, token, column], where each 16 columns are
-// in the order of a quad's registers. This gives a thread's first four values of a token's. The
-// next four lie 16 further.
-DEVICE float* row_of_sum(const Tensor& sum, const Batch& batch, u32 head, u32 token) {
-  return batch.at<float>(sum, head) + u64(token) * (u32(sum.columns) / 16) + 4 * (lane_index() % 4);
-}
-
-// Adds the thread's row r to such a sum, from `target` on.
-template <int kCount>
-DEVICE void add_row_to_sum(float* target, const float (&values)[kCount], int r) {
-#pragma unroll
-  for (int i = 2 * r; i < kCount; i += 8) {
-    const float four[4] = {values[i], values[i + 1], values[i + 4], values[i + 5]};
-    if constexpr (kAddsFours) {
-      ptx::add_floats(target + i / 8 * 16, four);
-    } else {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) atomicAdd(target + i / 8 * 16 + j, four[j]);
-    }
-  }
-}
-
 // dS can leave float16's range at either end while every result is inside it. So it
 // is multiplied by a power of two that puts its bound, by Cauchy-Schwarz, just under 2^15.
 constexpr bool kHasGain = kSame<QElement, f16>;

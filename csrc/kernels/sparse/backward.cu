@@ -4,6 +4,7 @@
 // that side in registers, and adds each step's of the other side to float32 sums. Without
 // kAddsSteps it finds only the first, in a fixed order.
 #include "sparse/derivatives.h"
+#include "sparse/gradient.h"
 #include "sparse/runs.h"
 
 namespace sdpa {
@@ -28,31 +29,6 @@ using QueryGrid = WarpGrid<Config::kThreads, Config::kBlockQ, kHeadWidth>;
 using KeyGrid = WarpGrid<Config::kThreads, Config::kBlockKV, kHeadWidth>;
 using ValueGrid = WarpGrid<Config::kThreads, Config::kBlockKV, kValueWidth>;
 
-// A warp's part of a gradient.
-template <class Grid>
-struct Gradient {
-  Grid grid = {u32(warp_index())};
-  typename Grid::Part part = {};
-
-  // `left(row)` gives the left operand from that row of the result on.
-  DEVICE void add_product(auto left, auto& right) {
-    if (grid.has_part()) multiply(part, left(grid.row()), columns_of(right, grid.column()));
-  }
-
-  // `target(row)` gives that row's `row_of_sum`, or null.
-  DEVICE void add_to_sum(auto target) const {
-    if (!grid.has_part()) return;
-#pragma unroll
-    for (int strip = 0; strip < Grid::kStrips; ++strip) {
-      for_both_rows([&](int r) {
-        if (float* row = target(grid.row() + 16 * strip + strip_row(r))) {
-          add_row_to_sum(row + grid.column(), part[strip], r);
-        }
-      });
-    }
-  }
-};
-
 class Worker {
  public:
   DEVICE explicit Worker(const Params& params) : params_(params), call_(params.call) {}
@@ -63,13 +39,13 @@ class Worker {
     bool has_steps = for_each_key_step<C>(params_, shared, [&](const Keys& keys, KeyStage& stage) {
       RowStage& held = *shared.row_stages;
       find_scores(*shared.rows, held, keys, stage);
-      add_dq(dq, stage);
+      dq.add_for_rows(shared.ds, stage.keys);
       if constexpr (C::kAddsSteps) {
         add_step<KeyGrid>(shared.ds, held.queries, params_.gradients.key_sum, keys);
         add_step<ValueGrid>(shared.p, held.d_out, params_.gradients.value_sum, keys);
       }
     });
-    if (has_steps) store_dq(dq, *shared.rows);
+    if (has_steps) dq.add_to(params_.gradients.query_sum, call_, shared.item, *shared.rows);
   }
 
   template <class C>
@@ -96,14 +72,14 @@ class Worker {
           find_scores(rows, own, *shared.keys, held);
           if constexpr (C::kAddsSteps) {
             Gradient<QueryGrid> dq;
-            add_dq(dq, held);
-            store_dq(dq, rows);
+            dq.add_for_rows(shared.ds, held.keys);
+            dq.add_to(params_.gradients.query_sum, call_, shared.item, rows);
           }
-          add_for_keys(dv, shared.p, own.d_out);
-          add_for_keys(dk, shared.ds, own.queries);
+          dv.add_for_keys(shared.p, own.d_out);
+          dk.add_for_keys(shared.ds, own.queries);
         });
-    store_for_keys(dk, params_.gradients.key_sum, *shared.keys);
-    store_for_keys(dv, params_.gradients.value_sum, *shared.keys);
+    dk.add_to(params_.gradients.key_sum, call_, run, *shared.keys);
+    dv.add_to(params_.gradients.value_sum, call_, run, *shared.keys);
   }
 
  private:
@@ -122,35 +98,11 @@ class Worker {
     __syncthreads();
   }
 
-  DEVICE void add_dq(Gradient<QueryGrid>& dq, KeyStage& stage) {
-    dq.add_product([&](int row) { return rows_of(shared_.ds, row); }, stage.keys);
-  }
-
-  DEVICE void store_dq(const Gradient<QueryGrid>& dq, const Rows& rows) const {
-    dq.add_to_sum([&](int row) {
-      int query = rows.queries[row];
-      float* target =
-          row_of_sum(params_.gradients.query_sum, shared_.item.batch, rows.heads[row], query);
-      return query < call_.queries ? target : nullptr;
-    });
-  }
-
-  static DEVICE void add_for_keys(auto& gradient, auto& scores, auto& vectors) {
-    gradient.add_product([&](int key) { return columns_of(scores, key); }, vectors);
-  }
-
-  DEVICE void store_for_keys(const auto& gradient, const Tensor& sum, const Keys& keys) const {
-    gradient.add_to_sum([&](int key) {
-      float* target = row_of_sum(sum, shared_.item.batch, shared_.item.key_head, keys.rows[key]);
-      return keys.rows[key] != kNoRow ? target : nullptr;
-    });
-  }
-
   template <class Grid>
   DEVICE void add_step(auto& scores, auto& vectors, const Tensor& sum, const Keys& keys) const {
     Gradient<Grid> gradient;
-    add_for_keys(gradient, scores, vectors);
-    store_for_keys(gradient, sum, keys);
+    gradient.add_for_keys(scores, vectors);
+    gradient.add_to(sum, call_, shared_.item, keys);
   }
 
   const Params& params_;

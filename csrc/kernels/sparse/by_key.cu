@@ -6,6 +6,7 @@
 
 namespace sdpa {
 
+using EntryParts = Parts<Run<Config>::kEntryRows>;
 using Rows = RowList<Config::kBlockQ>;
 
 struct Records {
@@ -18,7 +19,7 @@ using Shared = Config::SharedMemory<Records>;
 DEVICE void store(const Params& params, const Run<Config>& run, const Rows& rows,
                   WarpAttention<Config>& warp) {
   const Call& call = params.call;
-  Parts parts(params);
+  EntryParts parts(params);
   float unit = Scores::unit_of(call);
 #pragma unroll
   for (int strip = 0; strip < warp.kStrips; ++strip) {
@@ -44,7 +45,7 @@ DEVICE void store(const Params& params, const Run<Config>& run, const Rows& rows
 DEVICE void store_empty(const Params& params, const Run<Config>& run) {
   for (int i = threadIdx.x; i < run.rows.size(); i += Config::kThreads) {
     int part = run.row_at(params.call, params.inverted, 0, i).part;
-    Parts(params).put_stats(part, {-infinity(), 0}, -infinity());
+    EntryParts(params).put_stats(part, {-infinity(), 0}, -infinity());
   }
 }
 
@@ -74,7 +75,7 @@ DEVICE void attend(const Params& params, Shared& shared) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   static_assert(Config::kColumnParts == 1);

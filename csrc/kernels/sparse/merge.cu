@@ -6,10 +6,11 @@
 namespace sdpa {
 
 constexpr int kEntryRows = kSelectionRows * Config::kPack;
+using EntryParts = Parts<kEntryRows>;
 
 // A row's parts, which lie kEntryRows apart.
 struct RowParts {
-  Parts parts;
+  EntryParts parts;
   u32 first;
   int count;
 
@@ -35,12 +36,12 @@ DEVICE RowSums join(float (&values)[kCount], const RowParts& row, int slots) {
   float origin = total.max == -infinity() ? 0 : total.max;
   for (int first = 0; first < slots; first += kAtOnce) {
     RowSums sums[kAtOnce];
-    uint4 chunks[kAtOnce][Parts::kChunks] = {};
+    uint4 chunks[kAtOnce][EntryParts::kChunks] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) sums[i] = row.sums(first + i);
 #pragma unroll
-    for (int i = 0; i < kAtOnce * Parts::kChunks; ++i) {
-      int part = i / Parts::kChunks, chunk = i % Parts::kChunks;
+    for (int i = 0; i < kAtOnce * EntryParts::kChunks; ++i) {
+      int part = i / EntryParts::kChunks, chunk = i % EntryParts::kChunks;
       if (sums[part].sum != 0)
         chunks[part][chunk] = row.parts.read_chunk(row.at(first + part), chunk);
     }
@@ -49,8 +50,8 @@ DEVICE RowSums join(float (&values)[kCount], const RowParts& row, int slots) {
       float weight = ptx::exp2((sums[i].max - origin) * kLog2E) * sums[i].sum;
       total.sum += weight;
 #pragma unroll
-      for (int chunk = 0; chunk < Parts::kChunks; ++chunk)
-        Parts::add_chunk(values, 0, chunk, chunks[i][chunk], weight);
+      for (int chunk = 0; chunk < EntryParts::kChunks; ++chunk)
+        EntryParts::add_chunk(values, 0, chunk, chunks[i][chunk], weight);
     }
   }
   return total;
@@ -74,8 +75,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   int head = key_head * call.group + pack % inverted.packs * Config::kPack + within % Config::kPack;
   bool exists = row >= least && query < call.queries;
 
-  RowParts parts = {Parts(params), pack * slots * kEntryRows + within, exists ? slots : 0};
-  float values[2 * Parts::kChunks * Parts::kPerChunk] = {};
+  RowParts parts = {EntryParts(params), pack * slots * kEntryRows + within, exists ? slots : 0};
+  float values[2 * EntryParts::kChunks * EntryParts::kPerChunk] = {};
   RowSums sums = join(values, parts, slots);
   float max_logit = parts.greatest(kMaxLogit * slots,
                                    [&](int slot) { return parts.parts.max_logit(parts.at(slot)); });

@@ -11,6 +11,8 @@ using PartElement = typename Choice<kOutError, float, OutElement>::Type;
 
 // The parts of the rows from `first_row` on, in the order of the entries' numbers. One whose sum is
 // 0 has no values. Those lie in the order of a quad's registers, 16 bytes for each lane in turn.
+// The rows of an entry, which a warp takes together, are interleaved.
+template <int kEntryRows>
 class Parts {
  public:
   static constexpr int kPerChunk = 16 / sizeof(PartElement);
@@ -82,7 +84,8 @@ class Parts {
   }
 
   DEVICE uint4* chunk_of(u32 part, int chunk) const {
-    return values_ + u64(part) * (4 * kChunks) + 4 * chunk;
+    constexpr u32 kRows = kEntryRows % 8 ? kEntryRows & -kEntryRows : 8;
+    return values_ + u64(part / kRows) * (4 * kRows * kChunks) + 4 * (kRows * chunk + part % kRows);
   }
 
   uint4* values_;

@@ -4,6 +4,7 @@
 // dK and dV to one float32 sum. Those additions bound it. The next step's keys arrive beside them,
 // so one stage is enough, and no warp is spent on loads.
 #include "common/query_tile.h"
+#include "common/row_sums.h"
 #include "sm90/query_gradient.h"
 #include "sparse/products.h"
 
@@ -132,6 +133,7 @@ class Worker {
   // The warpgroups take the slabs in turn.
   DEVICE void add_to_keys(const Keys& keys, int step) {
     const Tensor& sum = params_.gradients.key_sum;
+    float* start = row_of_sum(sum, tile_.batch, tile_.key_head, 0);
     u32 rows[2] = {keys.rows[own_strip() + strip_row(0)], keys.rows[own_strip() + strip_row(1)]};
 #pragma unroll 1
     for (int slab = (group_ + step) % 2; slab < kSlabs; slab = ptx::opaque(slab + 2)) {
@@ -143,10 +145,7 @@ class Worker {
                                 shared_.d_out.columns_from(64 * slab), true);
       }
       finish_matmuls<0>(values);
-      for_both_rows([&](int r) {
-        float* target = row_of_sum(sum, tile_.batch, tile_.key_head, rows[r]) + 64 * slab;
-        if (rows[r] != kNoRow) add_row_to_sum(target, values, r);
-      });
+      for_both_rows([&](int r) { add_row_to_sum(start + 64 * slab, sum, rows[r], values, r); });
     }
   }
 

@@ -91,8 +91,8 @@ def add_finish(
 ) -> None:
     """Adds the kernel that turns the sums into gradients.
 
-    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length. A `query_block` of 1 is
-    for gathered tokens, whose sums are laid out as `row_of_sum` (common/gradients.h) says.
+    Unless `shifts_keys`, blocks of keys start at 0 whatever the live length. A `query_block` of 1
+    is for gathered tokens, whose sums are those of common/row_sums.h.
     """
     members = {
         "gradients": struct(builder, "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS),

@@ -1,4 +1,4 @@
-"""A selection whose blocks are chosen by whole tiles of queries. The dense kernels walk its lists."""
+"""A selection whose blocks are chosen by whole tiles of queries. The dense kernels walk it."""
 
 import dataclasses
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 
+from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import gradients, mma_tiles
 from jax_sdpa.cuda.kernels.job import Job
@@ -117,7 +118,9 @@ def _by_key_tilings(job: Job) -> list[RunTiling]:
 
 
 def tilings(job: Job) -> list[ListTiling | RunTiling]:
-    """The side that is held adds to its sums least often. A deterministic pass holds each in turn."""
+    """The held side adds to its sums least often. A deterministic pass holds each in turn."""
+    if job.sizes.heads * job.sizes.queries >= 2**31:
+        raise Unsupported("a batch entry has 2^31 or more rows of queries")
     by_query, by_key = by_query_tilings(job), _by_key_tilings(job)
     sharers, block = job.problem.selection_rows * job.list_pack, job.problem.selection_block
     holds_keys = min(sharers, 64) <= 2 * min(block, 64) and inverted.rows_for_each_block(job) >= 16

@@ -15,7 +15,7 @@ from jax_sdpa.cuda.kernels.sparse.inverted import Inversion, RunTiling
 from jax_sdpa.cuda.kernels.sparse.lists import ListTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div, ceil_power_of_two
 
-_PART_BYTES = 512 << 20  # of scratch, for the parts of one launch
+_PART_BYTES = 1 << 30  # of scratch, for the parts of one launch
 _CHUNKS_AT_ONCE = 16  # of 16 bytes, that a lane of the merge has on their way
 _BUSY_WARPS = 8  # on a multiprocessor
 _LEAST_STEPS = 2  # in a part of a split tile

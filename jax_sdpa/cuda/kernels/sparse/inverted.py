@@ -2,8 +2,8 @@
 
 Entries are numbered along [batch, key head, list, pack of heads, slot], where a slot is a tile of
 the keys that a pick names. One stable sort by bucket then puts together those that chose a tile of
-keys, with repeats side by side. A bucket is a tile of keys for one segment, and a segment is a chunk
-of one key head's lists. Each segment has one more bucket, for the entries that name nothing.
+keys, with repeats side by side. A bucket is a tile of keys for one segment, and a segment is a
+chunk of one key head's lists. Each segment has one more bucket, for the entries that name nothing.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div, round_up
 
 # A run pays for its tile of keys once, so it should have about this many rows.
 _RUN_ROWS = 1024
+_SLICES = 64  # for each multiprocessor, so that they end together
 _CACHED_BYTES = 16 << 20  # of L2, for the rows of a segment
 
 
@@ -110,7 +111,8 @@ class Inversion:
     def slices(self, segments: int, block_q: int) -> tuple[int, int]:
         """The rows of a CTA's slice, and how many slices so many segments have."""
         rows = segments * self.segment_rows
-        each = round_up(min(ceil_div(rows, 8 * self.job.multiprocessors), _RUN_ROWS), block_q)
+        each = min(ceil_div(rows, _SLICES * self.job.multiprocessors), _RUN_ROWS)
+        each = round_up(max(each, min(ceil_div(rows, 4 * self.job.multiprocessors), 256)), block_q)
         return each, ceil_div(rows, each)
 
     def struct(self, segments: range | None = None, block_q: int = 1) -> Struct:
