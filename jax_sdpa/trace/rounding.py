@@ -5,7 +5,6 @@ rounding to 16 bits and, on a GPU, approximates quotients and roots. Each change
 a comparison turns that into another set of keys.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jax_sdpa.trace.slopes import replaced
 
 _FRACTION_BITS = 23
 _LEADING_BIT = 1 << _FRACTION_BITS
@@ -29,22 +30,18 @@ def pinned(x: Any) -> jax.Array:
     for kind in "iu":
         word = np.dtype(f"{kind}{x.dtype.itemsize}")
         bits = lax.min(lax.bitcast_convert_type(bits, word), word.type(np.iinfo(word).max - 1))
-    return _replaced(x, lax.bitcast_convert_type(bits, x.dtype))
+    return replaced(x, lax.bitcast_convert_type(bits, x.dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def narrowed(x: Any, dtype: Any) -> jax.Array:
     """The nearest number that a narrower float holds, in the dtype of `x`."""
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
-    if dtype == jnp.bfloat16:
-        return rounded
-    # reduce_precision has no subnormal numbers.
-    step = float(info.smallest_subnormal)
-    return jnp.where(abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)
-
-
-narrowed.defjvp(lambda dtype, primals, tangents: (narrowed(primals[0], dtype), tangents[0]))
+    info, value = jnp.finfo(dtype), lax.stop_gradient(x)
+    rounded = lax.reduce_precision(value, info.nexp, info.nmant)
+    if dtype != jnp.bfloat16:
+        # reduce_precision has no subnormal numbers.
+        step = float(info.smallest_subnormal)
+        rounded = jnp.where(abs(value) < float(info.tiny), jnp.round(value / step) * step, rounded)
+    return replaced(x, rounded)
 
 
 def divide(x: Any, y: Any) -> jax.Array:
@@ -70,15 +67,7 @@ def _corrected(near: jax.Array, exactly: Callable[..., Any], *operands: Any) -> 
     is_normal = ~jnp.isnan(near)
     for x in (exponent, *exponents):
         is_normal &= (x > 0) & (x < _TOP_EXPONENT)
-    return _replaced(near, lax.stop_gradient(jnp.where(is_normal, jnp.copysign(size, near), near)))
-
-
-@jax.custom_jvp
-def _replaced(near: jax.Array, exact: jax.Array) -> jax.Array:
-    return exact
-
-
-_replaced.defjvp(lambda primals, tangents: (_replaced(*primals), tangents[0]))
+    return replaced(near, jnp.where(is_normal, jnp.copysign(size, near), near))
 
 
 def _long_division(x_exponent: Any, y_exponent: Any, x: Any, y: Any) -> tuple[Any, Any]:
