@@ -1,9 +1,10 @@
 """Turns a `score_mod` or `mask_mod` into a small program, and that into CUDA source or JAX.
 
-tracing -> steps -> translate (scalars, arrays, widths, custom_rules, builder) -> program.Mod
-Mod -> interpreter (branches, rounding)                           for the XLA path
-Mod -> derivatives (branches) -> cuda (cuda_values, cuda_bounds)  for the kernels
-A function that has no program -> opaque -> replay (rounding)     for the XLA path alone
+tracing -> steps -> translate (scalars, arrays, reductions, widths, custom_rules, builder)
+        -> limits -> program.Mod
+Mod -> interpreter (branches, loops, rounding)                           for the XLA path
+Mod -> derivatives (branches) -> cuda (cuda_values, cuda_bounds, loops)  for the kernels
+A function that has no program -> opaque -> replay (rounding)            for the XLA path alone
 """
 
 from jax_sdpa.trace.builder import MAX_OPERATIONS as MAX_OPERATIONS

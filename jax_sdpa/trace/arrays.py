@@ -6,7 +6,6 @@ needs are ever computed, and a chain of slices ends in one load.
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,13 +20,7 @@ from jax_sdpa.trace.scalars import ELEMENTWISE, Scalars, type_of
 from jax_sdpa.trace.widths import Fidelity
 
 Index = tuple[int, ...]  # a node for each axis, with a value in range
-
-LONGEST_REDUCTION = 16
-_REDUCTIONS = {
-    "reduce_sum": "add",
-    "reduce_prod": "multiply",
-    **{f"reduce_{op}": op for op in ("min", "max", "and", "or", "xor")},
-}
+Rule = Callable[["Application", Builder, Index], int]  # gives one element of a result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +42,9 @@ class Application:
     number: int  # which output
     shape: tuple[int, ...]
     dtype: Any
+    longest_unrolled: int  # a reduction of more elements is a loop
 
-    def array(self) -> Array:
-        rule = _elementwise if self.name in ELEMENTWISE else _RULES.get(self.name)
-        if rule is None:
-            raise Unsupported(self.name)
+    def array(self, rule: Rule) -> Array:
         if any(0 in x.shape for x in self.inputs):
             raise Unsupported(f"{self.name} of an empty array")
         at = functools.cache(functools.partial(rule, self, self.scalars.build))
@@ -71,10 +62,22 @@ def flat_index(build: Builder, shape: Sequence[int], index: Index) -> int:
     return flat
 
 
+def unravel(build: Builder, shape: Sequence[int], flat: int) -> Index:
+    index = []
+    for size in map(build.integer, reversed(shape)):
+        index.append(build("modulo", flat, size))
+        flat = build("floor_divide", flat, size)
+    return tuple(reversed(index))
+
+
 def broadcast_at(build: Builder, array: Array, index: Sequence[int]) -> int:
     """The element of a scalar, or of an array whose axes of size 1 are stretched."""
-    pairs = zip(array.shape, index, strict=False)
-    return array.at(tuple(build.integer(0) if size == 1 else x for size, x in pairs))
+    return array.at(broadcast_index(build, array.shape, index))
+
+
+def broadcast_index(build: Builder, shape: Sequence[int], index: Sequence[int]) -> Index:
+    pairs = zip(shape, index, strict=False)
+    return tuple(build.integer(0) if size == 1 else x for size, x in pairs)
 
 
 def _elementwise(call: Application, build: Builder, index: Index) -> int:
@@ -89,7 +92,7 @@ def _broadcast_in_dim(call: Application, build: Builder, index: Index) -> int:
     return broadcast_at(build, call.inputs[0], kept)
 
 
-def _with_axes(index: Sequence[int], inserted: Mapping[int, int]) -> Index:
+def with_axes(index: Sequence[int], inserted: Mapping[int, int]) -> Index:
     rest = iter(index)
     rank = len(index) + len(inserted)
     return tuple(inserted[axis] if axis in inserted else next(rest) for axis in range(rank))
@@ -97,26 +100,23 @@ def _with_axes(index: Sequence[int], inserted: Mapping[int, int]) -> Index:
 
 def _squeeze(call: Application, build: Builder, index: Index) -> int:
     zeros = dict.fromkeys(call.params["dimensions"], build.integer(0))
-    return call.inputs[0].at(_with_axes(index, zeros))
+    return call.inputs[0].at(with_axes(index, zeros))
 
 
 def _unstack(call: Application, build: Builder, index: Index) -> int:
-    return call.inputs[0].at(_with_axes(index, {call.params["axis"]: build.integer(call.number)}))
+    return call.inputs[0].at(with_axes(index, {call.params["axis"]: build.integer(call.number)}))
 
 
 def _reshape(call: Application, build: Builder, index: Index) -> int:
     if call.params.get("dimensions") is not None:
         raise Unsupported("reshape with dimensions")
-    flat, source = flat_index(build, call.shape, index), []
-    for size in map(build.integer, reversed(call.inputs[0].shape)):
-        source.append(build("modulo", flat, size))
-        flat = build("floor_divide", flat, size)
-    return call.inputs[0].at(tuple(reversed(source)))
+    (operand,) = call.inputs
+    return operand.at(unravel(build, operand.shape, flat_index(build, call.shape, index)))
 
 
 def _transpose(call: Application, build: Builder, index: Index) -> int:
     moved = dict(zip(call.params["permutation"], index, strict=True))
-    return call.inputs[0].at(_with_axes((), moved))
+    return call.inputs[0].at(with_axes((), moved))
 
 
 def _rev(call: Application, build: Builder, index: Index) -> int:
@@ -188,7 +188,7 @@ def _gather(call: Application, build: Builder, index: Index) -> int:
         axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True
     ):
         dropped[own] = batch[theirs]
-    source = list(_with_axes([index[axis] for axis in axes.offset_dims], dropped))
+    source = list(with_axes([index[axis] for axis in axes.offset_dims], dropped))
     is_inside = build.constant(BOOL, True)
     for number, axis in enumerate(axes.start_index_map):
         start = _signed(build, indices, (*batch, build.integer(number)))
@@ -210,72 +210,8 @@ def _gather(call: Application, build: Builder, index: Index) -> int:
     raise Unsupported(f"gather in the mode {mode.name}")
 
 
-def _every_index(call: Application, build: Builder, axes: Sequence[int]) -> list[Index]:
-    sizes = [call.inputs[0].shape[axis] for axis in axes]
-    if math.prod(sizes) > LONGEST_REDUCTION:
-        raise Unsupported(f"{call.name} over more than {LONGEST_REDUCTION} elements")
-    return list(itertools.product(*([build.integer(n) for n in range(size)] for size in sizes)))
-
-
-def _reduce(call: Application, build: Builder, index: Index) -> int:
-    axes, op = call.params["axes"], _REDUCTIONS[call.name]
-    elements = [
-        call.inputs[0].at(_with_axes(index, dict(zip(axes, inner, strict=True))))
-        for inner in _every_index(call, build, axes)
-    ]
-    result = functools.reduce(functools.partial(call.scalars.operate, op, call.dtype), elements)
-    if op not in ("min", "max") or type_of(call.dtype) != FLOAT or len(elements) <= 2:
-        return result
-    # Elements that tie share the gradient equally, which a chain of pairs would not give.
-    one, zero = build.real(1), build.real(0)
-    shares = [build("select", build("equal", x, result), one, zero) for x in elements]
-    count = functools.reduce(functools.partial(build, "add"), shares)
-    result = build("stop_gradient", result)
-    for x, share in zip(elements, shares, strict=True):
-        result = build("custom_slope", result, x, build("divide", share, count))
-    return result
-
-
-def _arg_extreme(call: Application, build: Builder, index: Index) -> int:
-    """The position of the first greatest or least element, or of the first NaN."""
-    (axis,), (operand,) = call.params["axes"], call.inputs
-
-    def compare(name: str, x: int, y: int) -> int:
-        return call.scalars.apply(name, (x, y), (operand.dtype,) * 2, np.dtype(bool), {})
-
-    (found,), *rest = _every_index(call, build, (axis,))
-    best = operand.at(_with_axes(index, {axis: found}))
-    for (position,) in rest:
-        x = operand.at(_with_axes(index, {axis: position}))
-        wins = compare("gt" if call.name == "argmax" else "lt", x, best)
-        if type_of(operand.dtype) == FLOAT:
-            wins = build("or", wins, build("and", compare("ne", x, x), compare("eq", best, best)))
-        best, found = build("select", wins, x, best), build("select", wins, position, found)
-    return found
-
-
-def _dot_general(call: Application, build: Builder, index: Index) -> int:
-    contracted, batched = call.params["dimension_numbers"]
-    batch, free = index[: len(batched[0])], index[len(batched[0]) :]
-    split = len(call.inputs[0].shape) - len(contracted[0]) - len(batch)
-
-    def factor(side: int, inner: Index) -> int:
-        array, axes = call.inputs[side], (*contracted[side], *batched[side])
-        shared = dict(zip(axes, (*inner, *batch), strict=True))
-        element = array.at(_with_axes(free[split:] if side else free[:split], shared))
-        return call.scalars.convert(element, array.dtype, call.dtype)
-
-    # A matmul of narrow floats rounds once, at the end.
-    wide = np.dtype(np.float32) if type_of(call.dtype) == FLOAT else call.dtype
-    products = [
-        call.scalars.operate("multiply", wide, factor(0, inner), factor(1, inner))
-        for inner in _every_index(call, build, contracted[0])
-    ]
-    total = functools.reduce(functools.partial(call.scalars.operate, "add", wide), products)
-    return call.scalars.convert(total, wide, call.dtype)
-
-
-_RULES: dict[str, Callable[[Application, Builder, Index], int]] = {
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     "broadcast_in_dim": _broadcast_in_dim,
     "squeeze": _squeeze,
     "reshape": _reshape,
@@ -288,8 +224,4 @@ _RULES: dict[str, Callable[[Application, Builder, Index], int]] = {
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
-    "argmax": _arg_extreme,
-    "argmin": _arg_extreme,
-    "dot_general": _dot_general,
-    **dict.fromkeys(_REDUCTIONS, _reduce),
 }

@@ -1,17 +1,25 @@
 """Builds a program node by node, sharing repeated work and dropping what ranges make needless."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from jax_sdpa.trace import ranges
-from jax_sdpa.trace.program import ARGUMENTS, BOOL, COMPARISONS, FLOAT, INT, Node, Unsupported
+from jax_sdpa.trace.program import (
+    ARGUMENTS,
+    BOOL,
+    COMPARISONS,
+    FLOAT,
+    INT,
+    Node,
+    Unsupported,
+    next_open_counters,
+)
 from jax_sdpa.trace.ranges import ANY, EITHER, Range
 
 # A kernel holds up to 64 copies of a function, and must still compile in seconds.
 MAX_OPERATIONS = 256
-TOO_LONG = f"more than {MAX_OPERATIONS} operations"
 # Most nodes are constants or are folded away, but no function within the limit makes this many.
 _MOST_NODES = 32 * MAX_OPERATIONS
 
@@ -37,19 +45,36 @@ _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
+class TooLong(Unsupported):
+    def __init__(self) -> None:
+        super().__init__(f"more than {MAX_OPERATIONS} operations")
+
+
 class Builder:
     """`builder("add", x, y)` gives the position of a node with that value."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.ranges: list[Range] = []  # meaningless for floats
+        self.counters: list[frozenset[int]] = []  # those that each node depends on
         self._positions: dict[Node, int] = {}
+        # Unrolling asks for the same index arithmetic over and over.
+        self._integers: dict[int, int] = {}
+        self._results: dict[tuple[str, tuple[int, ...]], int] = {}
 
     def argument(self, name: str) -> int:
         return self._add(Node(name, ARGUMENTS[name]), ranges.ARGUMENT_RANGES.get(name, ANY))
 
     def cotangent(self) -> int:
         return self._add(Node("cotangent", FLOAT), ANY)
+
+    def counter(self, length: int, depth: int) -> int:
+        return self._add(Node("counter", INT, (self.integer(length),), depth), (0, length - 1))
+
+    def counter_within(self, index: Iterable[int], length: int) -> int:
+        """A counter that none of these nodes depends on. Equal loops get the same one."""
+        depths = [self.nodes[counter].value for x in index for counter in self.counters[x]]
+        return self.counter(length, max([-1, *depths]) + 1)
 
     def constant(self, kind: str, value: Any) -> int:
         if kind == FLOAT:
@@ -60,7 +85,9 @@ class Builder:
         return self._add(Node("constant", kind, value=number), (number, number))
 
     def integer(self, value: int) -> int:
-        return self.constant(INT, value)
+        if value not in self._integers:
+            self._integers[value] = self.constant(INT, value)
+        return self._integers[value]
 
     def real(self, value: float) -> int:
         return self.constant(FLOAT, value)
@@ -82,6 +109,11 @@ class Builder:
         return not ranges.fits(ranges.unwrapped(op, *(self.ranges[x] for x in operands)))
 
     def __call__(self, op: str, *operands: int) -> int:
+        if (op, operands) not in self._results:
+            self._results[op, operands] = self._result(op, operands)
+        return self._results[op, operands]
+
+    def _result(self, op: str, operands: tuple[int, ...]) -> int:
         if op in _COMMUTATIVE and self.value_of(operands[0]) is not None:
             operands = operands[::-1]
         source = self.nodes[operands[-1]].type
@@ -102,10 +134,11 @@ class Builder:
     def _add(self, node: Node, known: Range) -> int:
         if node not in self._positions:
             if len(self.nodes) == _MOST_NODES:
-                raise Unsupported(TOO_LONG)
+                raise TooLong
             self._positions[node] = len(self.nodes)
             self.nodes.append(node)
             self.ranges.append(known)
+            self.counters.append(next_open_counters(self.counters, node))
         return self._positions[node]
 
     def _simplified(self, op: str, source: str, *operands: int) -> int | None:

@@ -5,7 +5,8 @@ import functools
 
 from jax_sdpa.trace.cuda_flat import deciders
 from jax_sdpa.trace.derivatives import differentiate, without_gradients
-from jax_sdpa.trace.program import FLOAT, Mod, dependencies, needed
+from jax_sdpa.trace.loops import Loops
+from jax_sdpa.trace.program import FLOAT, REDUCTIONS, Mod, dependencies, needed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,10 @@ class Site:
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Counts are of the work for each element: not of what a row or a column shares."""
+    """Counts are of the work for each element: not of what a row or a column shares.
+
+    The compiler shares no loop, so every step of one counts. Its loads count once.
+    """
 
     operations: int
     loads: int
@@ -32,14 +36,17 @@ class Cost:
 @functools.lru_cache(maxsize=256)
 def cost(mod: Mod) -> Cost:
     build, plain = without_gradients(mod)
-    uses = plain_uses = dependencies(build.nodes)
-    own = [
-        build.nodes[x].op
-        for x in needed(build.nodes, [plain[-1]])
-        if build.nodes[x].operands and ("score" in uses[x] or {"q", "kv"} <= uses[x])
-    ]
+    plain_uses = dependencies(build.nodes)
+    nodes, loops = build.nodes, Loops(build.nodes)
+
+    def is_own(x: int) -> bool:
+        in_loop = bool(loops.counters[x]) or nodes[x].op in REDUCTIONS
+        return in_loop or "score" in plain_uses[x] or {"q", "kv"} <= plain_uses[x]
+
+    operations = sum(loops.work_of(x) for x in loops.order(plain[-1:]) if is_own(x))
+    loads = sum(nodes[x].op == "load" and is_own(x) for x in needed(nodes, plain[-1:]))
     if mod.nodes[-1].type != FLOAT:
-        return Cost(len(own), own.count("load"), False, ())
+        return Cost(operations, loads, False, ())
     found = differentiate(mod)
     uses = dependencies(found.build.nodes)
     sites = tuple(
@@ -48,4 +55,4 @@ def cost(mod: Mod) -> Cost:
     )
     flatness = frozenset().union(*(plain_uses[x] for x in deciders(mod)))
     has_slope = bool(found.build.value_of(found.slope) != 1)
-    return Cost(len(own), own.count("load"), has_slope, sites, flatness)
+    return Cost(operations, loads, has_slope, sites, flatness)

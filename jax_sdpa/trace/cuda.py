@@ -5,8 +5,8 @@ and `kv` from 0 to 2**30 - 1.
 """
 
 from jax_sdpa.trace import cuda_bounds, cuda_flat
-from jax_sdpa.trace.cuda_values import Writer
-from jax_sdpa.trace.derivatives import differentiate, without_gradients
+from jax_sdpa.trace.cuda_values import Writer, loop
+from jax_sdpa.trace.derivatives import Derivatives, differentiate, without_gradients
 from jax_sdpa.trace.program import Mod
 
 _INDICES = "int b, int h, int q, int kv"
@@ -20,6 +20,8 @@ def cuda_source(score: Mod | None, mask: Mod | None) -> str:
         return ""
     headers = ("capture_bounds", "float_bounds", "integer_bounds")
     lines = [f'#include "mods/{name}.h"' for name in ("floats", "integers", *headers)]
+    if any(mod and mod.has_loops for mod in (score, mask)):
+        lines.append('#include "common/basics.h"')
     lines.append("namespace sdpa {")
     if score:
         lines += _score_functions(score)
@@ -39,19 +41,12 @@ def _function(head: str, parameters: str, body: list[str], types: str = "") -> l
 
 def _score_functions(mod: Mod) -> list[str]:
     found = differentiate(mod)
-    nodes, writer = found.build.nodes, Writer(found.build, found.value)
+    writer = Writer(found.build, found.value)
     parameters = f"float score, {_INDICES}"
     give_value = f"return {writer.name(found.value)};"
     value = [*writer.statements([found.value]), give_value]
     slope = writer.statements([found.value, found.slope])
     slope += [f"slope = {writer.name(found.slope)};", give_value]
-
-    sites = [(nodes[x].value, nodes[x].operands[0], change) for x, change in found.loads.items()]
-    gradients = writer.statements(x for site in sites for x in site[1:])
-    gradients += [
-        f"add({site}, {capture}, {writer.name(index)}, {writer.name(change)});"
-        for site, (capture, index, change) in enumerate(sites)
-    ]
     flat = []
     if cuda_flat.deciders(mod):
         flat = _function("bool score_mod_is_flat", _INTERVALS, cuda_flat.statements(mod))
@@ -62,10 +57,30 @@ def _score_functions(mod: Mod) -> list[str]:
         *_function(
             "void score_mod_capture_gradients",
             f"{parameters}, float cotangent, Add&& add",
-            gradients,
+            _capture_gradients(found, writer),
             ", class Add",
         ),
     ]
+
+
+def _capture_gradients(found: Derivatives, writer: Writer) -> list[str]:
+    """Calls `add` for each load, at every step of its counters. Loads share a loop if they can."""
+    nodes = found.build.nodes
+    nests: dict[frozenset[int], tuple[list[int], list[str]]] = {}
+    for site, (x, change) in enumerate(found.loads.items()):
+        results, lines = nests.setdefault(writer.loops.counters[x], ([], []))
+        (index,) = nodes[x].operands
+        results += [index, change]
+        lines.append(f"add({site}, {nodes[x].value}, {writer.name(index)}, {writer.name(change)});")
+    outside: list[int] = []
+    calls: list[str] = []
+    for counters, (results, lines) in nests.items():
+        for counter in sorted(counters, reverse=True):
+            lines = loop(nodes, counter, [*writer.statements(results, counter), *lines])
+            results = writer.loops.invariants(results, counter)
+        outside += results
+        calls += lines
+    return [*writer.statements(outside), *calls]
 
 
 def _mask_functions(mod: Mod) -> list[str]:

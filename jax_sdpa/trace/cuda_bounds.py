@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from jax_sdpa.trace import cuda_values
 from jax_sdpa.trace.derivatives import without_gradients
 from jax_sdpa.trace.graph import postorder
+from jax_sdpa.trace.loops import Loops
 from jax_sdpa.trace.program import (
     COMPARISONS,
     INT,
     NARROWINGS,
+    REDUCTIONS,
     ROUNDINGS,
     Mod,
     Node,
@@ -48,32 +50,59 @@ def statements(mask: Mod) -> list[str]:
 
 def intervals(mask: Mod, results: Sequence[int]) -> tuple[list[str], list[str]]:
     """The statements that bound some nodes of `without_gradients(mask)`, and the bounds' names."""
-    build, plain = without_gradients(mask)
-    nodes, uses = build.nodes, dependencies(build.nodes)
-    # What depends on neither position is one value, and is computed as the mask computes it.
-    order = postorder(results, lambda x: nodes[x].operands if uses[x] & {"q", "kv"} else ())
-    singles = [x for x in order if not uses[x] & {"q", "kv"}]
-    writer = cuda_values.Writer(build, plain[-1])
-    lines = writer.statements(singles)
+    writer = _IntervalWriter(mask)
+    return writer.statements(results), [writer.name(x) for x in results]
 
-    def name(x: int) -> str:
-        return f"mods::exactly({writer.name(x)})" if x in singles else writer.name(x)
 
-    for x in order:
-        node = nodes[x]
-        if x in singles or not node.operands:
-            continue
-        expression = _expression(mask, node, [name(operand) for operand in node.operands])
-        lines.append(f"Interval<{node.type}> v{x} = {expression};")
-        for sides, test in _guarded_matches(nodes, x):
-            kept = [
-                f"mods::passing(captures, {nodes[side].value}, {name(nodes[side].operands[0])}, "
-                f"{mask.captures[nodes[side].value].size}, {name(side)}, "
-                f"[](int x) {{ return {test}; }})"
-                for side in sides
-            ]
-            lines.append(f"if (v{x}.high && !v{x}.low) v{x}.high = mods::meet({', '.join(kept)});")
-    return lines, [name(x) for x in results]
+class _IntervalWriter:
+    """What depends on neither position is one value, and is computed as the mask computes it."""
+
+    def __init__(self, mask: Mod) -> None:
+        build, plain = without_gradients(mask)
+        self._mask, self._nodes = mask, build.nodes
+        self._varies = [bool(uses & {"q", "kv"}) for uses in dependencies(build.nodes)]
+        self._values = cuda_values.Writer(build, plain[-1])
+        self._loops = Loops(
+            build.nodes,
+            lambda x: build.nodes[x].operands if self._varies[x] else self._values.reads(x),
+        )
+
+    def name(self, x: int) -> str:
+        name = self._values.name(x)
+        return name if self._varies[x] else f"mods::exactly({name})"
+
+    def statements(self, results: Sequence[int], counter: int | None = None) -> list[str]:
+        order = sorted(self._loops.order(results, counter), key=self._varies.__getitem__)
+        return [line for x in order for line in self._definition(x)]
+
+    def _definition(self, x: int) -> list[str]:
+        node = self._nodes[x]
+        if not self._varies[x] or not node.operands:
+            return self._values.definition(x)
+        names = [self.name(operand) for operand in node.operands]
+        head = f"Interval<{node.type}> v{x} ="
+        if node.op not in REDUCTIONS:
+            return [f"{head} {_expression(self._mask, node, names)};", *self._narrowings(x)]
+        counter, element = node.operands
+        body = self.statements([element], counter)
+        body.append(f"v{x} = {cuda_values.helper(REDUCTIONS[node.op])}(v{x}, {names[1]});")
+        start = f"{head} mods::exactly({cuda_values.literal(node.identity)});"
+        return [start, *cuda_values.loop(self._nodes, counter, body)]
+
+    def _narrowings(self, x: int) -> Iterator[str]:
+        for sides, test in _guarded_matches(self._nodes, x):
+            # The index of a single value has no interval, and may have no name either.
+            if all(self._varies[side] for side in sides):
+                kept = ", ".join(self._passing(side, test) for side in sides)
+                yield f"if (v{x}.high && !v{x}.low) v{x}.high = mods::meet({kept});"
+
+    def _passing(self, load: int, test: str) -> str:
+        _, _, (index,), capture = self._nodes[load]
+        return (
+            f"mods::passing(captures, {capture}, {self.name(index)}, "
+            f"{self._mask.captures[capture].size}, {self.name(load)}, "
+            f"[](int x) {{ return {test}; }})"
+        )
 
 
 def _expression(mask: Mod, node: Node, names: Sequence[str]) -> str:

@@ -35,6 +35,8 @@ def deciders(mod: Mod) -> list[int]:
     if any(node.op == "custom_slope" for node in mod.nodes):
         return []
     found = [x for x in postorder([plain[-1]], below) if uses[x] & _POSITIONS and decides(x)]
+    if any(build.counters[x] for x in found):  # it has a value at each step of a loop
+        return []
     return found if all(map(has_plateaus, found)) else []
 
 

@@ -1,17 +1,18 @@
 """Writes a program's nodes as C++ statements, on the helpers of csrc/kernels/mods/."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jax_sdpa.trace import ranges
 from jax_sdpa.trace.builder import Builder
-from jax_sdpa.trace.graph import postorder
+from jax_sdpa.trace.loops import Loops, length
 from jax_sdpa.trace.program import (
     BOOL,
     COMPARISONS,
     FLOAT,
     FUNCTIONS,
     INT,
+    REDUCTIONS,
     Node,
     deciding,
     dependencies,
@@ -69,6 +70,14 @@ def literal(node: Node) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def loop(nodes: Sequence[Node], counter: int, body: Iterable[str]) -> list[str]:
+    return [
+        f"for_rolled<{length(nodes, counter)}>([&]([[maybe_unused]] int v{counter}) {{",
+        *(f"  {line}" for line in body),
+        "});",
+    ]
+
+
 class Writer:
     """Names and defines the nodes of a builder. `result` is the function's value.
 
@@ -81,6 +90,7 @@ class Writer:
         self._nodes = nodes = build.nodes
         self._uses = dependencies(nodes)
         self._accurate = deciding(nodes, result)
+        self.loops = Loops(nodes, self.reads)
 
     def name(self, x: int) -> str:
         node = self._nodes[x]
@@ -88,14 +98,34 @@ class Writer:
             return literal(node)
         return f"v{x}" if node.operands else node.op
 
-    def statements(self, results: Iterable[int]) -> list[str]:
-        return [
-            f"const {self._nodes[x].type} v{x} = {self._expression(x)};"
-            for x in postorder(results, self._inputs)
-            if self._nodes[x].operands
-        ]
+    def statements(self, results: Iterable[int], counter: int | None = None) -> list[str]:
+        """Those outside all loops, or those in a loop over the counter."""
+        return [line for x in self.loops.order(results, counter) for line in self.definition(x)]
 
-    def _inputs(self, x: int) -> Iterable[int]:
+    def definition(self, x: int) -> list[str]:
+        node = self._nodes[x]
+        if not node.operands or node.op == "counter":
+            return []
+        if node.op not in REDUCTIONS:
+            return [f"const {node.type} v{x} = {self._expression(x)};"]
+        counter, element = node.operands
+        body = [*self.statements([element], counter), f"v{x} = {self._joined(x)};"]
+        return [f"{node.type} v{x} = {literal(node.identity)};", *loop(self._nodes, counter, body)]
+
+    def _joined(self, x: int) -> str:
+        """A reduction's result so far, with one more element."""
+        node = self._nodes[x]
+        op, total, element = REDUCTIONS[node.op], self.name(x), self.name(node.operands[1])
+        if op in _ARITHMETIC and node.type == INT:
+            return f"int(u32({total}) {_ARITHMETIC[op]} u32({element}))"
+        if op in _UNFUSED and x in self._accurate:
+            return f"{_UNFUSED[op]}({total}, {element})"
+        if op in _INFIX:
+            return f"{total} {_INFIX[op]} {element}"
+        return f"{helper(op)}({total}, {element})"
+
+    def reads(self, x: int) -> Iterable[int]:
+        """The nodes that a node's expression names."""
         node = self._nodes[x]
         if node.op == "load":
             return self._addends(node.operands[0])
@@ -133,7 +163,7 @@ class Writer:
         names = [self.name(operand) for operand in node.operands]
         if node.op == "load":
             data = f"captures.template data<{STORED_TYPES[node.type]}>({node.value})"
-            *steady, last = map(self.name, self._inputs(x))
+            *steady, last = map(self.name, self.reads(x))
             return f"mods::load({' + '.join([data, *steady])}, {last})"
         if node.op == "select":
             return f"{names[0]} ? {names[1]} : {names[2]}"

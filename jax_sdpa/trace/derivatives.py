@@ -6,9 +6,18 @@ import math
 
 from jax_sdpa.trace.branches import Branches
 from jax_sdpa.trace.builder import Builder
-from jax_sdpa.trace.program import ARGUMENTS, FLOAT, NARROWINGS, ROUNDINGS, Mod, Node
+from jax_sdpa.trace.loops import length
+from jax_sdpa.trace.program import ARGUMENTS, FLOAT, NARROWINGS, ROUNDINGS, Mod, Node, open_counters
 
-_FLAT = ("stop_gradient", "to_float", "float_from_bits", "load", *ROUNDINGS)
+_FLAT = (
+    "stop_gradient",
+    "to_float",
+    "float_from_bits",
+    "load",
+    "reduce_min",
+    "reduce_max",
+    *ROUNDINGS,
+)
 _CHOICES = ("select", "branch")
 # These give finite results for finite operands. So does "score": at -inf the key is hidden.
 _FINITE = ("score", "to_float", "add", "subtract", "multiply", "negate", "abs", "min", "max")
@@ -21,7 +30,7 @@ class Derivatives:
     build: Builder
     value: int
     slope: int  # of the value by the score
-    loads: dict[int, int]  # each load that has a gradient, and that gradient
+    loads: dict[int, int]  # each load that has a gradient, and that at each step of its counters
 
 
 def without_gradients(mod: Mod) -> tuple[Builder, list[int]]:
@@ -38,6 +47,8 @@ def without_gradients(mod: Mod) -> tuple[Builder, list[int]]:
         elif node.op == "load":
             size = mod.captures[node.value].size
             plain.append(build.load(node.value, node.type, size, operands[0]))
+        elif node.op == "counter":
+            plain.append(build.counter(length(mod.nodes, len(plain)), node.value))
         elif node.op in ("stop_gradient", "custom_slope"):
             plain.append(operands[0])
         else:
@@ -68,6 +79,9 @@ def differentiate(mod: Mod) -> Derivatives:
             slopes[position] = build(
                 "select", plain[condition], *(slopes.get(x, zero) for x in cases)
             )
+        elif node.op == "reduce_add" and node.operands[1] in slopes:
+            counter, element = node.operands
+            slopes[position] = build("reduce_add", plain[counter], slopes[element])
         else:
             for number, x in _sources(node):
                 if x in slopes:
@@ -78,16 +92,27 @@ def differentiate(mod: Mod) -> Derivatives:
     loads: dict[int, int] = {}
     branches = Branches(mod.nodes, plain.__getitem__, build)
     at_risk = _at_risk(mod)
+    counters = [{plain[x] for x in own} for own in open_counters(mod.nodes)]
+
+    def summed(change: int, over: set[int]) -> int:
+        for counter in sorted(over, reverse=True):
+            change = build("reduce_add", counter, change)
+        return change
+
     for position, node in reversed(list(enumerate(mod.nodes))):
         if position not in cotangents:
             continue
         if node.op == "load":
-            accumulate(loads, plain[position], cotangents[position])
+            # Its index may have lost a counter along with the operations that steer derivatives.
+            lost = counters[position] - build.counters[plain[position]]
+            accumulate(loads, plain[position], summed(cotangents[position], lost))
+        steps = set[int]().union(*(counters[x] for x in node.operands))
         for number, x in _sources(node):
             change = through(position, number, cotangents[position])
             if branches.needs_cut(position) and (position, number) in at_risk:
                 change = build("select", branches.taken(position), change, zero)
-            accumulate(cotangents, x, change)
+            # An operand that is the same at every step of a loop gets the sum over the steps.
+            accumulate(cotangents, x, summed(change, steps - counters[x]))
     return Derivatives(build, plain[last], slopes.get(last, zero), dict(sorted(loads.items())))
 
 
@@ -121,7 +146,7 @@ def _sources(node: Node) -> list[tuple[int, int]]:
     """The operands that a node's derivative comes from, with their numbers."""
     if node.type != FLOAT or node.op in _FLAT:
         return []
-    skipped = {"select": 0, "branch": 0, "custom_slope": 2}.get(node.op)
+    skipped = {"select": 0, "branch": 0, "reduce_add": 0, "custom_slope": 2}.get(node.op)
     return [(number, x) for number, x in enumerate(node.operands) if number != skipped]
 
 
@@ -129,7 +154,7 @@ def _through(build: Builder, op: str, operands: list[int], y: int, number: int, 
     """`change` times the derivative of the result `y` by one operand."""
     zero = build.real(0)
     match op, number:
-        case ("add", _) | ("subtract" | "remainder" | "custom_slope", 0):
+        case ("add" | "reduce_add", _) | ("subtract" | "remainder" | "custom_slope", 0):
             return change
         case ("subtract", 1) | ("negate", 0):
             return build("negate", change)

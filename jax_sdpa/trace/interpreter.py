@@ -1,5 +1,6 @@
 """Evaluates a Mod on a block of scores, in plain JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,10 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.trace import rounding
+from jax_sdpa.trace import rounding, slopes
 from jax_sdpa.trace.branches import Branches
+from jax_sdpa.trace.loops import Loops, length
 from jax_sdpa.trace.opaque import Opaque
-from jax_sdpa.trace.program import ARGUMENTS, FLOAT, FUNCTIONS, ROUNDINGS, Mod, deciding
+from jax_sdpa.trace.program import (
+    ARGUMENTS,
+    FLOAT,
+    FUNCTIONS,
+    REDUCTIONS,
+    ROUNDINGS,
+    Mod,
+    Node,
+    deciding,
+    dependencies,
+    needed,
+)
 
 # Float operations that have no rounding for XLA to change.
 _UNROUNDED = (*ROUNDINGS, "select", "branch", "min", "max", "abs", "negate", "float_from_bits")
@@ -38,31 +51,136 @@ def evaluate(
     if mod.opaque:
         used = {name: arguments[name] for name in mod.uses}
         return _mapped(mod.opaque, used, captures, live, rank)
-    decisive = deciding(mod.nodes, len(mod.nodes) - 1)
+    nodes, last = mod.nodes, len(mod.nodes) - 1
+    run = _Run(nodes, Loops(nodes), deciding(nodes, last), captures, arguments, live, {})
+    values = run.values(last, {})
+    if any(node.op == "branch" for node in nodes):
+        # A node may come before the condition that it counts under, hence the second run.
+        branches = Branches(nodes, values.__getitem__, lambda op, *x: _OPERATIONS[op](*x))
+        taken = {x: branches.taken(x) for x in range(len(nodes)) if branches.needs_cut(x)}
+        values = dataclasses.replace(run, taken=taken).values(last, {})
+    return _with_rank(values[last], rank)
 
-    def run(branches: Branches[Any] | None) -> list[Any]:
-        values: list[Any] = []
-        for position, node in enumerate(mod.nodes):
-            operands = [values[x] for x in node.operands]
-            if branches and operands and branches.needs_cut(position):
-                operands = [_cut(x, branches.taken(position)) for x in operands]
-            if node.op in ARGUMENTS:
-                values.append(arguments[node.op])
-            elif node.op == "constant":
-                values.append(node.constant)
-            elif node.op == "load":
-                values.append(_cut(_load(captures[node.value], operands[0], rank), live))
-            elif node.type == FLOAT and position in decisive:
-                values.append(_as_written(node.op, *operands))
-            else:
-                values.append(_OPERATIONS[node.op](*operands))
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """One run of a program on a block."""
+
+    nodes: Sequence[Node]
+    loops: Loops
+    decisive: set[int]
+    captures: Sequence[jax.Array]
+    arguments: Mapping[str, Any]
+    live: Any
+    taken: Mapping[int, Any]  # where a node that lies in a branch counts
+
+    @property
+    def rank(self) -> int:
+        return jnp.ndim(self.arguments["kv"])
+
+    def values(
+        self, result: int, known: Mapping[int, Any], counter: int | None = None
+    ) -> dict[int, Any]:
+        """`known` has the value of each open counter, and in a loop those from outside it."""
+        values = dict(known)
+        for position in self.loops.order([result], counter):
+            if self.nodes[position].op != "counter":
+                values[position] = self._value(position, values)
         return values
 
-    values = run(None)
-    if any(node.op == "branch" for node in mod.nodes):
-        # A node may come before the condition that it counts under, hence the second run.
-        values = run(Branches(mod.nodes, values.__getitem__, lambda op, *x: _OPERATIONS[op](*x)))
-    return _with_rank(values[-1], rank)
+    def _value(self, position: int, values: Mapping[int, Any]) -> Any:
+        node = self.nodes[position]
+        if node.op in ARGUMENTS:
+            return self.arguments[node.op]
+        if node.op == "constant":
+            return node.constant
+        if node.op in REDUCTIONS:
+            return self._reduction(position, values)
+        operands = [_cut(values[x], self.taken.get(position)) for x in node.operands]
+        if node.op == "load":
+            return _cut(_load(self.captures[node.value], operands[0], self.rank), self.live)
+        return self._apply(position, node.op, *operands)
+
+    def _apply(self, position: int, op: str, *operands: Any) -> jax.Array:
+        if self.nodes[position].type == FLOAT and position in self.decisive:
+            return _as_written(op, *operands)
+        return _OPERATIONS[op](*operands)
+
+    def _reduction(self, position: int, values: Mapping[int, Any]) -> jax.Array:
+        if not self._is_matmul(position):
+            return self._loop(position, values)
+        product = self._matmul(position, values)
+        if position not in self.decisive:
+            return product
+        # A matmul adds in an order of its own, so here it gives only the derivative.
+        return slopes.replaced(product, self._loop(position, values))
+
+    def _loop(self, position: int, values: Mapping[int, Any]) -> jax.Array:
+        """One element at a time, in the kernels' order and in the memory of one block."""
+        node = self.nodes[position]
+        counter, element = node.operands
+        run = dataclasses.replace(self, live=self._anywhere(self.live, position))
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def at(step: Any) -> jax.Array:
+            return jnp.asarray(run.values(element, {**values, counter: step}, counter)[element])
+
+        def join(total: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+            return self._apply(position, REDUCTIONS[node.op], total, at(step)), None
+
+        start = jnp.full_like(jax.eval_shape(at, jnp.int32(0)), node.identity.constant)
+        return _cut(lax.scan(join, start, self._steps(counter))[0], self.live)
+
+    def _is_matmul(self, position: int) -> bool:
+        """Whether it is a dot product of a row's vector with a key's."""
+        nodes = self.nodes
+        op, kind, (_, element), _ = nodes[position]
+        if (op, kind, nodes[element].op) != ("reduce_add", FLOAT, "multiply"):
+            return False
+        uses = dependencies(nodes)
+        return not (
+            any("score" in uses[x] or {"q", "kv"} <= uses[x] for x in nodes[element].operands)
+            or any(nodes[x].op == "branch" for x in needed(nodes, [element]))
+        )
+
+    def _matmul(self, position: int, values: Mapping[int, Any]) -> jax.Array:
+        counter, element = self.nodes[position].operands
+        conditions = [x for x in (self.live, self.taken.get(position)) if x is not None]
+        counts = functools.reduce(jnp.logical_and, conditions) if conditions else None
+        outer = {x: values[x] for x in self.loops.counters[position]}
+        factors = [self._factor(x, counter, outer, counts) for x in self.nodes[element].operands]
+        return _cut(jnp.einsum("k...,k...->...", *factors, precision="highest"), counts)
+
+    def _factor(self, x: int, counter: int, outer: Mapping[int, Any], counts: Any) -> jax.Array:
+        """A factor's elements, along a new first axis.
+
+        It is computed afresh, since a value that was cut for each score has the shape of the block.
+        """
+        counts = self._anywhere(counts, x)
+        run = dataclasses.replace(self, live=counts, taken={})
+
+        def at(step: jax.Array) -> jax.Array:
+            value = _with_rank(run.values(x, {**outer, counter: step})[x], self.rank)
+            # Each factor is the other's derivative, so it must not be NaN where no score counts.
+            return value if counts is None else jnp.where(counts, value, 0)
+
+        return jax.vmap(at)(self._steps(counter))
+
+    def _anywhere(self, counts: Any, x: int) -> Any:
+        """Where a node counts for any of the scores that share it, as heads often do.
+
+        Cutting its loads by that does not repeat its work for each of them.
+        """
+        if counts is None:
+            return None
+        shapes = [jnp.shape(self.arguments[name]) for name in dependencies(self.nodes)[x]]
+        shapes += [(*capture.shape[:-1], 1, 1, 1) for capture in self.captures]
+        shape = jnp.broadcast_shapes((1,) * self.rank, *shapes)
+        shared = [axis for axis, size in enumerate(shape) if size == 1]
+        return _with_rank(counts, self.rank).any(shared, keepdims=True)
+
+    def _steps(self, counter: int) -> jax.Array:
+        return lax.iota(jnp.int32, length(self.nodes, counter))
 
 
 def _cut(x: Any, counts: Any) -> Any:
@@ -109,16 +227,6 @@ def _mapped(
     return over(rank, (arguments, [jnp.expand_dims(x, (-4, -3, -2)) for x in captures], live))
 
 
-@jax.custom_jvp
-def _custom_slope(y: jax.Array, x: jax.Array, slope: jax.Array) -> jax.Array:
-    return jnp.broadcast_arrays(y, x, slope)[0]
-
-
-@_custom_slope.defjvp
-def _custom_slope_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _custom_slope(*primals), tangents[0] + primals[2] * tangents[1]
-
-
 def _unsigned(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def on_bits(*operands: Any) -> jax.Array:
         words = (lax.bitcast_convert_type(x, jnp.uint32) for x in operands)
@@ -161,5 +269,5 @@ _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "round_away": lambda x: lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO),
     "round_to_bfloat16": lambda x: rounding.narrowed(x, jnp.bfloat16),
     "round_to_float16": lambda x: rounding.narrowed(x, jnp.float16),
-    "custom_slope": _custom_slope,
+    "custom_slope": slopes.custom_slope,
 }

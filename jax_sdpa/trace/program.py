@@ -13,7 +13,7 @@ import numpy as np
 from jax_sdpa.trace.graph import postorder
 from jax_sdpa.trace.opaque import Opaque
 
-VERSION = 1
+VERSION = 2  # the first with loops. A program that has none is stored as version 1.
 
 FLOAT, INT, BOOL = "float", "int", "bool"
 DOUBLE = "double"  # only a capture of a function that has no program
@@ -22,6 +22,7 @@ DTYPES: dict[str, np.dtype] = {
     INT: np.dtype(np.int32),
     BOOL: np.dtype(np.bool_),
 }
+_EXTREMES = {FLOAT: (-math.inf, math.inf), INT: (-(2**31), 2**31 - 1), BOOL: (0, 1)}
 ARGUMENTS = {"score": FLOAT, "b": INT, "h": INT, "q": INT, "kv": INT}
 
 # Float functions of one argument, by the names of JAX's primitives.
@@ -34,8 +35,14 @@ FUNCTIONS = (
 ROUNDINGS = ("floor", "ceil", "round_even", "round_away")
 NARROWINGS = ("round_to_bfloat16", "round_to_float16")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-# Operations that can turn the last bit of an operand into a large difference.
-_JUMPS = (*COMPARISONS, *ROUNDINGS, "to_int", "remainder", "bits_of_float")
+# Each reduction, and the operation that joins its elements, from the first to the last.
+REDUCTIONS = {f"reduce_{op}": op for op in ("add", "multiply", "min", "max", "and", "or", "xor")}
+# Operations that can turn the last bit of an operand into a large difference. An extreme can, since
+# its derivative compares each element with it.
+_JUMPS = (
+    *(*COMPARISONS, *ROUNDINGS, "to_int", "remainder", "bits_of_float"),
+    *("reduce_min", "reduce_max"),
+)
 
 # Each operation's number of operands. Integers behave as in XLA: they wrap, x / 0 is -1, the
 # remainder of that is x, and a shift by 32 or more shifts every bit out.
@@ -57,6 +64,9 @@ OPERANDS = {
     **dict.fromkeys((*FUNCTIONS, *ROUNDINGS, *NARROWINGS), 1),
     "stop_gradient": 1,
     "custom_slope": 3,  # (y, x, slope) is y, with slope * dx added to its derivative
+    "counter": 1,  # runs from 0 to below a constant; `value` tells those of nested loops apart
+    # (counter, element). Of the reductions of floats, only the sum has a derivative.
+    **dict.fromkeys(REDUCTIONS, 2),
 }
 
 
@@ -78,6 +88,16 @@ class Node(NamedTuple):
         if self.type == FLOAT:
             return np.uint32(self.value).view(np.float32)
         return DTYPES[self.type].type(self.value)
+
+    @property
+    def identity(self) -> "Node":
+        """The constant that a reduction starts from."""
+        least, greatest = _EXTREMES[self.type]
+        every_bit = -1 if self.type == INT else 1
+        starts = {"multiply": 1, "min": greatest, "max": least, "and": every_bit}
+        start = starts.get(REDUCTIONS[self.op], 0)
+        bits = np.float32(start).view(np.uint32) if self.type == FLOAT else start
+        return Node("constant", self.type, value=int(bits))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +141,10 @@ class Mod:
         """That of the scores which a `score_mod` was traced for."""
         return self.opaque.dtype if self.opaque else DTYPES[FLOAT]
 
+    @property
+    def has_loops(self) -> bool:
+        return any(node.op in REDUCTIONS for node in self.nodes)
+
     def require_program(self) -> None:
         if self.unsupported:
             raise ValueError(f"only JAX can run a function that uses {self.unsupported}")
@@ -128,17 +152,17 @@ class Mod:
     def to_json(self) -> dict[str, Any]:
         self.require_program()
         return {
-            "version": VERSION,
+            "version": VERSION if self.has_loops else 1,
             "captures": [[list(x.shape), x.type] for x in self.captures],
             "nodes": [[x.op, x.type, list(x.operands), x.value] for x in self.nodes],
         }
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Mod":
-        if value["version"] != VERSION:
+        if value["version"] not in range(1, VERSION + 1):
             raise ValueError(
                 f"a stored score_mod or mask_mod has version {value['version']!r}, and this "
-                f"release reads version {VERSION}: upgrade jax_sdpa"
+                f"release reads versions up to {VERSION}: upgrade jax_sdpa"
             )
         captures = tuple(Capture(tuple(map(int, shape)), kind) for shape, kind in value["captures"])
         nodes = tuple(
@@ -152,9 +176,12 @@ class Mod:
                 or node.type not in DTYPES
                 or not all(0 <= x < position for x in node.operands)
                 or (node.op == "load" and not 0 <= node.value < len(captures))
+                or (node.op == "counter" and nodes[node.operands[0]][:2] != ("constant", INT))
+                or (node.op in REDUCTIONS and nodes[node.operands[0]].op != "counter")
             ):
                 raise ValueError(f"a stored score_mod or mask_mod has an unknown operation: {node}")
-        if not nodes or any(capture.type not in DTYPES for capture in captures):
+        is_whole = nodes and not open_counters(nodes)[-1]
+        if not is_whole or any(capture.type not in DTYPES for capture in captures):
             raise ValueError("a stored score_mod or mask_mod is damaged")
         return cls(nodes, captures)
 
@@ -176,3 +203,19 @@ def dependencies(nodes: Sequence[Node]) -> list[frozenset[str]]:
         own = frozenset({node.op} & ARGUMENTS.keys())
         found.append(own.union(*(found[x] for x in node.operands)))
     return found
+
+
+def open_counters(nodes: Sequence[Node]) -> list[frozenset[int]]:
+    """For each node, the counters that it depends on. A reduction does not depend on its own."""
+    found: list[frozenset[int]] = []
+    for node in nodes:
+        found.append(next_open_counters(found, node))
+    return found
+
+
+def next_open_counters(earlier: Sequence[frozenset[int]], node: Node) -> frozenset[int]:
+    """Those of a node, given those of all the nodes before it."""
+    if node.op == "counter":
+        return frozenset({len(earlier)})
+    found = frozenset[int]().union(*(earlier[x] for x in node.operands))
+    return found - {node.operands[0]} if node.op in REDUCTIONS else found

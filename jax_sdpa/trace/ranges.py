@@ -82,6 +82,12 @@ def unwrapped(op: str, *operands: Range) -> Range:
             return unwrapped("not", unwrapped("equal", x, y))
         case "select":
             return min(x[0], y[0]), max(x[1], y[1])
+        case "reduce_add":
+            return (x[1] + 1) * y[0], (x[1] + 1) * y[1]
+        case "reduce_min" | "reduce_max":
+            return y
+        case "reduce_and" | "reduce_or" | "reduce_xor" | "reduce_multiply" if 0 <= y[0] <= y[1] < 2:
+            return EITHER
     return ANY
 
 

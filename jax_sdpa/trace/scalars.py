@@ -37,6 +37,7 @@ _COMPARISONS = {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equa
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _COUNTS = {"population_count": "count_ones", "clz": "count_leading_zeros"}
 _TOTAL_ORDER = {"lt_to": "less", "le_to": "less_equal", "eq_to": "equal"}
+_ON_BOOLS = {"min": "and", "multiply": "and", "max": "or", "add": "or"}
 ELEMENTWISE = {
     *_OPERATIONS,
     *_COMPARISONS,
@@ -51,6 +52,7 @@ ELEMENTWISE = {
 INT64 = "int64 arithmetic that may not fit int32"
 
 
+@functools.cache
 def type_of(dtype: Any) -> str:
     """The program's type that holds the dtype. Any float can be loaded and widened."""
     if str(dtype) in _TYPES:
@@ -161,7 +163,7 @@ class Scalars:
         """An operation whose operands and result have the one dtype."""
         build = self.build
         if dtype == np.bool_:
-            op = {"min": "and", "multiply": "and", "max": "or", "add": "or"}.get(op, op)
+            op = _ON_BOOLS.get(op, op)
         elif op == "shift_right" and dtype in (np.uint8, np.uint16):
             raise Unsupported(f"shift_right_arithmetic on {dtype}")
         elif dtype == np.uint32 and op in ("min", "max"):
@@ -173,6 +175,20 @@ class Scalars:
             shifts_sign = op == "shift_right_unsigned" and build.ranges[operands[0]][0] < 0
             if shifts_sign or build.may_wrap(op, *operands):
                 self._mark_truncated(result)
+        return self._narrowed(result, dtype)
+
+    def reduce(self, op: str, dtype: Any, counter: int, x: int) -> int:
+        """`x` at every step of the counter, joined by an operation. It is narrowed at the end."""
+        build = self.build
+        if dtype == np.bool_:
+            op = _ON_BOOLS.get(op, op)
+        elif op in ("min", "max"):
+            return self._ordered(build(f"reduce_{op}", counter, self._ordered(x, dtype)), dtype)
+        result = build(f"reduce_{op}", counter, x)
+        if dtype == np.int64 and op == "multiply" and build.ranges[result] != ranges.EITHER:
+            self._mark_truncated(result)
+        if dtype == np.int64 and build.may_wrap(f"reduce_{op}", counter, x):
+            self._mark_truncated(result)
         return self._narrowed(result, dtype)
 
     def convert(self, x: int, source: Any, target: Any) -> int:

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.trace import opaque, replay, steps, storage, widths
-from jax_sdpa.trace.builder import MAX_OPERATIONS, TOO_LONG
-from jax_sdpa.trace.derivatives import without_gradients
-from jax_sdpa.trace.program import DOUBLE, Capture, Mod, Unsupported, needed
+from jax_sdpa.trace import limits, opaque, replay, steps, storage, widths
+from jax_sdpa.trace.builder import TooLong
+from jax_sdpa.trace.program import DOUBLE, Capture, Mod, Node, Unsupported
 from jax_sdpa.trace.scalars import type_of
 from jax_sdpa.trace.steps import Kind, Term
 from jax_sdpa.trace.translate import translate
 
 _INDICES = dict.fromkeys(("b", "h", "q", "kv"), np.dtype(np.int32))
+_LONGEST_UNROLLED = 16  # elements of a reduction
 _SIGNATURES = {
     "score_mod": "score_mod(score, b, h, q_idx, kv_idx)",
     "mask_mod": "mask_mod(b, h, q_idx, kv_idx)",
@@ -47,18 +47,18 @@ def _trace(
         widths.check_nothing_was_cut(role, function, result)
     decisive = replay.deciding([result])
     try:
-        nodes, hoisted = translate(result, arguments)
-        _check_sizes(role, hoisted)
-        _check_length(Mod(nodes, tuple(Capture(x.shape, type_of(x.dtype)) for x in hoisted)))
+        try:
+            nodes, hoisted = _program(role, result, arguments, _LONGEST_UNROLLED)
+        except TooLong:
+            # It may fit with every reduction as a loop.
+            nodes, hoisted = _program(role, result, arguments, 1)
         reason, whole = None, None
-    except (Unsupported, RecursionError) as error:
+    except Unsupported as error:
         nodes, hoisted = (), [x for x in opaque.frontier(result) if x.kind == Kind.FIXED]
         _check_sizes(role, hoisted)
         if jax.sharding.get_abstract_mesh().manual_axes:
             (result,) = steps.flatten(_without_varying_axes(role, function, inputs), inputs)
-        # Each step of a chain on short vectors is a few calls deep.
-        reason = TOO_LONG if isinstance(error, RecursionError) else str(error)
-        whole = opaque.Opaque(result, arguments)
+        reason, whole = str(error), opaque.Opaque(result, arguments)
 
     values = [storage.stored(x, bool(whole)) for x in replay.compute(hoisted, {}, decisive)]
     captures = (
@@ -67,11 +67,17 @@ def _trace(
     return Mod(nodes, tuple(captures), reason, whole), tuple(x.reshape(-1) for x in values)
 
 
-def _check_length(mod: Mod) -> None:
-    build, plain = without_gradients(mod)
-    operations = sum(bool(build.nodes[x].operands) for x in needed(build.nodes, [plain[-1]]))
-    if operations > MAX_OPERATIONS:
-        raise Unsupported(TOO_LONG)
+def _program(
+    role: str, result: Term, arguments: Mapping[str, Term], longest_unrolled: int
+) -> tuple[tuple[Node, ...], list[Term]]:
+    try:
+        nodes, hoisted = translate(result, arguments, longest_unrolled)
+    except RecursionError as error:
+        # Each step of a chain on vectors is a few calls deep.
+        raise TooLong from error
+    _check_sizes(role, hoisted)
+    limits.check(Mod(nodes, tuple(Capture(x.shape, type_of(x.dtype)) for x in hoisted)))
+    return nodes, hoisted
 
 
 def _check_signature(role: str, function: Any, count: int) -> None:

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.trace import arrays, custom_rules, scalars, steps, widths
+from jax_sdpa.trace import arrays, custom_rules, reductions, scalars, steps, widths
 from jax_sdpa.trace.arrays import Array, Index
 from jax_sdpa.trace.builder import Builder
 from jax_sdpa.trace.graph import postorder
@@ -19,12 +19,22 @@ from jax_sdpa.trace.scalars import type_of
 from jax_sdpa.trace.steps import Kind, Step, Term
 
 _IDIOM_OPERATIONS = {"floor_divide": "floor_divide", "remainder": "modulo"}
+_RULES = arrays.RULES | reductions.RULES
 _LONGEST_LOOP = 16
+_LARGEST_JACOBIAN = 16  # elements of an input to a custom rule that is not elementwise
+
+# The element of an input that an output's element has a slope by, and each float output's slopes.
+_Slopes = tuple[Callable[[Index], int], list[Array]]
 
 
-def translate(result: Term, arguments: Mapping[str, Term]) -> tuple[tuple[Node, ...], list[Term]]:
-    """The program's nodes, and the terms that are its captures. Raises Unsupported."""
-    translator = _Translator()
+def translate(
+    result: Term, arguments: Mapping[str, Term], longest_unrolled: int
+) -> tuple[tuple[Node, ...], list[Term]]:
+    """The program's nodes, and the terms that are its captures. Raises Unsupported.
+
+    A reduction of more than `longest_unrolled` elements becomes a loop.
+    """
+    translator = _Translator(longest_unrolled)
     build = translator.build
     for name, term in arguments.items():
         if term.dtype == np.float64:
@@ -72,7 +82,8 @@ def _idiom(name: str) -> Any:
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, longest_unrolled: int) -> None:
+        self.longest_unrolled = longest_unrolled
         self.build = Builder()
         self.scalars = scalars.Scalars(self.build)
         self.arrays: dict[Term, Array] = {}
@@ -125,8 +136,11 @@ class _Translator:
                 return self._loop(step, inputs, orders)
             case "custom_jvp_call" | "custom_vjp_call" | "call_hi_primitive":
                 return self._with_rule(step, inputs, orders)
+        if step.name not in _RULES:
+            raise Unsupported(step.name)
+        apply = functools.partial(arrays.Application, self.scalars, step.name, inputs, params)
         outputs = [
-            arrays.Application(self.scalars, step.name, inputs, params, n, x.shape, x.dtype).array()
+            apply(n, x.shape, x.dtype, self.longest_unrolled).array(_RULES[step.name])
             for n, x in enumerate(step.outputs)
         ]
         fidelity = widths.of_step(step, [x.fidelity for x in inputs])
@@ -204,10 +218,10 @@ class _Translator:
 
         def at(n: int, index: Index) -> int:
             node = self.build("stop_gradient", outputs[n].at(index))
-            for x, by_output in slopes:
+            for source, by_output in slopes:
                 slope = by_output[floats.index(n)].at(index)
                 if not outputs[n].shape or self.build.value_of(slope) != 0:
-                    node = self.build("custom_slope", node, x, slope)
+                    node = self.build("custom_slope", node, source(index), slope)
             return node
 
         def ruled(n: int, x: Array) -> Array:
@@ -220,38 +234,69 @@ class _Translator:
 
     def _pushed(
         self, step: Step, inputs: Sequence[Array], number: int, floats: Sequence[int], orders: int
-    ) -> Iterator[tuple[int, list[Array]]]:
-        """Each element of one input that is not a constant, and the float outputs' slopes by it."""
+    ) -> Iterator[_Slopes]:
+        """The slopes by each element of one input that is not a constant."""
         build, array = self.build, inputs[number]
-        if math.prod(array.shape) > arrays.LONGEST_REDUCTION:
-            raise Unsupported(f"custom_jvp on more than {arrays.LONGEST_REDUCTION} elements")
+        rule = functools.cache(lambda: custom_rules.pushforward(step.equation, number, floats))
+        size = math.prod(array.shape)
+        if size > self.longest_unrolled and (
+            slopes := self._elementwise_slopes(rule(), inputs, array, orders)
+        ):
+            yield functools.partial(arrays.broadcast_at, build, array), slopes
+            return
+        if size > _LARGEST_JACOBIAN:
+            raise Unsupported(f"a custom_jvp that mixes more than {_LARGEST_JACOBIAN} elements")
 
         def one_at(place: int, index: Index) -> int:
             flat = arrays.flat_index(build, array.shape, index)
             is_it = build("equal", flat, build.integer(place))
             return build("select", is_it, build.real(1), build.real(0))
 
-        rule = functools.cache(lambda: custom_rules.pushforward(step.equation, number, floats))
         for place, index in enumerate(np.ndindex(array.shape)):
             x = array.at(tuple(map(build.integer, index)))
             if build.value_of(x) is None:
                 tangent = Array(array.shape, array.dtype, functools.partial(one_at, place))
-                yield x, self._call(rule(), [*inputs, tangent], orders)
+                yield _scalar(x, array.dtype).at, self._call(rule(), [*inputs, tangent], orders)
+
+    def _elementwise_slopes(
+        self, rule: Any, inputs: Sequence[Array], array: Array, orders: int
+    ) -> list[Array] | None:
+        """The slopes by one input, if each element of an output has a slope by its own alone."""
+        build = self.build
+        read: set[Index] = set()
+
+        def one_at(index: Index) -> int:
+            read.add(index)
+            return build.real(1)
+
+        slopes = self._call(rule, [*inputs, Array(array.shape, array.dtype, one_at)], orders)
+        shape = slopes[0].shape
+        if len(shape) != len(array.shape) or any(x.shape != shape for x in slopes):
+            return None
+        if any(own not in (1, size) for own, size in zip(array.shape, shape, strict=True)):
+            return None
+        # Counters stand for any index. No loop has a negative depth, so none can count with them.
+        counters = [build.counter(size, -1 - axis) for axis, size in enumerate(shape)]
+        index = arrays.broadcast_index(build, shape, counters)
+        for slope in slopes:
+            slope.at(index)
+        return slopes if read <= {arrays.broadcast_index(build, array.shape, index)} else None
 
     def _pulled(
         self, step: Step, inputs: Sequence[Array], number: int, floats: Sequence[int], orders: int
-    ) -> Iterator[tuple[int, list[Array]]]:
-        """The same, from a `custom_vjp`."""
+    ) -> Iterator[_Slopes]:
+        """The slope by one input, from a `custom_vjp`."""
         build, (output, *others) = self.build, step.outputs
         if others or output.shape or inputs[number].shape:
             raise Unsupported("custom_vjp on arrays")
-        if build.value_of(x := inputs[number].at(())) is not None:
+        if build.value_of(inputs[number].at(())) is not None:
             return
         rule = custom_rules.pullback(step.equation, number)
         (general,) = self._call(rule, [*inputs, _scalar(build.cotangent(), output.dtype)], 0)
         if not custom_rules.is_linear(build, general.at(()), build.cotangent()):
             raise Unsupported("a custom_vjp that is not linear in its cotangent")
-        yield x, self._call(rule, [*inputs, _scalar(build.real(1), output.dtype)], orders)
+        slopes = self._call(rule, [*inputs, _scalar(build.real(1), output.dtype)], orders)
+        yield inputs[number].at, slopes
 
 
 def _body(equation: Any) -> Any:

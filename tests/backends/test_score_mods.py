@@ -162,17 +162,27 @@ def check_derivatives(backend, name, moving):
     assert_close(found, exactly(functools.partial(derivatives, whole_matrix), point, direction))
 
 
-def paired(table):
-    """The kernels take no dot product of 32."""
-    return lambda s, b, h, i, j: lax.cond(i > j, lambda: s + table[i] @ table[j], lambda: s)
+def paired(table, only_in_jax):
+    def function(s, b, h, i, j):
+        return lax.cond(i > j, lambda: s + table[i] @ table[j], lambda: s)
+
+    return without_a_program(function) if only_in_jax else function
+
+
+def without_a_program(function):
+    """The kernels have no `lgamma`."""
+    return lambda s, b, h, i, j: function(s, b, h, i, j) + lax.lgamma(j % 3 + 1.0)
 
 
 @pytest.mark.backends("xla")
-def test_a_branch_does_not_copy_its_table_for_each_score(backend):
+@pytest.mark.parametrize("only_in_jax", [False, True])
+def test_a_branch_does_not_copy_its_table_for_each_score(backend, only_in_jax):
+    def loss(table, call):
+        return backend.attention(**call, score_mod=paired(table, only_in_jax)).sum()
+
     def scratch(tokens):
         call = inputs(tokens, B=1, N=2, K=2, H=32)
-        gradient = jax.grad(lambda x, y: backend.attention(**y, score_mod=paired(x)).sum())
-        compiled = jit(gradient).lower(np.zeros((tokens, 32), np.float32), call).compile()
+        compiled = jit(jax.grad(loss)).lower(np.zeros((tokens, 32), np.float32), call).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch(1024) < 16 * 2**20
@@ -180,7 +190,8 @@ def test_a_branch_does_not_copy_its_table_for_each_score(backend):
 
 
 @pytest.mark.backends("xla")
-def test_a_function_that_only_jax_runs_may_be_undefined_where_hidden(backend):
+@pytest.mark.parametrize("only_in_jax", [False, True])
+def test_a_dot_product_may_be_undefined_where_hidden(backend, only_in_jax):
     call, table = inputs(70, H=32), normal((70, 32), np.float32) / 4
     table[60:] = np.nan
 
@@ -189,7 +200,8 @@ def test_a_function_that_only_jax_runs_may_be_undefined_where_hidden(backend):
             x = point.pop("capture")
 
             def function(s, b, h, i, j):
-                return paired(x)(s, b, h, i, j) / jnp.sqrt((2 + x[0, h]) * (i - j + 1))
+                changed = paired(x, only_in_jax)(s, b, h, i, j)
+                return changed / jnp.sqrt((2 + x[0, h]) * (i - j + 1))
 
             lengths = dict.fromkeys(
                 ("query_seq_lengths", "key_value_seq_lengths"), np.int32([60, 9])
@@ -211,7 +223,7 @@ def test_branches_that_only_jax_runs_inside_shard_map(backend):
         def function(s, b, h, i, j):
             return lax.cond(i > j, lambda: s + x[i] @ x[j] * jnp.log(i - j), lambda: s)
 
-        return attention(**call, score_mod=function)
+        return attention(**call, score_mod=without_a_program(function))
 
     def gradient(attend, call, table):
         return jax.grad(lambda x: (attend(call, x) ** 2).sum())(table)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import numpy as np
 from jax_sdpa import trace
 from jax_sdpa.cuda.runtime import device, ffi
 from jax_sdpa.cuda.runtime.program import Buffer, Kernel, Launch, Program
+from jax_sdpa.trace import loops
+from jax_sdpa.trace.derivatives import differentiate
 from tests import emulator
 from tests.emulator import build
 
@@ -99,7 +102,7 @@ def run(traced, score, b, h, q, kv, last_q=None, last_kv=None, machine=emulator.
             data += np.asarray(capture).tobytes()
             data += bytes(-len(data) % 4)
     mods = [mod for mod, _ in traced]
-    heights = [3 + 4 * len(trace.cost(mod).sites) for mod in mods]
+    heights = [3 + 4 * sum(_steps_of_sites(mod)) for mod in mods]
     inputs = {"points": points, "data": np.frombuffer(data, np.int32)}
     buffers = {
         "points": Buffer(points.shape, points.dtype, "rc", is_input=True),
@@ -111,14 +114,25 @@ def run(traced, score, b, h, q, kv, last_q=None, last_kv=None, machine=emulator.
     return list(map(_results, mods, np.split(out, np.cumsum(heights)[:-1])))
 
 
+def _steps_of_sites(mod):
+    """How many times each load gives a gradient."""
+    if is_mask(mod):
+        return []
+    found = differentiate(mod)
+    nodes, counters = found.build.nodes, found.build.counters
+    return [math.prod(loops.length(nodes, c) for c in counters[x]) for x in found.loads]
+
+
 def _results(mod, rows):
     if is_mask(mod):
         return MaskResults(*rows.astype(bool))
     count = rows.shape[1]
     gradients = [np.zeros((count, capture.size)) for capture in mod.captures]
-    for number, site in enumerate(trace.cost(mod).sites):
-        numbers, captures, index, value = rows[3 + 4 * number :][:4]
-        assert (numbers == number).all() and (captures == site.capture).all()
+    sites, given = trace.cost(mod).sites, rows[3:].reshape(-1, 4, count)
+    assert np.bincount(given[:, 0, 0]).tolist() == _steps_of_sites(mod)
+    for numbers, captures, index, value in given:
+        site = sites[numbers[0]]
+        assert (numbers == numbers[0]).all() and (captures == site.capture).all()
         assert index.min() >= 0
         with np.errstate(invalid="ignore"):
             gradients[site.capture][np.arange(count), index] += value.view(np.float32) / COTANGENT

@@ -121,9 +121,12 @@ def captures_as_floats(case, table):
     return [x.astype(np.float32) for x in traced(case, table)[1]]
 
 
-@jax.default_matmul_precision("highest")  # a GPU would multiply the tables in TF32
 def test_generated_code(run):
-    cases = FUNCTIONS | CASES
+    check_generated_code(run, FUNCTIONS | CASES)
+
+
+@jax.default_matmul_precision("highest")  # a GPU would multiply the tables in TF32
+def check_generated_code(run, cases):
     results = run([traced(case) for case in cases.values()], SCORE, *INDICES)
     for (name, case), found in zip(cases.items(), results, strict=True):
         value, (by_table, slope) = by_jax(case)
@@ -139,11 +142,15 @@ def test_generated_code(run):
 
 @pytest.mark.parametrize("name", CASES)
 def test_evaluate(name, on_cpu):
+    check_evaluate(name, CASES[name])
+
+
+def check_evaluate(name, case):
     def values(table, score):
         points = (x.reshape(1, 1, -1) for x in (score, *INDICES))
-        return trace.evaluate(*traced(CASES[name], table), *points).ravel()
+        return trace.evaluate(*traced(case, table), *points).ravel()
 
-    value, (by_table, slope) = by_jax(CASES[name])
+    value, (by_table, slope) = by_jax(case)
     both = jax.jit(lambda *x: (values(*x), jax.jacrev(values, (0, 1))(*x)))
     found, (found_by_table, found_by_score) = both(TABLE, SCORE)
     close(found, value, name)
@@ -153,13 +160,17 @@ def test_evaluate(name, on_cpu):
 
 @pytest.mark.parametrize("name", ["relu", "softplus", "custom", "vector relu", "root", "switch"])
 def test_second_derivatives_follow_custom_rules_and_branches(name, on_cpu):
+    check_second_derivatives(name, CASES[name])
+
+
+def check_second_derivatives(name, case):
     def ours(score, *indices):
         points = (x.reshape(1, 1, 1) for x in (score, *indices))
-        return trace.evaluate(*traced(CASES[name]), *points).reshape(())
+        return trace.evaluate(*traced(case), *points).reshape(())
 
     found, expected = (
         lax.map(lambda x, f=function: jax.jacfwd(jax.grad(f))(*x), (SCORE, *INDICES))
-        for function in (ours, functools.partial(CASES[name], jnp.asarray(TABLE)))
+        for function in (ours, functools.partial(case, jnp.asarray(TABLE)))
     )
     close(found, expected, name)
 

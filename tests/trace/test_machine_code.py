@@ -9,7 +9,8 @@ import pytest
 from jax_sdpa import trace
 from jax_sdpa.core.cards import Target
 from jax_sdpa.cuda.runtime import compiler, device, nvrtc
-from tests.trace import generated, patterns, test_derivatives
+from tests.cuda import ptx
+from tests.trace import generated, patterns, test_derivatives, test_loops
 
 H100 = Target("H100", (9, 0), 132, 232448)
 
@@ -79,3 +80,11 @@ def test_every_helper_compiles():
     mods += [trace.mask_mod(lambda b, h, i, j: ((i / j) ** 2 % 3).astype(int) ^ i // j < h)[0]]
     kernel = generated.kernel_of(mods, [range(len(mod.captures)) for mod in mods])
     assert "warning" not in compiler.compile_kernel(kernel, H100).log
+
+
+def test_loops_compile_with_hidden_counters():
+    mods = [test_derivatives.traced(test_loops.CASES[name])[0] for name in ("two layers", "ties")]
+    mods += [mod for (mod, _), _ in test_loops.traced_masks().values()]
+    kernel = generated.kernel_of(mods, [range(len(mod.captures)) for mod in mods])
+    compiled = compiler.compile_kernel(kernel, H100, with_ptx=True)
+    assert "warning" not in compiled.log and not ptx.counted_loops(compiled.ptx)

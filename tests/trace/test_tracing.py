@@ -125,7 +125,7 @@ def test_json():
     stored = json.loads(json.dumps(mod.to_json(), allow_nan=False))
     assert trace.Mod.from_json(stored) == mod
     with pytest.raises(ValueError, match="upgrade"):
-        trace.Mod.from_json(stored | {"version": 2})
+        trace.Mod.from_json(stored | {"version": program.VERSION + 1})
     with pytest.raises(ValueError, match="unknown operation"):
         trace.Mod.from_json(stored | {"nodes": [["exit()", "int", [], 0]]})
 
@@ -133,7 +133,8 @@ def test_json():
 def test_version_1_stays_readable():
     nodes = [["kv", "int", [], 0], ["q", "int", [], 0], ["less_equal", "bool", [0, 1], 0]]
     stored = {"version": 1, "captures": [], "nodes": nodes}
-    assert trace.Mod.from_json(stored) == trace.mask_mod(lambda b, h, i, j: j <= i)[0]
+    mod, _ = trace.mask_mod(lambda b, h, i, j: j <= i)
+    assert trace.Mod.from_json(stored) == mod and mod.to_json() == stored
 
 
 def test_source_holds_no_text_of_the_function():
@@ -149,7 +150,7 @@ def test_source_holds_no_text_of_the_function():
 UNSUPPORTED = {
     "lgamma": scaled(TABLE, gammaln),
     "scan": scaled(TABLE, lambda x: lax.fori_loop(0, 17, lambda n, y: (y + x) / 3, x)),
-    "reduce_sum": lambda s, b, h, i, j: (s * jnp.arange(40)).sum(),
+    "cumsum": lambda s, b, h, i, j: (s * jnp.arange(40)).cumsum()[j],
     "random": lambda s, b, h, i, j: (
         s + jax.random.uniform(jax.random.fold_in(jax.random.key(3), j))
     ),
@@ -264,7 +265,7 @@ def test_the_longest_program():
     [
         lambda s, *_: sines(trace.MAX_OPERATIONS + 1, s),
         lambda s, *_: sines(400, s * jnp.ones(2)).sum(),
-        lambda s, *_: (s * jnp.arange(16**4).reshape((16,) * 4)).sum(0).sum(0).sum(0).sum(0),
+        lambda s, *_: (s * jnp.arange(16**4).reshape((16,) * 4)).prod(0).prod(0).prod(0).prod(0),
     ],
 )
 def test_a_longer_one_soon_goes_to_jax(function, monkeypatch):
