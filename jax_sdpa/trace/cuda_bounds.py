@@ -39,7 +39,8 @@ def bounded_captures(mask: Mod) -> frozenset[int]:
     build, plain = without_gradients(mask)
     uses = dependencies(build.nodes)
     loads = [x for x in needed(build.nodes, [plain[-1]]) if build.nodes[x].op == "load"]
-    return frozenset(build.nodes[x].value for x in loads if uses[x] & {"q", "kv"})
+    ranged = (x for x in loads if uses[x] & {"q", "kv"} and not build.counters[x])
+    return frozenset(build.nodes[x].value for x in ranged)
 
 
 def statements(mask: Mod) -> list[str]:
@@ -82,7 +83,9 @@ class _IntervalWriter:
         names = [self.name(operand) for operand in node.operands]
         head = f"Interval<{node.type}> v{x} ="
         if node.op not in REDUCTIONS:
-            return [f"{head} {_expression(self._mask, node, names)};", *self._narrowings(x)]
+            in_loop = bool(self._loops.counters[x])
+            line = f"{head} {_expression(self._mask, node, names, in_loop)};"
+            return [line] if in_loop else [line, *self._narrowings(x)]
         counter, element = node.operands
         body = self.statements([element], counter)
         body.append(f"v{x} = {cuda_values.helper(REDUCTIONS[node.op])}(v{x}, {names[1]});")
@@ -105,10 +108,11 @@ class _IntervalWriter:
         )
 
 
-def _expression(mask: Mod, node: Node, names: Sequence[str]) -> str:
+def _expression(mask: Mod, node: Node, names: Sequence[str], in_loop: bool) -> str:
     if node.op == "load":
         stored, size = cuda_values.STORED_TYPES[node.type], mask.captures[node.value].size
-        return f"mods::gather<{node.type}, {stored}>(captures, {node.value}, {names[0]}, {size})"
+        gather = "gather_one" if in_loop else "gather"
+        return f"mods::{gather}<{node.type}, {stored}>(captures, {node.value}, {names[0]}, {size})"
     if node.op == "multiply" and node.operands[0] == node.operands[1]:
         return f"mods::square({names[0]})"
     if node.op in _BOUNDED:

@@ -95,15 +95,19 @@ def masks(xp):
     words, floats, marked = map(xp.asarray, (WORDS, FLOATS, MARKED))
     unsigned, small = words.astype("uint32"), words.astype("int8")
 
+    def guarded(fixed, x):
+        return (fixed > 0) & (fixed == x)
+
     def in_order(x):
         """NumPy's `sum` adds in pairs."""
         return x.sum() if xp is jnp else x.cumsum()[-1]
 
     return {
         "any": lambda i, j: (marked == j).any(),
+        "lists": lambda i, j: ((words[i // 4] & 63) == j).any(),
         "all": lambda i, j: (abs(marked - j) != i).all(),
         "count": lambda i, j: (marked < i).sum() == (marked < j).sum(),
-        "guarded": lambda i, j: ((marked > 4) & (marked == marked[j % 18])).any(),
+        "guarded": lambda i, j: (marked == i).any() | guarded(marked[1], marked[j % 18]),
         "wrapping": lambda i, j: words[i] @ words[j] > (words[j] | 1).prod(dtype="int32"),
         "narrow": lambda i, j: small[i] @ small[j] > small[j].max() - 127,
         "unsigned": lambda i, j: unsigned[i].max() < (unsigned[j] | 9).max(),
@@ -140,7 +144,7 @@ def test_masks_and_their_bounds(run):
             blocks = seen.reshape(len(rows), side, -1, side)
             full, some = blocks.all((1, 3)).ravel(), blocks.any((1, 3)).ravel()
             assert full[found.surely_all].all() and found.maybe_some[some].all(), name
-            if name == "any":
+            if name in ("any", "lists"):
                 np.testing.assert_array_equal(found.maybe_some, some)
 
 

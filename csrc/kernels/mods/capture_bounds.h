@@ -18,6 +18,16 @@ DEVICE Interval<T> gather(const Captures& captures, int capture, Interval<int> i
   return between(T(found.low), T(found.high));
 }
 
+// The same in a loop, where only a single index is looked up. A range of rows would hold all their
+// columns at every step, which tells little for many loads and registers.
+template <class T, class Stored, class Captures>
+DEVICE Interval<T> gather_one(const Captures& captures, int capture, Interval<int> index,
+                              int size) {
+  auto [first, last] = inside(index, size);
+  if (first != last) return anything<T>();
+  return exactly(T(__ldg(captures.template data<Stored>(capture) + first)));
+}
+
 // Narrows `all`, a load's bounds, to the values that pass a test. If none does, the result meets
 // no bounded interval. It reads every element, so it leaves a long range as it is.
 template <class Captures, class Test>
