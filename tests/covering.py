@@ -27,6 +27,7 @@ NOT_EMULATED = (
     "backends/test_batch_invariance.py",
     "backends/test_extremes.py",
     "backends/test_forward_mode.py",
+    "backends/test_large_mods.py",
     "backends/test_mask_mods.py",
     "backends/test_precise_gradients.py",
     "backends/test_residual.py",

@@ -13,37 +13,23 @@ from jax import NamedSharding, P
 import jax_sdpa
 from jax_sdpa import attention, mods
 from jax_sdpa.context_parallel import Ranks, gathering, plans
-from tests import harness
 from tests.harness import inputs, normal
 from tests.sharding import support
 from tests.sharding.support import (
+    both_ways,
+    by_sequence,
     check_sharded,
     collectives,
     documents,
     every_argument,
     make_mesh,
+    shapes_of,
+    strategy_of,
     without_tables,
 )
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 kinds = pytest.mark.parametrize("kind", "AE")
-
-
-def by_sequence(axes="seq", batch=None, heads=None):
-    vectors = dict.fromkeys(("query", "key"), P(batch, axes, heads))
-    return vectors | {"segment_ids": P(batch, axes)}
-
-
-def shapes_of(mesh, specs, call):
-    def placed(name, x):
-        sharding = NamedSharding(mesh, support.spec_of(name, specs))
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    return {name: placed(name, x) if hasattr(x, "dtype") else x for name, x in call.items()}
-
-
-def strategy_of(mesh, specs, call):
-    return jax_sdpa.explain(**shapes_of(mesh, specs, call)).details["strategy"]
 
 
 def transfers(compiled):
@@ -145,18 +131,6 @@ def test_lengths_that_the_devices_do_not_divide(name):
         return attention(query, split(key), split(value), **options)
 
     check_sharded(unevenly, mesh, {}, **call)
-
-
-def both_ways(function, mesh, arrays, specs):
-    """The results on the mesh, which must be those of one device, and the compiled program."""
-    placed = {name: NamedSharding(mesh, support.spec_of(name, specs)) for name in arrays}
-    sharded = jax.device_put(arrays, placed)
-    with jax.set_mesh(mesh):
-        compiled = harness.jit(function).lower(sharded).compile()
-    found = jax.device_get(compiled(sharded))
-    close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
-    jax.tree.map(close, found, harness.jit(function)(arrays))
-    return found, compiled
 
 
 @kinds

@@ -1,6 +1,7 @@
 """Meshes of CPU devices, and sharded calls that are held to the oracle."""
 
 import collections
+import functools
 import math
 import os
 import pathlib
@@ -11,6 +12,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_sdpa
@@ -145,13 +147,43 @@ def check_sharded(attention, mesh, specs, **call):
     return compiled
 
 
+def by_sequence(axes="seq", batch=None, heads=None):
+    vectors = dict.fromkeys(("query", "key"), P(batch, axes, heads))
+    return vectors | {"segment_ids": P(batch, axes)}
+
+
+def shapes_of(mesh, specs, call):
+    def placed(name, x):
+        sharding = NamedSharding(mesh, spec_of(name, specs))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return {name: placed(name, x) if hasattr(x, "dtype") else x for name, x in call.items()}
+
+
+def strategy_of(mesh, specs, call):
+    return jax_sdpa.explain(**shapes_of(mesh, specs, call)).details["strategy"]
+
+
+def both_ways(function, mesh, arrays, specs):
+    """The results on the mesh, which must be those of one device, and the compiled program."""
+    placed = {name: NamedSharding(mesh, spec_of(name, specs)) for name in arrays}
+    sharded = jax.device_put(arrays, placed)
+    with jax.set_mesh(mesh):
+        compiled = harness.jit(function).lower(sharded).compile()
+    found = jax.device_get(compiled(sharded))
+    close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
+    jax.tree.map(close, found, harness.jit(function)(arrays))
+    return found, compiled
+
+
 def in_token_order(attention, ranks, token_order):
     """Gives `attention`, which takes `token_order`, an interface in natural order."""
     if token_order == "contiguous":
         return attention
 
     def reordered(**call):
-        moved = {k: jax_sdpa.zigzag(x, ranks) for k, x in call.items() if k in SEQUENCE_AXIS}
+        moved = {k: x for k, x in call.items() if k in SEQUENCE_AXIS}
+        moved = jax.tree.map(lambda x: jax_sdpa.zigzag(x, ranks), moved)
         results = attention(**call | moved, token_order=token_order)
         return tuple(jax_sdpa.unzigzag(x, ranks) for x in results)
 

@@ -48,6 +48,7 @@ LENGTHS = {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)}
 MASK = array(2, 1, 4096, 4096, dtype=bool)
 MASK_MODS, TABLE = patterns.masks(), array(16, 33, dtype=jnp.float32)
 IMPRECISE, FORWARD_MODE = Config(precise_gradients=False), Config(forward_mode=True)
+LISTS = jnp.zeros((128, 78), int)
 INVARIANT = Config(batch_invariant=True)
 TOKENS = selected(dense(576, S=32768, N=64, K=1) | {"value": None, "value_dim": 512}, 1, 2048)
 BLOCKS = selected(dense(128, N=32, K=2, is_causal=True), 2, 16, 64)
@@ -80,6 +81,12 @@ TRAINING = {
     "d64-neighborhood": dense(64, mask_mod=MASK_MODS["neighborhood"]),
     "d64-block-table": dense(64, mask_mod=mods.block_sparse(np.eye(128, dtype=bool), 32)),
     "d128-alibi": dense(128, is_causal=True, score_mod=patterns.scores()["alibi"]),
+    "d64-lists": dense(64, mask_mod=lambda b, h, i, j: (LISTS[i // 32] == j // 32).any()),
+    "d128-dot": dense(
+        128,
+        score_mod=lambda t: lambda s, b, h, i, j: s + t[i] @ t[j],
+        capture=array(4096, 64, dtype=jnp.float32),
+    ),
     "d64-relative": dense(64, score_mod=mods.relative_bias, capture=TABLE),
     "d128-t5-deterministic": dense(
         128, score_mod=mods.t5_bias, capture=TABLE, config=Config(deterministic=True)
