@@ -86,19 +86,23 @@ def arrays_of(w: Workload) -> Arrays:
     )
 
 
-def ours(w: Workload, train: bool, x: Arrays, is_dense: bool = False) -> tuple[jax.Array, ...]:
-    """The output and, in training, the gradients."""
-    attend = functools.partial(
-        jax_sdpa.attention,
+def attend(w: Workload, x: Arrays, is_dense: bool = False, **options: Any) -> Any:
+    return jax_sdpa.attention(
+        *x[:3],
         is_causal=w.causal,
         query_offset=w.keys - w.queries,
         value_dim=w.value_dim,
         selection=None if is_dense else jax_sdpa.Selection(x.indices, w.block, w.query_block),
         implementation="cuda",
+        **options,
     )
+
+
+def ours(w: Workload, train: bool, x: Arrays, is_dense: bool = False) -> tuple[jax.Array, ...]:
+    """The output and, in training, the gradients."""
     if not train:
-        return (attend(*x[:3]),)
-    out, pull_back = jax.vjp(attend, *x[:3])
+        return (attend(w, x, is_dense),)
+    out, pull_back = jax.vjp(lambda *y: attend(w, Arrays(*y, *x[3:]), is_dense), *x[:3])
     return out, *pull_back(x.d_out)
 
 
@@ -151,11 +155,27 @@ def _fast_video(w: Workload, train: bool, x: Arrays) -> timing.Call:
     return lambda: tuple(y.transpose(1, 2) for y in call())
 
 
+def _flex(w: Workload, train: bool, x: Arrays) -> timing.Call:
+    """It takes heads first, and a list with room for every block."""
+    import torch
+    from torch.nn.attention import flex_attention as flex
+
+    lists = jnp.sort(x.indices).swapaxes(1, 2)
+    counts = torch.full(lists.shape[:-1], w.picks, dtype=torch.int32, device="cuda")
+    padded = jnp.pad(lists, [(0, 0)] * 3 + [(0, w.keys // w.block - w.picks)])
+    full = torch.from_dlpack(jax.block_until_ready(padded))
+    blocks = flex.BlockMask.from_kv_blocks(0 * counts, 0 * full, counts, full, w.block)
+    attend = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
+    run_pass = _with_gradients(functools.partial(attend, block_mask=blocks), train)
+    call = rows.torch_call(run_pass, *(y.swapaxes(1, 2) for y in x[:4]))
+    return lambda: tuple(y.transpose(1, 2) for y in call())
+
+
 def peers(w: Workload, train: bool, x: Arrays) -> dict[str, timing.Call]:
     if w.value_dim:
         return {} if train else {"FlashMLA": _flash_mla(w, x)}
     if w.query_block > 1:
-        return {"FastVideo": _fast_video(w, train, x)}
+        return {"FastVideo": _fast_video(w, train, x), "Flex": _flex(w, train, x)}
     return {"FLA": _fla(w, train, x)} if w.heads // w.kv_heads >= 16 else {}
 
 
@@ -202,14 +222,14 @@ def prepare(w: Workload, with_peers: bool) -> dict[str, dict[str, timing.Call]]:
 
 def main(arguments: Sequence[str]) -> None:
     parser = rows.parser("selection", __doc__)
-    parser.add_argument("--peers", action="store_true", help="time FlashMLA, FLA and FastVideo too")
+    parser.add_argument("--peers", action="store_true", help="time the peers too")
     parser.add_argument("--keys", type=int, default=1, metavar="N", help="take N times the keys")
     options = parser.parse_args(arguments)
     chosen = rows.choose(parser, WORKLOADS, options.workloads)
     chosen = [dataclasses.replace(w, keys=w.keys * options.keys) for w in chosen]
     run.require_gpu()
     prepared = rows.prepare_all(functools.partial(prepare, with_peers=options.peers), chosen)
-    columns = ("jax_sdpa", "Dense", *("FlashMLA", "FLA", "FastVideo") * options.peers)
+    columns = ("jax_sdpa", "Dense", *("FlashMLA", "FLA", "FastVideo", "Flex") * options.peers)
     rows.print_head("Microseconds, forward / train", columns)
     for w, passes in zip(chosen, prepared, strict=True):
         found = [

@@ -13,6 +13,7 @@ from jax_sdpa.api.quantized import Quantized as Quantized
 from jax_sdpa.api.quantized import quantize as quantize
 from jax_sdpa.api.ragged_paged import ragged_paged_attention as ragged_paged_attention
 from jax_sdpa.api.selection import Selection as Selection
+from jax_sdpa.api.top_keys import top_keys as top_keys
 from jax_sdpa.api.zigzag import unzigzag as unzigzag
 from jax_sdpa.api.zigzag import zigzag as zigzag
 from jax_sdpa.core.config import Config as Config

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -41,10 +42,10 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
                 f"make_attention_fn got {name!r}, which is not one of attention's keywords: "
                 + ", ".join(_OPTIONS)
             )
-    for name in ("return_residual", "return_max_logits"):
-        if checks.flag(name, options.get(name, False)):
+    for name in ("return_residual", "return_max_logits", "return_weights"):
+        if name in options and (isinstance(options[name], str) or checks.flag(name, options[name])):
             raise ValueError(
-                f"a Flax layer takes only the output, and {name}=True adds a result: "
+                f"a Flax layer takes only the output, and {name}={options[name]!r} adds a result: "
                 "call jax_sdpa.attention in an attention_fn of your own"
             )
     if options.get("dropout_key") is not None:
@@ -87,7 +88,7 @@ def attention_fn(
     or wider. As in Flax, a query whose keys are all masked gives the mean of the values.
 
     Raises:
-      ValueError: The layer asks for the attention weights (`sow_weights`) or for its own einsums.
+      ValueError: The layer asks for its own einsums.
     """
     layer = {
         "query": query,
@@ -134,11 +135,6 @@ def _with_options(options: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> j
 
 def _attend(layer: Mapping[str, Any], options: Mapping[str, Any]) -> jax.Array:
     """`layer` has the arguments of `attention_fn`, and `options` those of the factory."""
-    if layer["module"] is not None:
-        raise ValueError(
-            "sow_weights=True needs the attention weights, which jax_sdpa never stores: "
-            "use Flax's own attention_fn for that call"
-        )
     if (layer["qk_attn_weights_einsum"], layer["attn_weights_value_einsum"]) != (None, None):
         raise ValueError(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None: "
@@ -169,13 +165,26 @@ def _attend(layer: Mapping[str, Any], options: Mapping[str, Any]) -> jax.Array:
     has_lengths = any(options.get(f"{x}_seq_lengths") is not None for x in ("query", "key_value"))
     fills_rows = mask is not None and not has_lengths
     keywords |= {"return_residual": fills_rows, "residual_layout": "BNT"}
+    keywords["return_weights"] = None if layer["module"] is None else "all"
     with _matmul_precision(layer["precision"]):
         if layer["broadcast_dropout"] and keywords["dropout_rate"]:
             results = _with_one_dropout_pattern(*check_call(query, key, value, **keywords))
         else:
             results = attention(query, key, value, **keywords)
-    out, *residual = jax.tree.leaves(results)
-    return jax_nn.with_mean_value(out, value, residual[0].mT == -jnp.inf) if fills_rows else out
+    out, *others = jax.tree.leaves(results)
+    if layer["module"] is not None:
+        weights = others[-1]
+        if fills_rows:
+            weights = jnp.where(others[0][..., None] == -jnp.inf, 1 / key.shape[-3], weights)
+        _sow(layer["module"], weights if layer["force_fp32_for_softmax"] else weights.astype(dtype))
+    return jax_nn.with_mean_value(out, value, others[0].mT == -jnp.inf) if fills_rows else out
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    """Where Flax's own function puts them."""
+    nnx = sys.modules.get("flax.nnx")
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)
 
 
 def _layer_decodes() -> bool:
@@ -259,6 +268,6 @@ def _with_one_dropout_pattern(problem: Problem, arguments: Arguments) -> tuple[j
     operands = to_operands(problem, arguments)
     seeds = dropout.make_seeds(arguments.dropout_key, (), 1)
     shared = jnp.broadcast_to(seeds, operands.dropout_seeds.shape)
-    out, residual = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
-    added = out.ndim - arguments.arrays.query.ndim
-    return tuple(x.reshape(x.shape[added:]) for x in (out, residual))
+    returned = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
+    added = returned[0].ndim - arguments.arrays.query.ndim
+    return tuple(x.reshape(x.shape[added:]) for x in returned)

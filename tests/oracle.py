@@ -127,8 +127,9 @@ def attention(
 ):
     """Takes `jax_sdpa.attention`'s arguments, and cotangents if gradients are wanted.
 
-    Gives a dict: "out", "residual" and "max_logit" [*b, T, N], and "visible" [*b, N, T, S]. With
-    `d_out` it has the gradients "d_query", "d_key", "d_value", "d_scale", "d_bias" and "d_sinks".
+    Gives a dict: "out", "residual" and "max_logit" [*b, T, N], and "visible" and "weights"
+    [*b, N, T, S]. With `d_out` it has the gradients "d_query", "d_key", "d_value", "d_scale",
+    "d_bias" and "d_sinks".
     With `tangents`, a dict by argument, it has "out_tangent" and "residual_tangent".
     """
     store = rounding or Exact()
@@ -177,6 +178,7 @@ def attention(
         "residual": _transposed(np.where(empty, -np.inf, largest + np.log(total))[..., 0]),
         "max_logit": _transposed(scores.max(-1)),
         "visible": visible,
+        "weights": weights,
     }
     if tangents is not None:
         moves = {"query": 0 * query, "key": 0 * key, "value": 0 * value} | tangents
@@ -233,6 +235,71 @@ def attention(
         "d_key": d_key,
         "d_value": d_value,
         "d_scale": (d_scores * products).sum(),
+    }
+
+
+def weights(form, **call):
+    """What `return_weights=form` gives."""
+    every = attention(**call)["weights"]
+    if form != "selection":
+        return every if form == "all" else _transposed(every.sum(-2))
+    selection = call["selection"]
+    lists, block, rows = (
+        np.asarray(selection.indices),
+        selection.block_size,
+        selection.query_block_size,
+    )
+    sums = every.reshape(*every.shape[:-3], lists.shape[-2], -1, *every.shape[-2:]).sum(-3)
+    for axis, size in ((-1, block), (-2, rows)):
+        sums = np.add.reduceat(sums, np.arange(0, sums.shape[axis], size), axis)
+    is_repeat = np.tril(lists[..., None] == lists[..., None, :], -1).any(-1)
+    counts = (lists >= 0) & (lists < sums.shape[-1]) & ~is_repeat
+    return counts * np.take_along_axis(sums.swapaxes(-2, -3), np.where(counts, lists, 0), -1)
+
+
+def _top_terms(query, key, k, *, head_weights, scale, activation=None, block_size=1, **masks):
+    """Each head's scaled products, and each list's best keys in rising order, or -1."""
+    q, keys = (np.float64(x).swapaxes(-2, -3) for x in (query, key))
+    (*batch, heads, queries, _), (lists, length, _) = q.shape, keys.shape[-3:]
+    by_list = (*batch, lists, heads // lists, queries, length)
+    with np.errstate(invalid="ignore"):
+        products = np.einsum("...th,...sh->...ts", q, keys.repeat(heads // lists, -3))
+        products = np.asarray(scale).item() * products
+        active = np.maximum(products, 0) if activation else products
+        terms = _transposed(np.float64(head_weights))[..., None] * active
+        visible = visibility(terms.shape, **masks)
+        scores = np.where(visible, terms, 0).reshape(by_list).sum(-3).swapaxes(-2, -3)
+    visible = visible.reshape(by_list).any(-3).swapaxes(-2, -3)
+    chosen = np.full((*scores.shape[:-1], k), -1)
+    for row in np.ndindex(scores.shape[:-1]):
+        own = np.flatnonzero(visible[row])
+        own = own[np.lexsort((own, -scores[row][own], ~np.isnan(scores[row][own])))]
+        best_of_blocks = own[np.sort(np.unique(own // block_size, return_index=True)[1])][:k]
+        chosen[row][: len(best_of_blocks)] = np.sort(best_of_blocks)
+    return products, active, scores, chosen
+
+
+def top_keys(**call):
+    """Takes `jax_sdpa.top_keys`'s arguments, with any mask as an array."""
+    _, _, scores, chosen = _top_terms(**call)
+    found = np.where(chosen < 0, -np.inf, np.take_along_axis(scores, chosen, -1))
+    return found, chosen // call.get("block_size", 1)
+
+
+def top_gradients(d_scores, **call):
+    products, active, scores, chosen = _top_terms(**call)
+    group = call["query"].shape[-2] // call["key"].shape[-2]
+    is_pick = chosen[..., None] == np.arange(scores.shape[-1])
+    dense = (is_pick * d_scores[..., None]).sum(-2).swapaxes(-2, -3).repeat(group, -3)
+    slopes = dense * _transposed(call["head_weights"])[..., None] * call["scale"]
+    slopes *= products > 0 if call.get("activation") else 1
+    d_key = np.einsum("...nts,...tnh->...snh", slopes, np.float64(call["query"]))
+    return {
+        "query": np.einsum(
+            "...nts,...snh->...tnh", slopes, np.float64(call["key"]).repeat(group, -2)
+        ),
+        "key": d_key.reshape(*d_key.shape[:-2], -1, group, d_key.shape[-1]).sum(-2),
+        "head_weights": _transposed((dense * active).sum(-1)),
     }
 
 

@@ -1,5 +1,6 @@
 """Lists as users' models make them, and as careless ones do."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_sdpa import Selection
@@ -35,3 +36,20 @@ def with_unnamed_keys(call, filler):
     assert not named.all()
     arrays = {name: call[name] for name in ("key", "value") if call[name] is not None}
     return call | {name: np.where(named, x, filler).astype(x.dtype) for name, x in arrays.items()}
+
+
+def assert_weights(found, form, **call):
+    """The products are exact, so only the sums and the exponential may round. 0 must be 0."""
+    exact = oracle.weights(form, **call)
+    assert found.dtype == np.float32 and exact.any()
+    # In bfloat16, the soft cap's tanh is good to 11 bits.
+    np.testing.assert_allclose(found, exact, rtol=5e-3 if "logits_soft_cap" in call else 2e-4)
+
+
+def indexer(T, S, k, *, B=2, N=4, G=1, H=64, dtype=jnp.bfloat16):
+    """The arguments of `top_keys`, in small integers."""
+    rng = np.random.default_rng([T, S, k])
+    shapes = {"query": (B, T, N, H), "key": (B, S, G, H)}
+    call = {name: rng.integers(-1, 2, shape).astype(dtype) for name, shape in shapes.items()}
+    call["head_weights"] = np.float32(rng.integers(-1, 3, (B, T, N)))
+    return call | {"k": k, "activation": "relu", "scale": 0.5}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.api import band, checks
-from jax_sdpa.core import captures, dropout, ragged
+from jax_sdpa.core import captures, dropout, latent, ragged
 from jax_sdpa.core.operands import SPECS, Operands, Shaped, axes_after_batch, map_present
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 
@@ -41,7 +41,7 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
     paged = a.page_table is not None
     if problem.value_columns:
         begin, end = problem.value_columns
-        a = a._replace(value=_one_token(a.key, end - begin, paged))
+        a = a._replace(value=latent.stand_in(a.key, end - begin, paged))
     if a.selection is not None and a.selection.shape[-1] == 0:
         a = a._replace(selection=jnp.full((*a.selection.shape[:-1], 1), -1))
     batch_rank = batch_rank_of(a.query) if paged else batch_rank_of(a.query, a.key, a.value)
@@ -81,17 +81,6 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
             offset = jnp.zeros((1,) * batch_rank, jnp.int32)
         operands = operands._replace(band=band.of_window(*window, problem.query_offset, offset))
     return _with_mod_indices(problem, operands)
-
-
-def _one_token(key: jax.Array, columns: int, is_paged: bool) -> jax.Array:
-    """Zeros that stand for the values of a latent call, sharded like the keys' batch and heads."""
-    key = key.reshape(padded_shape(key, 3))
-    tokens = range(key.ndim - 3 - is_paged, key.ndim - 2)
-    sharding = jax.typeof(key).sharding
-    shape = [1 if i in tokens else size for i, size in enumerate((*key.shape[:-1], columns))]
-    spec = [None if i in tokens else x for i, x in enumerate(sharding.spec[:-1])]
-    placed = sharding.update(spec=jax.P(*spec, None)) if sharding.mesh.explicit_axes else None
-    return jnp.zeros(shape, key.dtype, out_sharding=placed)
 
 
 def _with_mod_indices(problem: Problem, operands: Operands) -> Operands:

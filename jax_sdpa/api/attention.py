@@ -22,6 +22,7 @@ Implementation = Literal["cuda", "cudnn", "xla"] | None
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
 MaskMod = Callable[[Any, Any, Any, Any], Any]
 Vectors = ArrayLike | Quantized
+WeightsForm = Literal["selection", "keys", "all"] | None
 Window = int | tuple[int, int] | None
 
 
@@ -54,6 +55,7 @@ def attention(
     mask_mod: MaskMod | None = None,
     selection: Selection | None = None,
     value_dim: int | None = None,
+    return_weights: WeightsForm = None,
 ) -> Any:
     """Exact attention, `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
@@ -102,11 +104,13 @@ def attention(
       selection: Lists of the keys, or blocks of keys, that each query may see. Time and memory then
         follow the lists' length, and not S.
       value_dim: V, where the values are the first V columns of the keys (latent attention).
+      return_weights: Also returns the probabilities before dropout, with no gradient. "all" is each
+        one, as [B, N, T, S]. "keys" sums them over the queries, to [B, S, N]. "selection" gives
+        each entry its sum over its keys, and over the queries and heads that share its list.
 
     Returns:
-      The output [B, T, N, V] in query's dtype. With `return_residual` or `return_max_logits`, a
-      tuple of it, the float32 natural-log logsumexp and the float32 max logits [B, T, N], as far
-      as they were asked for.
+      The output [B, T, N, V] in query's dtype, or a tuple of it and the other results that were
+      asked for, in float32: the natural-log logsumexp, the max logits [B, T, N] and the weights.
 
     Raises:
       TypeError, ValueError: An argument is wrong, or `implementation` or `config` asks for what
@@ -139,6 +143,7 @@ def attention(
         score_mod=score_mod,
         mask_mod=mask_mod,
         selection=selection,
+        return_weights=return_weights,
         value_dim=value_dim,
     )
     return _attention(problem, bool(return_residual), arguments)
@@ -165,10 +170,12 @@ def results_of(
     if not return_residual:
         # Heads first, the kernels write and read it in whole sectors.
         problem = dataclasses.replace(problem, residual_layout="BNT")
-    out, residual, *max_logits = attend(problem, to_operands(problem, arguments))
+    out, residual, *others = attend(problem, to_operands(problem, arguments))
     added = out.ndim - arguments.arrays.query.ndim
     out = out.reshape(out.shape[added:])
-    rows = [x.reshape(x.shape[added:]) for x in max_logits]
+    rows = [x.reshape(x.shape[added:]) for x in others]
+    if problem.weights == "selection":  # lists of no picks were given one
+        rows[-1] = rows[-1][..., : arguments.arrays.selection.shape[-1]]
     if return_residual:
         axes = problem.row_axes("residual", residual.ndim - 2)
         rows.insert(0, residual.squeeze([i for i, axis in enumerate(axes) if axis < added]))

@@ -41,6 +41,7 @@ def autotune(*args: Any, **kwargs: Any) -> Config:
       RuntimeError: No plan gave the right result.
     """
     problem, arguments = check_call(*args, **kwargs)
+    problem = dataclasses.replace(problem, weights=None)  # their pass has one plan
     device = device_of(arguments)
     arrays = Forward(abstract_operands(problem, arguments))
     task = Task(problem, arrays, Placement(platform_of(device)))

@@ -12,7 +12,15 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_sdpa.api.arguments import Arguments
-from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window, results_of
+from jax_sdpa.api.attention import (
+    Implementation,
+    MaskMod,
+    ScoreMod,
+    Vectors,
+    WeightsForm,
+    Window,
+    results_of,
+)
 from jax_sdpa.api.checks import describe
 from jax_sdpa.api.mod_calls import Arrangement
 from jax_sdpa.api.selection import Selection
@@ -20,7 +28,7 @@ from jax_sdpa.api.validation import check_call
 from jax_sdpa.context_parallel.positions import axis_of
 from jax_sdpa.core import selection as selections
 from jax_sdpa.core.config import Config
-from jax_sdpa.core.operands import Operands, map_present
+from jax_sdpa.core.operands import Operands, WeightSums, map_present
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.shards import Shards, Strategy
 from jax_sdpa.primitives import autodiff
@@ -58,6 +66,7 @@ def context_parallel_attention(
     return_max_logits: bool = False,
     selection: Selection | None = None,
     value_dim: int | None = None,
+    return_weights: WeightsForm = None,
 ) -> Any:
     """`attention` over a sequence that is split along named axes.
 
@@ -113,6 +122,7 @@ def context_parallel_attention(
         score_mod=score_mod,
         mask_mod=mask_mod,
         selection=selection,
+        return_weights=return_weights,
         value_dim=value_dim,
         arrangement=Arrangement(shards=bound or 1),
     )
@@ -215,15 +225,28 @@ def _attend(
 def _on_mesh(
     shards: Shards, mesh: AbstractMesh, problem: Problem, operands: Operands
 ) -> autodiff.Returned:
-    operands = selections.spread(problem, operands)
+    spread = selections.spread(problem, operands)
+    *returned, last = _on_all_shards(shards, mesh, problem, spread)
+    if problem.weights == "selection":
+        found = selections.weights_like(problem, WeightSums(selection_weights=last), operands)
+        last = found.selection_weights
+    return (*returned, last)
 
+
+def _on_all_shards(
+    shards: Shards, mesh: AbstractMesh, problem: Problem, operands: Operands
+) -> autodiff.Returned:
     def in_spec(name: str, x: jax.Array) -> PartitionSpec:
         axis = axis_of("T", operands, name, x) or axis_of("S", operands, name, x)
         return PartitionSpec(*[None] * (x.ndim + axis), shards.axes) if axis else PartitionSpec()
 
     def out_specs(entries: dict[Any, Any]) -> tuple[PartitionSpec, ...]:
         names = ("out", "residual", *["max_logit"] * problem.max_logits)
-        return tuple(PartitionSpec(*map(entries.get, problem.axes(x, operands))) for x in names)
+        axes = [problem.axes(x, operands) for x in names]
+        if problem.weights:  # of "keys", the keys are split as the rows are
+            own = {"selection": "T--", "keys": "TN", "all": "NT-"}[problem.weights]
+            axes.append((*range(operands.query.ndim - 3), *own))
+        return tuple(PartitionSpec(*map(entries.get, x)) for x in axes)
 
     def on_shards(operands: Operands) -> autodiff.Returned:
         return jax.shard_map(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_sdpa.api import checks, known_pages, mod_calls, quantized, validation
 from jax_sdpa.api.arguments import Arguments, to_operands
-from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, Window
+from jax_sdpa.api.attention import Implementation, MaskMod, ScoreMod, Vectors, WeightsForm, Window
 from jax_sdpa.api.checks import describe
 from jax_sdpa.api.selection import Selection
 from jax_sdpa.core.config import Config
@@ -39,6 +39,7 @@ def paged_attention(
     value_dim: int | None = None,
     is_causal: bool | None = None,
     selection: Selection | None = None,
+    return_weights: WeightsForm = None,
 ) -> Any:
     """Attention of each sequence's last positions, reading its pages in place.
 
@@ -64,8 +65,9 @@ def paged_attention(
         [total, G, picks], and `query_block_size` is 1.
 
     Returns:
-      The output, shaped like `query` with V for H, or with `return_residual` a pair of it and each
-      row's float32 logsumexp.
+      The output, shaped like `query` with V for H, or a tuple of it, each row's logsumexp and the
+      weights, as far as they were asked for. The weights' S is the table's capacity. With
+      `query_starts`, "all" is [N, total, S], and "keys" is still [B, S, N].
     """
     problem, arguments = check_paged_call(
         query,
@@ -86,6 +88,7 @@ def paged_attention(
         value_dim=value_dim,
         is_causal=is_causal,
         selection=selection,
+        return_weights=return_weights,
     )
     return attend(problem, bool(return_residual), arguments)
 
@@ -192,7 +195,13 @@ def _check_ragged_selection(selection: Any, query: Shaped) -> None:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(problem: Problem, return_residual: bool, arguments: Arguments) -> Any:
     """Runs a checked call."""
-    out, residual = autodiff.attend(problem, to_operands(problem, arguments))
-    if arguments.arrays.query.ndim == 3:
+    out, residual, *weights = autodiff.attend(problem, to_operands(problem, arguments))
+    given = arguments.arrays
+    if given.query.ndim == 3:
         out, residual = out[0], residual[0]
-    return (out, residual.astype(jnp.float32)) if return_residual else out
+        if problem.weights != "keys" or given.query_starts is None:
+            weights = [x[0] for x in weights]
+    if problem.weights == "selection":  # lists of no picks were given one
+        weights = [x[..., : given.selection.shape[-1]] for x in weights]
+    others = [residual] * return_residual + weights
+    return (out, *(x.astype(jnp.float32) for x in others)) if others else out

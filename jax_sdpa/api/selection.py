@@ -8,6 +8,7 @@ import jax
 
 from jax_sdpa.api import checks
 from jax_sdpa.api.checks import describe
+from jax_sdpa.core import weights
 from jax_sdpa.core.operands import Shaped
 from jax_sdpa.core.problem import FAR, Sizes
 
@@ -59,6 +60,17 @@ def check(selection: Any, sizes: Sizes, shards: int) -> tuple[Shaped, dict[str, 
         "selection_block": _at_most(block, sizes.keys * shards),
         "selection_rows": _at_most(rows, sizes.queries),
     }
+
+
+def check_weights(form: Any, selection: Any) -> str | None:
+    """`return_weights`."""
+    if form is None or form is False:
+        return None
+    if not isinstance(form, str) or form not in weights.FORMS:
+        raise ValueError(f"return_weights must be one of {weights.FORMS} or None, got {form!r}")
+    if form == "selection" and selection is None:
+        raise ValueError('return_weights="selection" needs a selection, got None')
+    return form
 
 
 def check_size(name: str, size: Any) -> int:

@@ -58,6 +58,7 @@ def check_call(
     mask_mod: Any = None,
     selection: Any = None,
     value_dim: Any = None,
+    return_weights: Any = None,
     arrangement: mod_calls.Arrangement | None = None,
 ) -> tuple[Problem, Arguments]:
     """Takes `attention`'s arguments, or ShapeDtypeStructs in place of its arrays."""
@@ -134,6 +135,7 @@ def check_call(
         score_mod=score_program,
         mask_mod=mask_program,
         value_columns=(0, value_dim) if is_latent else None,
+        weights=selections.check_weights(return_weights, selection),
         **of_selection,
     )
     arrays = arrays._replace(query_offset=query_offset, residual_out=residual_out)

@@ -55,4 +55,4 @@ def run(ranks: Ranks, run_pass: RunPass, problem: Problem, arrays: Pass) -> Outp
     own = map_arrays(positions.columns_from(first, width), own)
     outputs = run_pass(problem, positions.moved(problem, own, own_start, first))
     outputs = map_present(along("S", own.operands, to_owners), outputs)
-    return positions.with_all_columns(outputs, first, operands)
+    return positions.with_all_columns(outputs, first, operands, ranks.count * length)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_sdpa.context_parallel import halo, positions, trading
 from jax_sdpa.core.operands import Operands, Shaped, present
-from jax_sdpa.core.passes import Backward, Forward, Pass
+from jax_sdpa.core.passes import Backward, Curvature, Forward, Hessian, Pass, Tangent
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 from jax_sdpa.core.shards import Shards, Split
 
@@ -57,8 +57,14 @@ def split_for(problem: Problem, arrays: Pass, row_parts: int, key_parts: int) ->
     operands, sizes = arrays.operands, Sizes.of(arrays.operands)
     if sizes.is_empty or problem.shards:
         return None
-    if key_parts > 1 and _merges(problem, arrays):
+    # A rank's blocks of keys must be the whole sequence's.
+    own_keys = -(-sizes.keys // key_parts) * (operands.page_table is None)
+    is_aligned = own_keys % problem.top_block == 0
+    if key_parts > 1 and is_aligned and _merges(problem, arrays):
         partial_results = 2 * _bytes(_out(operands), jnp.float32)
+        if problem.top_k:
+            rows = math.prod((*sizes.result_batch, sizes.queries, sizes.key_heads))
+            partial_results = 8 * rows * problem.top_k * key_parts
         cache = _bytes(operands.key) + _bytes(operands.value)
         if row_parts == 1 or partial_results < cache / key_parts:
             return "keys"
@@ -73,7 +79,8 @@ def choose(shards: Shards, problem: Problem, arrays: Pass) -> Plan:
     if shards.split == "keys":
         sent = 2 * _bytes(_out(operands), jnp.float32) * (count - 1) // count
         return Plan(1, "stay", 1, sent, _bytes(operands.key) + _bytes(operands.value))
-    most = 1 if shards.split == "rows" else math.gcd(operands.query.shape[-2], count)
+    may_trade = shards.split == "both" and not problem.top_k
+    most = math.gcd(operands.query.shape[-2], count) if may_trade else 1
     if shards.strategy:
         return _plan(shards, problem, arrays, most if shards.strategy == "all_to_all" else 1)
     plans = [_plan(shards, problem, arrays, x) for x in range(most, 0, -1) if most % x == 0]
@@ -104,7 +111,8 @@ def _plan(shards: Shards, problem: Problem, arrays: Pass, traders: int) -> Plan:
         return Plan(traders, "halo", 1, int(sent) + beside, held["S"] + beside)
 
     is_ring = shards.strategy == "ring" or (is_free and held["S"] * runs > MOST_GATHERED)
-    is_ring &= _merges(problem, arrays) and operands.bias is None and operands.mask is None
+    is_ring &= isinstance(arrays, Forward | Backward) and _merges(problem, arrays)
+    is_ring &= operands.bias is None and operands.mask is None
     chunks = 1 if shards.strategy else _chunks(shards, problem, operands, runs, rows, is_ring)
     sent += (held["T"] + held["S"] * is_ring) * (chunks - 1) / chunks
     if shards.split == "rows":
@@ -129,7 +137,8 @@ def _chunks(
 
 def _merges(problem: Problem, arrays: Pass) -> bool:
     """Whether the pass can be put together from passes over parts of the keys."""
-    return isinstance(arrays, Forward | Backward) and not problem.config.batch_invariant
+    is_higher = isinstance(arrays, Tangent | Curvature | Hessian)
+    return not is_higher and not problem.config.batch_invariant
 
 
 def _out(operands: Operands) -> Shaped:

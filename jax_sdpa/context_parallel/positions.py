@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core import dropout, selection
-from jax_sdpa.core.operands import SPECS, Operands, Shaped
+from jax_sdpa.core.operands import SPECS, Operands, Shaped, map_present, present
 from jax_sdpa.core.passes import Pass
 from jax_sdpa.core.problem import FAR, Problem
 
 _INT32 = jnp.iinfo(jnp.int32)
 # They have an entry for each score. Their key axis is whole on every device.
-PAIRWISE = tuple(name for name in Operands._fields if {"T", "S"} <= set(SPECS[name].axes))
+PAIRWISE = tuple(name for name, spec in SPECS.items() if {"T", "S"} <= set(spec.axes))
 
 
 class RunPass(Protocol):
@@ -63,7 +63,8 @@ def reads_positions(problem: Problem, operands: Operands) -> bool:
     placed = (operands.band, operands.query_lengths, operands.key_lengths, operands.dropout_seeds)
     return (
         any(x is not None for x in (*placed, operands.query_offset, selection.lists_of(operands)))
-        or any(has_columns(name, getattr(operands, name)) for name in PAIRWISE)
+        or any(has_columns(name, x) for name, x in present(operands))
+        or problem.weights == "all"
         or bool(problem.mod_arguments & {"q", "kv"})
     )
 
@@ -121,10 +122,13 @@ def columns_from(first: jax.Array, count: int) -> Callable[[str, jax.Array], jax
     )
 
 
-def with_all_columns(outputs: Any, first: jax.Array, operands: Operands) -> Any:
-    """Undoes `columns_from` on the gradient of the bias, if the outputs have one."""
-    gradient = getattr(outputs, "bias", None)
-    if gradient is None or not has_columns("bias", operands.bias):
-        return outputs
-    zeros = jnp.zeros((*gradient.shape[:-1], operands.bias.shape[-1]), gradient.dtype)
-    return outputs._replace(bias=jax.lax.dynamic_update_slice_in_dim(zeros, gradient, first, -1))
+def with_all_columns(outputs: Any, first: jax.Array, operands: Operands, keys: int) -> Any:
+    """Undoes `columns_from` on a bias's gradient, or on the weights of a sequence of such keys."""
+
+    def widened(name: str, x: jax.Array) -> jax.Array:
+        if name != "all_weights" and not (name == "bias" and has_columns(name, operands.bias)):
+            return x
+        zeros = jnp.zeros((*x.shape[:-1], keys), x.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(zeros, x, first, -1)
+
+    return map_present(widened, outputs)

@@ -67,8 +67,8 @@ def _on_shards(
     shards = dataclasses.replace(shards, is_zigzag=shards.is_zigzag and is_ordered)
     plan = plans.choose(shards, problem, arrays)
     traders, runs = dataclasses.replace(ranks, is_zigzag=shards.is_zigzag).split(plan.traders)
-    problem, operands = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))
-    arrays = arrays._replace(operands=operands)
+    problem, refined = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))
+    arrays = arrays._replace(operands=refined)
     meetings: dict[str, Any] = {
         "stay": functools.partial(resident.run, runs, shards.lengths and shards.lengths[1]),
         "whole": functools.partial(gathering.on_whole_keys, runs, plan.chunks),
@@ -77,9 +77,9 @@ def _on_shards(
         "ring": functools.partial(ring.run_evenly if plan.chunks > 1 else ring.run, runs),
     }
     meet = run_pass if runs.count == 1 else functools.partial(meetings[plan.keys], run_pass)
-    return (
-        meet(problem, arrays) if plan.traders == 1 else trading.run(traders, meet, problem, arrays)
-    )
+    if plan.traders > 1:
+        meet = functools.partial(trading.run, traders, meet)
+    return selection.weights_like(problem, meet(problem, arrays), operands)
 
 
 def _cuts(shards: Shards, plan: plans.Plan, operands: Operands) -> tuple[int, int]:
@@ -123,4 +123,4 @@ def _on_padded_shards(
     )
     arrays = map_arrays(fill_up, arrays._replace(operands=bounded))
     outputs = _on_shards(ranks, shards, run_pass, problem, arrays)
-    return map_present(lambda name, x: x[..., :keys] if name == "bias" else x, outputs)
+    return map_present(lambda name, x: x[..., :keys] if name in positions.PAIRWISE else x, outputs)

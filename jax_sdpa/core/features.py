@@ -20,7 +20,7 @@ DTYPES = ("bfloat16", "float16", "float32", "float64")
 # Every entry handles the first ones, and the others choose among entries or are named below.
 _EXCUSED = frozenset(
     {
-        *("scale", "residual_error_layout"),
+        *("scale", "residual_error_layout", "weights", "top_k", "top_block", "top_relu"),
         *("implementation", "config", "kernel", "target", "forward_mode", "precise_gradients"),
     }
 )
@@ -57,6 +57,9 @@ def features_of(task: Task) -> dict[str, str]:
         words["eight_bit_keys"] = "eight-bit keys"
     if isinstance(arrays, Backward) and arrays.cotangents.residual is not None:
         words["residual_cotangent"] = "a cotangent of the residual"
+    mask = problem.mask_mod
+    if problem.top_k and mask and "h" in mask.uses and task.sizes.group != 1:
+        words["mask_within_list"] = "a mask_mod that differs among the heads of a list"
     if isinstance(arrays, Tangent):
         moved = [name for name, _ in present(arrays.tangents)]
         words |= {f"{x}_tangent": f"a tangent of the {x.replace('_', ' ')}" for x in moved}

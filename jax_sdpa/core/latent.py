@@ -1,14 +1,31 @@
-"""Latent attention, for a pass that needs its values in an array of their own."""
+"""Latent attention, where the values are columns of the keys."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.passes import Outputs, Pass
+from jax_sdpa.core.passes import Backward, Curvature, Hessian, Outputs, Pass, Tangent
 from jax_sdpa.core.problem import Problem
+
+
+def stand_in(key: jax.Array, columns: int, is_paged: bool) -> jax.Array:
+    """One token of zeros that stands for the values, sharded like the keys' batch and heads."""
+    key = jax.lax.broadcast_to_rank(key, max(key.ndim, 3))
+    tokens = range(key.ndim - 3 - is_paged, key.ndim - 2)
+    sharding = jax.typeof(key).sharding
+    shape = [1 if i in tokens else size for i, size in enumerate((*key.shape[:-1], columns))]
+    spec = [None if i in tokens else x for i, x in enumerate(sharding.spec[:-1])]
+    placed = sharding.update(spec=jax.P(*spec, None)) if sharding.mesh.explicit_axes else None
+    return jnp.zeros(shape, key.dtype, out_sharding=placed)
+
+
+def needs_own_values(arrays: Pass) -> bool:
+    """Whether the pass tells the keys' two uses apart, as attention's derivatives do."""
+    return isinstance(arrays, Backward | Tangent | Curvature | Hessian)
 
 
 def with_own_values(

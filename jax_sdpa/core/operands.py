@@ -86,6 +86,10 @@ class Operands(NamedTuple):
     selection: Annotated[Shaped, Spec("TN-", "index", specializes=True)] = None
     # The same while a call is split over devices, if the lists go with the key heads.
     key_head_selection: Annotated[Shaped, Spec("TK-", "index")] = None
+    # What each head's term of a score is multiplied by, where keys are chosen (top.py).
+    head_weights: Annotated[Shaped, Spec("TN", "wide", differentiable=True, specializes=True)] = (
+        None
+    )
 
 
 class Results(NamedTuple):
@@ -102,11 +106,27 @@ class Results(NamedTuple):
     out_error: Annotated[Shaped, Spec("TNV", "bfloat16", specializes=True)] = None
     # Each row's largest visible logit.
     max_logit: Annotated[Shaped, Spec("TN", "wide", specializes=True)] = None
+    # Where keys are chosen: the best blocks' scores, and the best key of each, or -1.
+    top_scores: Annotated[Shaped, Spec("TK-", "wide", specializes=True)] = None
+    top_keys: Annotated[Shaped, Spec("TK-", "int32", specializes=True)] = None
 
+
+class WeightSums(NamedTuple):
+    """The attention weights, in one of these forms. Like gradients, devices' parts add up."""
+
+    all_weights: Annotated[Shaped, Spec("NTS", "wide")] = None
+    # In a ragged call, each sequence has its own.
+    key_weights: Annotated[Shaped, Spec("SN", "wide")] = None
+    # These have the shape of the lists. Of rows that share one, the first has the sum.
+    selection_weights: Annotated[Shaped, Spec("TN-", "wide")] = None
+    key_head_selection_weights: Annotated[Shaped, Spec("TK-", "wide")] = None
+
+
+Tables = Operands | Results | WeightSums
 
 SPECS: dict[str, Spec] = {
     name: hint.__metadata__[0]
-    for table in (Operands, Results)
+    for table in typing.get_args(Tables)
     for name, hint in typing.get_type_hints(table, include_extras=True).items()
 }
 DIFFERENTIABLE = tuple(name for name in Operands._fields if SPECS[name].differentiable)
@@ -114,10 +134,10 @@ DIFFERENTIABLE = tuple(name for name in Operands._fields if SPECS[name].differen
 # summed over the batch axes that the operand lacks.
 COSTLY_GRADIENTS = {"bias": "bias_gradient", "float_captures": "capture_gradient"}
 
-Table = TypeVar("Table", bound=Operands | Results)
+Table = TypeVar("Table", bound=Tables)
 
 
-def present(arrays: Operands | Results) -> Iterator[tuple[str, Shaped]]:
+def present(arrays: Tables) -> Iterator[tuple[str, Shaped]]:
     """The arrays that are there, in order, with the names of their rows."""
     return ((name, x) for name, x in arrays._asdict().items() if x is not None)
 
@@ -135,6 +155,12 @@ def axes_after_batch(name: str, operands: Operands) -> str:
 
 def obstacle_to_derivatives(operands: Operands) -> str | None:
     """Why a call has no derivatives, if it has none."""
+    is_forward_only = operands.page_table is not None or operands.key.dtype.itemsize == 1
+    if operands.head_weights is not None and is_forward_only:
+        return (
+            "jax_sdpa.top_keys with pages or eight-bit inputs is forward only and cannot be "
+            "differentiated. Wrap the inputs in jax.lax.stop_gradient."
+        )
     if operands.page_table is not None:
         return (
             "jax_sdpa.paged_attention is forward only and cannot be differentiated. Train with "

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
 from jax_sdpa.core import result_types
-from jax_sdpa.core.operands import Operands, Results, Shaped, map_present
+from jax_sdpa.core.operands import Operands, Results, Shaped, Tables, WeightSums, map_present
 from jax_sdpa.core.problem import Problem
 
-Outputs = Results | Operands
+Outputs = Tables
 
 
 class Forward(NamedTuple):
@@ -63,7 +63,36 @@ class Hessian(NamedTuple):
         return result_types.of_gradients(problem, self)
 
 
-Pass = Forward | Backward | Tangent | Curvature | Hessian
+class Weights(NamedTuple):
+    """Gives the attention weights, from the residual and its error."""
+
+    operands: Operands
+    results: Results
+
+    def output_types(self, problem: Problem) -> WeightSums:
+        return result_types.of_weights(problem, self)
+
+
+class Top(NamedTuple):
+    """Gives the best blocks of keys, as Results."""
+
+    operands: Operands
+
+    def output_types(self, problem: Problem) -> Results:
+        return result_types.of_results(problem, self)
+
+
+class TopBackward(NamedTuple):
+    """Gives the gradients of Top's scores. The operands' selection lists the keys that had them."""
+
+    operands: Operands
+    cotangents: Results
+
+    def output_types(self, problem: Problem) -> Operands:
+        return result_types.of_gradients(problem, self)
+
+
+Pass = Forward | Backward | Tangent | Curvature | Hessian | Weights | Top | TopBackward
 BY_NAME: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Pass)}
 
 

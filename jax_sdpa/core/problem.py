@@ -55,7 +55,7 @@ class Problem:
     full_precision: bool = False
     implementation: str | None = None  # None, "cuda" or "xla"
     config: Config = dataclasses.field(default_factory=Config)
-    residual_error_layout: str | None = None  # None where no derivative will read the results
+    residual_error_layout: str | None = None  # None where no other pass will read the results
     max_logits: bool = False
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
@@ -66,6 +66,12 @@ class Problem:
     # With a selection: the keys that an entry names, and the rows that share a list.
     selection_block: int = 1
     selection_rows: int = 1
+    # The form of the weights that are asked for: "selection", "keys" or "all".
+    weights: str | None = None
+    # Where keys are chosen (top.py): how many blocks, of how many keys, and the activation.
+    top_k: int = 0
+    top_block: int = 1
+    top_relu: bool = False
 
     @property
     def mod_arguments(self) -> frozenset[str]:
@@ -87,7 +93,7 @@ class Problem:
     def before_backward(self) -> "Problem":
         """The problem of a forward pass whose results a derivative will read."""
         layout = self.residual_error_layout or self.residual_layout
-        return dataclasses.replace(self, residual_error_layout=layout)
+        return dataclasses.replace(self, residual_error_layout=layout, weights=None)
 
     def of_derivative(self) -> "Problem":
         """Without what concerns the forward pass alone."""
@@ -97,11 +103,14 @@ class Problem:
     @property
     def is_precise(self) -> bool:
         """Whether precise gradients will be taken. A call with no derivative pays nothing."""
-        return self.config.precise_gradients and self.residual_error_layout is not None
+        has_derivative = self.residual_error_layout is not None and not self.weights
+        return self.config.precise_gradients and has_derivative
 
     @property
     def results(self) -> tuple[str, ...]:
         """The names of the forward pass's results."""
+        if self.top_k:
+            return ("top_scores", "top_keys")
         optional = {
             "residual_error": self.residual_error_layout is not None,
             "out_error": self.is_precise,
@@ -112,8 +121,15 @@ class Problem:
     def gradients(self, operands: Operands) -> tuple[str, ...]:
         """The names of the backward pass's gradients."""
         names = (name for name, _ in present(operands) if SPECS[name].differentiable)
+        if self.top_k:  # its values only give a shape
+            names = (name for name in names if name != "value")
         flags = COSTLY_GRADIENTS
         return tuple(name for name in names if name not in flags or getattr(self, flags[name]))
+
+    def result_shape(self, name: str, operands: Operands) -> tuple[int, ...]:
+        """Of a row of Results."""
+        sizes, axes = Sizes.of(operands), self.axes(name, operands)
+        return tuple(self.top_k if axis == "-" else sizes.length(axis) for axis in axes)
 
     def row_axes(self, name: str, batch_rank: int) -> tuple[int, ...]:
         """For each axis of an array that has a layout, which axis of [*batch, T, N] it is."""

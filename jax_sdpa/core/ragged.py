@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core.operands import Operands, Results
+from jax_sdpa.core.operands import Operands
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem, Sizes
 
 
@@ -23,19 +24,17 @@ def rows_of(operands: Operands) -> tuple[jax.Array, jax.Array]:
     return starts[..., :-1], starts[..., 1:] - starts[..., :-1]
 
 
-def one_by_one(
-    run: Callable[[Problem, Operands], Any], problem: Problem, operands: Operands
-) -> Results:
+def one_by_one(run: Callable[[Problem, Pass], Outputs], problem: Problem, arrays: Pass) -> Any:
     """Runs each of the calls that `vmap` has stacked, since back ends plan one at a time."""
-    mapped = Sizes.of(operands).batch[: problem.mapped_axes]
+    mapped = Sizes.of(arrays.operands).batch[: problem.mapped_axes]
 
-    def one(flat: jax.Array) -> Results:
+    def one(flat: jax.Array) -> Outputs:
         def pick(x: jax.Array) -> jax.Array:
             for index in jnp.unravel_index(flat, mapped):
                 x = x[0] if len(x) == 1 else x[index]
             return x
 
-        return run(dataclasses.replace(problem, mapped_axes=0), jax.tree.map(pick, operands))
+        return run(dataclasses.replace(problem, mapped_axes=0), jax.tree.map(pick, arrays))
 
     stacked = lax.map(one, jnp.arange(math.prod(mapped)))
     return jax.tree.map(lambda x: x.reshape(*mapped, *x.shape[1:]), stacked)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_sdpa.core.operands import COSTLY_GRADIENTS, SPECS, Operands, Results, present
+from jax_sdpa.core.operands import COSTLY_GRADIENTS, SPECS, Operands, Results, WeightSums, present
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 
 Aval = Any
@@ -19,16 +19,38 @@ def of_results(problem: Problem, inputs: Any) -> Results:
     query, sizes, make = operands.query, Sizes.of(operands), _TypeMaker(inputs)
     rows, heads, _ = query.sharding.spec[-3:]
     splits: dict[Any, Any] = dict(enumerate(_batch_spec(operands, query)))
-    splits |= {"T": rows, "N": heads}
+    splits |= {"T": rows, "N": heads, "K": heads if sizes.group == 1 else None}
 
     def result(name: str) -> Aval:
         if name == "residual" and operands.residual_out is not None:
             return make.like(operands.residual_out)
-        axes = problem.axes(name, operands)
-        dtype = result_dtype(name, query.dtype)
-        return make([sizes.length(x) for x in axes], dtype, [splits.get(x) for x in axes])
+        spec = [splits.get(x) for x in problem.axes(name, operands)]
+        return make(problem.result_shape(name, operands), result_dtype(name, query.dtype), spec)
 
     return Results(**{name: result(name) for name in problem.results})
+
+
+def of_weights(problem: Problem, inputs: Any) -> WeightSums:
+    operands, make = inputs.operands, _TypeMaker(inputs)
+    query, sizes, shards = operands.query, Sizes.of(operands), problem.shards
+    (rows, heads, _), is_paged = query.sharding.spec[-3:], operands.page_table is not None
+    batch = sizes.result_batch
+    if problem.weights == "all":
+        has_all_keys = not shards or shards.split == "rows" or is_paged
+        keys = sizes.keys * (1 if has_all_keys or not shards else shards.count)
+        name, shape, own = "all", (sizes.heads, sizes.queries, keys), (heads, rows, None)
+    elif problem.weights == "keys":
+        batch, along_keys = sizes.batch, None if is_paged else operands.key.sharding.spec[-3]
+        name, shape, own = "key", (sizes.keys, sizes.heads), (along_keys, heads)  # type: ignore[assignment]
+    else:
+        name = "key_head_selection" if operands.selection is None else "selection"
+        lists = getattr(operands, name)
+        shape, own = lists.shape[-3:], lists.sharding.spec[-3:]
+    spec = _batch_spec(operands, query)
+    for entry in own:
+        spec.append(None if _names(entry) & _names(*spec) else entry)
+    dtype = result_dtype("all_weights", query.dtype)
+    return WeightSums(**{f"{name}_weights": make((*batch, *shape), dtype, spec)})
 
 
 def of_gradients(problem: Problem, inputs: Any) -> Operands:
@@ -57,19 +79,19 @@ def varying_axes(avals: Any) -> frozenset[Any]:
     return frozenset().union(*(x.mat.varying for x in jax.tree.leaves(avals)))
 
 
+def _names(*entries: Any) -> set[Any]:
+    """The mesh axes in these entries of a spec. Each may split only one axis of an array."""
+    return set(jax.tree.leaves(entries))
+
+
 def _batch_spec(operands: Operands, model: Aval) -> list[Any]:
     """How the batch axes are sharded: as `model`, or on an axis it lacks, as another operand."""
-
-    def names(*entries: Any) -> set[Any]:
-        return set(jax.tree.leaves(entries))
-
     arrays = [x for name, x in present(operands) if not SPECS[name].layout]
     spec, batch_rank = list(model.sharding.spec), operands.query.ndim - 3
     for axis in range(batch_rank - (operands.query_starts is not None)):
         if model.shape[axis] == 1:
             entry = next((x.sharding.spec[axis] for x in arrays if x.shape[axis] != 1), None)
-            # A mesh axis splits only one axis of an array.
-            spec[axis] = None if names(entry) & names(*spec) else entry
+            spec[axis] = None if _names(entry) & _names(*spec) else entry
     return spec[:batch_rank]
 
 

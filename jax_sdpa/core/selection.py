@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.operands import Operands, Shaped, map_present
-from jax_sdpa.core.passes import Pass
+from jax_sdpa.core.operands import Operands, Shaped, WeightSums, map_present
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
 
 NAMES = ("selection", "key_head_selection")
@@ -85,6 +85,24 @@ def moved(problem: Problem, operands: Operands, first_key: jax.Array) -> Operand
     return _changed(
         operands, lambda x: jnp.maximum(x, -1) - first_key[..., None, None, None] // block
     )
+
+
+def weights_like(problem: Problem, outputs: Outputs, operands: Operands) -> Any:
+    """Brings any weights of lists, which were found for another form of them, to that of these."""
+    if problem.weights != "selection" or not isinstance(outputs, WeightSums):
+        return outputs
+    (x,), (rows, count, picks) = jax.tree.leaves(outputs), lists_of(operands).shape[-3:]
+    sharers, found = problem.selection_rows, x.shape[-3]
+    if found != rows:
+        padding = [(0, 0, 0)] * x.ndim
+        between = (0, rows - 1 - (found - 1) * sharers, sharers - 1)
+        padding[-3] = between if found < rows else (0, rows * sharers - found, 0)
+        x = jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+    for axis, length in ((-1, picks), (-2, count), (-3, rows)):
+        if x.shape[axis] != length:
+            at = x.ndim + axis
+            x = x.reshape(*x.shape[:at], length, -1, *x.shape[at + 1 :]).sum(axis)
+    return WeightSums(**{f"{NAMES[operands.selection is None]}_weights": x})
 
 
 def in_order(lists: jax.Array, blocks: int) -> tuple[jax.Array, jax.Array]:

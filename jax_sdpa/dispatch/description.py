@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 
+from jax_sdpa.core import weights
 from jax_sdpa.core.entry import Choice
 from jax_sdpa.core.operands import Operands, Results, obstacle_to_derivatives
 from jax_sdpa.core.passes import Backward, Forward, Tangent
@@ -22,6 +23,10 @@ def describe(
     refusals = dict(chosen.refusals)
     if operands.query.dtype.itemsize == 1 and facts.get("products", "FP8") != "FP8":
         facts["no_fp8_with"] = refusals.get("sm90/fp8_forward", "another kernel family")
+    if problem.weights:
+        of_weights = choose(_weights_task(forward))
+        facts["weights"] = of_weights.entry.name
+        refusals |= of_weights.refusals
     if not chosen.is_xla and not obstacle_to_derivatives(operands):
         backward = backward_task(forward)
         of_backward = choose(backward)
@@ -51,6 +56,14 @@ def backward_task(forward: Task) -> Task:
     results = jax.tree.map(plain, types.output_types(problem))
     arrays = Backward(operands, results, Results(results.out))
     return dataclasses.replace(forward, problem=problem, arrays=arrays)
+
+
+def _weights_task(forward: Task) -> Task:
+    backward = backward_task(forward)
+    assert isinstance(backward.arrays, Backward)
+    problem = dataclasses.replace(backward.problem, weights=forward.problem.weights)
+    arrays = jax.eval_shape(weights.arrays_of, *backward.arrays[:2])
+    return dataclasses.replace(forward, problem=weights.problem_of(problem, arrays), arrays=arrays)
 
 
 def _facts(task: Task, chosen: Choice) -> dict[str, object]:

@@ -5,8 +5,7 @@ import warnings
 
 from jax_sdpa.core import ragged, selection
 from jax_sdpa.core.entry import Choice, Unsupported
-from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.cuda.runtime import ffi  # noqa: F401  (registers the target that exported programs call)
@@ -15,13 +14,13 @@ from jax_sdpa.dispatch import choice
 
 def run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
     """Traces a pass on one device's arrays, whose shapes decide the entry and its plan."""
-    arrays = arrays._replace(operands=selection.compact(problem, arrays.operands))
+    compact = arrays._replace(operands=selection.compact(problem, arrays.operands))
+    return selection.weights_like(problem, _run(problem, placement, compact), arrays.operands)
+
+
+def _run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
     if arrays.operands.query_starts is not None and problem.mapped_axes:
-
-        def run_one(one: Problem, operands: Operands) -> Outputs:
-            return run(one, placement, Forward(operands))
-
-        return ragged.one_by_one(run_one, problem, arrays.operands)
+        return ragged.one_by_one(lambda one, own: _run(one, placement, own), problem, arrays)
     task = Task(problem, arrays, placement)
     failed: dict[str, str] = {}
     while True:

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_sdpa.core import residuals, result_types
+from jax_sdpa.core import residuals, result_types, weights
 from jax_sdpa.core.operands import Operands, Results, obstacle_to_derivatives, present
 from jax_sdpa.core.passes import Forward
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.primitives import definitions, derivatives, guards
 
 Arrays = TypeVar("Arrays")
-Returned = tuple[jax.Array, ...]  # the output, the residual, and the max logits if asked for
+# The output, the residual and, if they are asked for, the max logits and the weights.
+Returned = tuple[jax.Array, ...]
 
 _NO_FORWARD_MODE = (
     "jax_sdpa.attention has no forward-mode derivative (jax.jvp, jax.jacfwd, jax.linearize) by "
@@ -36,6 +37,18 @@ class Saved:
 def attend(problem: Problem, operands: Operands) -> Returned:
     if problem.shards:  # the results differ from shard to shard, even where the operands do not
         operands, _ = vary_alike((operands, [jax.lax.axis_index(x) for x in problem.shards.axes]))
+    if not problem.weights:
+        return _differentiable(problem, operands)
+    problem = dataclasses.replace(problem, residual_error_layout=problem.residual_layout)
+    *returned, error = _differentiable(problem, operands)
+    results = derivatives.unbuffered(problem, Results(returned[0], returned[1], error))
+    arrays = jax.lax.stop_gradient(weights.arrays_of(operands, results))
+    found = definitions.run(weights.problem_of(derivatives.plain(problem), arrays), arrays)
+    return (*returned, *jax.tree.leaves(found))
+
+
+def _differentiable(problem: Problem, operands: Operands) -> Returned:
+    """In place of the weights it gives the residual's error, which they need."""
     # The passes' own rules also refuse the derivatives that a call does not have.
     if problem.config.forward_mode or obstacle_to_derivatives(operands):
         return _run(problem, vary_alike(operands))
@@ -58,11 +71,12 @@ def vary_alike(operands: Arrays) -> Arrays:
 
 
 def _run(problem: Problem, operands: Operands) -> Returned:
-    return _returned(definitions.run(problem, Forward(operands)))
+    return _returned(problem, definitions.run(problem, Forward(operands)))
 
 
-def _returned(results: Results) -> Returned:
-    return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit)))
+def _returned(problem: Problem, results: Results) -> Returned:
+    error = results.residual_error if problem.weights else None
+    return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit, error)))
 
 
 def _perturbed(primals: Operands) -> tuple[str, ...]:
@@ -76,7 +90,7 @@ def _forward_rule(problem: Problem, primals: Operands) -> tuple[Returned, Saved]
     results = derivatives.named_for_checkpoints(results)
     # Keeping residual_out alive would stop the forward pass from updating it in place.
     kept = operands._replace(residual_out=None), results._replace(max_logit=None)
-    return _returned(results), Saved(*kept, _perturbed(primals))
+    return _returned(problem, results), Saved(*kept, _perturbed(primals))
 
 
 def _backward_rule(problem: Problem, saved: Saved, cotangents: Any) -> tuple[Operands]:

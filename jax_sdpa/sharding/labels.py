@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jax_sdpa.core.operands import SPECS, Operands, Results, Shaped, map_present
+from jax_sdpa.core.operands import SPECS, Operands, Results, Shaped, Tables, map_present
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.shards import Split
 
@@ -48,7 +48,7 @@ def summed(outputs: Any, label: str, sizes: Sizes) -> str:
     lengths = letter_sizes(sizes)
     every = batch_letters(sizes) + KEY_HEADS + GROUP
     split = [axis for axis in every if lengths[axis] > 1]
-    split += SEQUENCE * isinstance(outputs, Operands)
+    split += SEQUENCE * (not isinstance(outputs, Results))
     return "".join(axis for axis in split if axis not in factors(label))
 
 
@@ -59,7 +59,7 @@ def of(problem: Problem, operands: Operands, arrays: Any) -> Any:
         axes = zip(of_name(problem, operands, name), x.shape, strict=True)
         return "".join(WHOLE if size == 1 else letter for letter, size in axes)
 
-    if isinstance(arrays, Operands | Results):
+    if isinstance(arrays, Tables):
         return map_present(label, arrays)
     return type(arrays)(*(of(problem, operands, table) for table in arrays))
 
@@ -67,7 +67,9 @@ def of(problem: Problem, operands: Operands, arrays: Any) -> Any:
 def of_name(problem: Problem, operands: Operands, name: str) -> str:
     """The label of an operand or result."""
     letters: dict[Any, str] = dict(enumerate(string.ascii_uppercase))
-    letters |= {"N": HEADS, "K": KEY_HEADS}
+    # Keys are chosen by a sum over a group's heads.
+    if not problem.top_k or operands.query.shape[-2] == operands.key.shape[-2]:
+        letters |= {"N": HEADS, "K": KEY_HEADS}
     if problem.shards:
         letters |= {problem.mapped_axes - 1 - inside: WHOLE for _, inside in problem.shards.mapped}
     elif operands.page_table is not None:

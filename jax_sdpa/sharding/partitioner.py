@@ -83,7 +83,8 @@ def _partition(
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
     """Gives the per-device program, and the shardings that XLA must bring its arrays to."""
     call = Placeholder.from_json(text, map(_array_type, shapes))
-    call, grid = _settle(call, shardings, result_sharding.tuple_elements())
+    of_results = result_sharding.tuple_elements() if result.is_tuple() else [result_sharding]
+    call, grid = _settle(call, shardings, of_results)
     wanted = [_sharding(grid, label) for label in call.input_labels[: _own_inputs(call)]]
     wanted += shardings[len(wanted) :]
     local = [_array_type(s.tile(shape)) for s, shape in zip(wanted, shapes, strict=True)]
@@ -139,6 +140,8 @@ def _sharding(grid: DeviceGrid, label: str) -> HloSharding:
 
 def _result_sharding(call: Placeholder, grid: DeviceGrid, result: Shape) -> HloSharding:
     shardings = [_sharding(grid, label) for label in jax.tree.leaves(call.output_labels)]
+    if not result.is_tuple():
+        return shardings[0]
     return _xla_client().HloSharding.tuple_sharding(result, shardings)
 
 

@@ -55,11 +55,12 @@ class Router:
                 return explicit.run(on_auto_axes, problem, arguments, mesh)
             return on_auto_axes(problem, arguments)
 
+        given = arguments.operands
         if mesh or partitioned or problem.shards:
-            arguments = arguments._replace(operands=selection.spread(problem, arguments.operands))
+            arguments = arguments._replace(operands=selection.spread(problem, given))
         if (mesh or partitioned) and _buffer_splits_differently(problem, arguments, sizes):
             return _run_beside_buffer(on_all_axes, problem, arguments)
-        return on_all_axes(problem, arguments)
+        return selection.weights_like(problem, on_all_axes(problem, arguments), given)
 
     def _can_partition(
         self, platform: str | None, sizes: Sizes, module: mlir.ModuleContext, uses_kernels: bool

@@ -6,17 +6,20 @@ from jax_sdpa.core import latent
 from jax_sdpa.core.entry import Choose, Entry
 from jax_sdpa.core.features import DTYPES
 from jax_sdpa.core.operands import DIFFERENTIABLE
-from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Task
-from jax_sdpa.xla import blocks, derivatives, ragged, selected
+from jax_sdpa.xla import blocks, derivatives, ragged, selected, top, weights
 
 _PASSES: dict[str, Any] = {
-    "forward": ragged.forward,
+    "forward": selected.forward,
     "backward": selected.backward,
     "tangent": derivatives.tangent,
     "curvature": derivatives.curvature,
     "hessian": derivatives.hessian,
+    "weights": weights.find,
+    "top": top.forward,
+    "topbackward": top.backward,
 }
 
 _FEATURES = frozenset(
@@ -26,7 +29,7 @@ _FEATURES = frozenset(
         *("window", "band", "query_offset", "query_lengths", "key_lengths"),
         *("query_segments", "key_segments", "mask", "bias", "scale", "soft_cap", "sinks"),
         *("dropout_rate", "dropout_seeds", "page_table", "query_starts", "value_columns"),
-        "selection",
+        *("selection", "head_weights", "mask_within_list"),
         *("eight_bit_keys", "query_scale", "key_scale", "value_scale"),
         *("score_mod", "mask_mod", "opaque_mod", "float_captures", "word_captures"),
         *("bool_captures", "capture_bounds", "batch_ids", "head_ids", "query_origin", "key_origin"),
@@ -63,9 +66,11 @@ def run(task: Task) -> Outputs:
     def run_pass(problem: Problem, arrays: Pass) -> Outputs:
         return _PASSES[task.pass_name](problem, task.placement.on_accelerator, *arrays)
 
-    if isinstance(task.arrays, Forward):
-        return run_pass(task.problem, task.arrays)
-    return latent.with_own_values(run_pass, task.problem, task.arrays)
+    if task.sizes.is_ragged:
+        return ragged.run(run_pass, task.problem, task.arrays)
+    if latent.needs_own_values(task.arrays):
+        return latent.with_own_values(run_pass, task.problem, task.arrays)
+    return run_pass(task.problem, task.arrays)
 
 
 ENTRIES = tuple(Entry(f"xla/{name}", name, (), None, _FEATURES, _Planner()) for name in _PASSES)

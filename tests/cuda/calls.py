@@ -58,6 +58,13 @@ def selected(call, G, picks, block=1, rows=1):
     return call | {"selection": jax_sdpa.Selection(indices, block, rows)}
 
 
+def top(call, **options):
+    """The arguments of `top_keys` on the call's queries and keys."""
+    own = {name.removesuffix("_pages"): x for name, x in call.items()}
+    del own["value"]
+    return own | {"k": 2048, "activation": "relu", **options}
+
+
 def eight_bit(call, dtype=jnp.float8_e4m3fn, names=("key", "value"), per_token=True):
     """The call with those of its arrays quantised, paged or not."""
 
@@ -91,6 +98,8 @@ class Call:
     def forward(self, arrays):
         function = jax_sdpa.paged_attention if "page_table" in arrays else jax_sdpa.attention
         arguments = self.arguments | arrays
+        if "k" in arguments:
+            return jax_sdpa.top_keys(**arguments, implementation="cuda")[0]
         if "capture" in arguments:  # then "score_mod" makes the function from it
             arguments["score_mod"] = arguments["score_mod"](arguments.pop("capture"))
         return function(**arguments, implementation="cuda")

@@ -20,6 +20,21 @@ DEVICE int first_row_of(const Call& call, const Batch& batch, int later = 0) {
   return kRagged ? static_cast<const int*>(call.row_starts.data)[batch.index[0] + later] : 0;
 }
 
+// The sequence of a ragged call that owns a row, or -1.
+DEVICE int sequence_of(const Call& call, int row) {
+  const int* starts = static_cast<const int*>(call.row_starts.data);
+  int low = 0, high = call.batch_size + 1;
+  while (low < high) {
+    int middle = (low + high) / 2;
+    if (__ldg(starts + middle) <= row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low > call.batch_size ? -1 : low - 1;
+}
+
 // The view of one batch entry. Positions stay below 2^29, so sums of them fit an int.
 struct alignas(16) Visibility {
   int queries, keys;  // the live lengths
@@ -122,7 +137,18 @@ struct alignas(16) Visibility {
     return bits;
   }
 
-  // The same for gathered keys, score by score. A row past the live queries sees none.
+  // Of one score, by all but the mask_mod. A row past the live queries sees no key.
+  DEVICE bool sees(const Call& call, const Batch& batch, int head, int row, int key) const {
+    bool found = row < queries && key < keys && low <= key - row && key - row <= high;
+    if (kSegments && found) {
+      found = __ldg(batch.at<const int>(call.query_segments, 0, row)) ==
+              __ldg(batch.at<const int>(call.key_segments, 0, key));
+    }
+    if (kMask && found) found = __ldg(batch.at<const u8>(call.mask, head, row, key));
+    return found;
+  }
+
+  // `visible` for gathered keys, score by score.
   template <int kCount>
   DEVICE Bits<kCount> visible(const Call& call, const Batch& batch,
                               const Fragment<false, kListed>& fragment, Cover) const {
@@ -131,14 +157,7 @@ struct alignas(16) Visibility {
     for_rolled<kCount / 2>([&](int slot) {
       int key = fragment.column(slot);
       for_both_rows([&](int r) {
-        int row = fragment.row[r];
-        bool sees = row < queries && key < keys && low <= key - row && key - row <= high;
-        if (kSegments && sees) {
-          sees = __ldg(batch.at<const int>(call.query_segments, 0, row)) ==
-                 __ldg(batch.at<const int>(call.key_segments, 0, key));
-        }
-        if (kMask && sees) sees = __ldg(batch.at<const u8>(call.mask, fragment.head[r], row, key));
-        bits.row[r] |= Word(sees) << slot;
+        bits.row[r] |= Word(sees(call, batch, fragment.head[r], fragment.row[r], key)) << slot;
       });
     });
     if constexpr (kMaskMod) keep_by_mask_mod(bits, call, batch, fragment);

@@ -12,6 +12,13 @@ DEVICE int opaque(int x) {
   return y;
 }
 
+// Unlike fmaxf, it gives NaN for NaN.
+DEVICE float relu(float x) {
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -43,6 +43,14 @@ DEVICE void make_stage_ready(auto& stage) {
   if constexpr (!C::kLatent && !C::kWgmma) make_ready<C::kThreads>(*stage.values);
 }
 
+// Of a warp's strip. A row that is not live needs no masking, since it counts for nothing.
+DEVICE Cover cover_of(const ScoreSite<false, kListed>& site, const auto& item, const auto& keys) {
+  int upper = site.fragment.row[0], lower = site.fragment.row[1];
+  int first = min(min(upper, lower), item.visibility.queries - 1);
+  int last = max(upper, lower) < site.call.queries ? max(upper, lower) : first;
+  return keys.cover(item.visibility, first, last);
+}
+
 // C has the fields of ForwardConfig (cuda/kernels/sparse/forward.py).
 template <class C>
 struct WarpAttention {
@@ -75,11 +83,7 @@ struct WarpAttention {
       ScoreSite<false, kListed> site = {call, item.batch,
                                         rows.fragment(row + 16 * strip, keys.positions)};
       scores.apply(values[strip], site, BiasReader(site, item.visibility));
-      // A row that is not live needs no masking, since its result counts for nothing.
-      int upper = site.fragment.row[0], lower = site.fragment.row[1];
-      int first = min(min(upper, lower), item.visibility.queries - 1);
-      int last = max(upper, lower) < call.queries ? max(upper, lower) : first;
-      if (Cover cover = keys.cover(item.visibility, first, last); cover != Cover::kFull) {
+      if (Cover cover = cover_of(site, item, keys); cover != Cover::kFull) {
         mask_scores(values[strip], item.visibility, site, cover);
       }
       float factor[2];

@@ -16,21 +16,6 @@ struct Records {
 };
 using Shared = Config::SharedMemory<Records>;
 
-// The sequence of a ragged call that owns a row, or -1.
-DEVICE int sequence_of(const Call& call, int row) {
-  const int* starts = static_cast<const int*>(call.row_starts.data);
-  int low = 0, high = call.batch_size + 1;
-  while (low < high) {
-    int middle = (low + high) / 2;
-    if (__ldg(starts + middle) <= row) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low > call.batch_size ? -1 : low - 1;
-}
-
 // The blocks that the rows of a list may see.
 DEVICE Span visible_blocks(const Call& call, int sequence, int first_row) {
   if (sequence < 0) return {0, 0};

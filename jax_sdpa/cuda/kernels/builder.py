@@ -52,6 +52,7 @@ class Builder:
         self.buffers: dict[str, Buffer] = {}
         self.inputs: dict[str, Shaped] = {}
         self.stats_block = 0  # the block of queries for which prepare.cu lays out the row stats
+        self.rounds = 1
         self._launches: list[Launch] = []
         self._finishers: dict[str, Callable[[jax.Array], jax.Array]] = {}
         for name, array in present(job.operands):
@@ -86,8 +87,7 @@ class Builder:
         if name in self.inputs:
             self.buffers[name] = dataclasses.replace(self.buffers[name], is_output=True)
             return
-        shape = tuple(map(job.sizes.length, job.problem.axes(like, job.operands)))
-        dtype = result_dtype(like, job.dtype)
+        shape, dtype = job.problem.result_shape(like, job.operands), result_dtype(like, job.dtype)
         self.buffers[name] = Buffer(shape, dtype, letters_of(job, like), is_output=True)
 
     def output(
@@ -119,6 +119,18 @@ class Builder:
         """Adds a scratch array that has no batch axes."""
         self.buffers[name] = Buffer(tuple(shape), np.dtype(dtype), axes, is_output=True)
         return Tensor(name)
+
+    def repeat(self, rounds: int, results: Sequence[str]) -> Tensor:
+        """Runs all launches so many times, each of which writes a part of these results.
+
+        Gives the tensor that holds the round's number. With one round it has no data.
+        """
+        if rounds == 1:
+            return Tensor(None)
+        self.rounds = rounds
+        for name in results:
+            self.buffers[name] = dataclasses.replace(self.buffers[name], is_input=True)
+        return self.table("round", jax.numpy.zeros(1, np.int32))
 
     def tile_queue(self) -> Tensor:
         """Adds the scratch of a TileQueue (common/tile_queue.h)."""

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import SPECS, Operands, Results, map_present, present
-from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass, Tangent
+from jax_sdpa.core.passes import (
+    Backward,
+    Forward,
+    Outputs,
+    Pass,
+    Tangent,
+    Top,
+    TopBackward,
+    Weights,
+)
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.kernels import storage
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
@@ -28,8 +37,13 @@ def run(
         for name, buffer in builder.buffers.items()
         if buffer.is_input and name not in builder.inputs
     }
-    outputs = ffi.run(builder.program(), builder.inputs | cleared, job.target)
+    outputs = _launch(builder, builder.inputs | cleared)
     operands = arrays.operands
+    if not isinstance(arrays, Forward | Backward | Tangent):
+        types, prefix = jax.tree.map(jax.typeof, arrays).output_types(problem), _prefix(arrays)
+        return map_present(
+            lambda name, x: builder.finish(prefix + name, outputs)[..., : x.shape[-1]], types
+        )
     if isinstance(arrays, Backward):
         found = {x: builder.finish(f"d_{x}", outputs) for x in problem.gradients(operands)}
         cut = {x: found[x][..., : getattr(operands, x).shape[-1]] for x in _VECTORS}
@@ -43,11 +57,34 @@ def run(
     return _with_value_dim(results, operands.value.shape[-1])
 
 
+def _launch(builder: Builder, inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    program, target = builder.program(), builder.job.target
+    if builder.rounds == 1:
+        return ffi.run(program, inputs, target)
+
+    def one_round(number: jax.Array, updated: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        outputs = ffi.run(program, inputs | updated | {"round": jnp.int32(number)[None]}, target)
+        return {name: outputs[name] for name in updated}
+
+    updated = {name: x for name, x in inputs.items() if program.buffers[name].is_output}
+    return jax.lax.fori_loop(0, builder.rounds, one_round, updated)
+
+
+def _prefix(arrays: Pass) -> str:
+    return "d_" if isinstance(arrays, TopBackward) else ""
+
+
 def builder_for(job: Job, problem: Problem, arrays: Pass) -> Builder:
     """A Builder that has the pass's arrays and results as its buffers. Traceable."""
     job = _with_arrays(job, problem, arrays.operands)
     builder = Builder(job)
-    if isinstance(arrays, Forward):
+    if not isinstance(arrays, Forward | Backward | Tangent):
+        builder.output("out", (), jnp.uint8, "")  # kernels read the batch's sizes from it
+    if isinstance(arrays, Weights | TopBackward):
+        for name, x in present(arrays[1]):
+            builder.input(_prefix(arrays) + name, x, like=name)
+        return builder
+    if isinstance(arrays, Forward | Top):
         if job.operands.residual_out is not None:
             builder.input("residual", job.operands.residual_out)
         for name in problem.results:

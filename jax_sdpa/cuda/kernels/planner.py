@@ -10,7 +10,7 @@ import jax
 from jax_sdpa.core import latent
 from jax_sdpa.core.entry import Choose, Unsupported
 from jax_sdpa.core.operands import COSTLY_GRADIENTS, DIFFERENTIABLE, Results
-from jax_sdpa.core.passes import Forward, Outputs, Pass
+from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Task
 from jax_sdpa.cuda.kernels import limits, passes, storage
@@ -99,7 +99,7 @@ class KernelPlanner:
         return facts
 
     def _copies_values(self, task: Task) -> bool:
-        is_taken = self.has_latent_gradient or isinstance(task.arrays, Forward)
+        is_taken = self.has_latent_gradient or not latent.needs_own_values(task.arrays)
         return bool(task.problem.value_columns) and not is_taken
 
     def _as_taken(self, task: Task) -> Task:

@@ -31,6 +31,7 @@ from tests.cuda.calls import (
     programs,
     ragged,
     selected,
+    top,
 )
 from tests.trace import patterns
 
@@ -108,6 +109,7 @@ TRAINING = {
         64,
     ),
     "tiles": selected(dense(128), 16, 8, 128, 128),
+    "top": top(dense(128, N=64, K=1, is_causal=True)),
 }
 TANGENTS = {
     "jvp-d64": dense(64, config=FORWARD_MODE),
@@ -149,6 +151,13 @@ INFERENCE = {
     ),
     "blocks-prefill": BLOCKS,
     "blocks-decode-e4m3": selected(eight_bit(paged()), 8, 16, 64),
+    "key-weights": dense(128, K=4, is_causal=True, return_weights="keys"),
+    "key-weights-decode": paged(return_weights="keys"),
+    "all-weights": dense(64, bias=array(1, 16, 4096, 4096), return_weights="all"),
+    "token-weights": TOKENS | {"return_weights": "selection"},
+    "block-weights": BLOCKS | {"return_weights": "selection"},
+    "top-ragged-e4m3": top(eight_bit(ragged(N=64, K=1)), block_size=4),
+    "top-segments": top(dense(64, N=4, K=1, segment_ids=ints(2, 4096))),
     "fp8-d64-cap": fp8(dense(64, logits_soft_cap=30.0, **LENGTHS)),
     "fp8-d128-split": fp8(dense(128, B=1, T=4608, N=24, K=24)),
     "fp8-d128": fp8(dense(128, N=32, K=8, is_causal=True)),
@@ -172,7 +181,7 @@ COVER = {
             "paged-prefill",
             "ragged-e4m3",
             "latent-16",
-            "blocks-by-group",
+            *("blocks-by-group", "key-weights", "top"),
         ),
     ],
     "sm_86": ["d128-segments", "d64-f32", "latent-128"],
@@ -187,7 +196,7 @@ def launches_of(name, target):
     trains = name in TRAINING and (is_hopper or call.arguments["query"].shape[-1] <= 256)
     function = call.train if trains else call.jvp if name in TANGENTS else call.forward
     passes = programs(function, call.arrays, target)
-    has_second_pass = trains or (name in TANGENTS and is_hopper)
+    has_second_pass = trains or (name in TANGENTS and is_hopper) or "return_weights" in CALLS[name]
     assert len(passes) == 1 + has_second_pass
     return [launch for program in passes for launch in program.launches]
 

@@ -77,10 +77,17 @@ def shares_keys(job: Job) -> bool:
     return job.is_latent and values <= keys
 
 
-def has_wgmma(job: Job) -> bool:
+def has_wgmma(job: Job, *, widens_in_memory: bool = False) -> bool:
     """Whether a kernel that serves both families may multiply by wgmma."""
     is_hopper = HOPPER.include(job.target.capability) and job.problem.config.kernel != "sm80"
-    return is_hopper and job.dtype.itemsize == 2 and not job.widens_keys
+    return is_hopper and job.dtype.itemsize == 2 and (widens_in_memory or not job.widens_keys)
+
+
+def vectors(job: Job, rows: int, *, wgmma: bool) -> Type:
+    """So many vectors of the queries' type, for either kind of matmul (sparse/products.h)."""
+    if wgmma:
+        return wgmma_tile("QElement", job.dtype, rows, job.sizes.head_dim)
+    return query_tile(job, rows)
 
 
 def stage(job: Job, keys: int, *, wgmma: bool = False) -> Struct:

@@ -29,9 +29,7 @@ class ForwardConfig(ctas.WarpConfig):
     wgmma: bool
 
     def memory(self, job: Job, *, by_key: bool) -> SharedMemory:
-        queries = mma_tiles.query_tile(job, self.block_q)
-        if self.wgmma:
-            queries = mma_tiles.wgmma_tile("QElement", job.dtype, self.block_q, job.sizes.head_dim)
+        queries = mma_tiles.vectors(job, self.block_q, wgmma=self.wgmma)
         return SharedMemory(
             lists.record_bytes(self.block_q, self.block_kv, by_key=by_key),
             queries=Array(queries, 1 + by_key),

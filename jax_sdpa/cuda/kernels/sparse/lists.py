@@ -3,12 +3,10 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
 import numpy as np
 
-from jax_sdpa.core import ragged
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.common import scheduler
+from jax_sdpa.cuda.kernels.common import row_starts, scheduler
 from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct
@@ -61,9 +59,7 @@ def add(builder: Builder) -> None:
         return
     job, (*_, rows, groups, picks) = builder.job, builder.job.operands.selection.shape
     batch = job.sizes.result_batch
-    if job.sizes.is_ragged:
-        starts, counts = ragged.rows_of(job.operands)
-        builder.table("row_starts", jnp.append(starts, starts[-1] + counts[-1]))
+    row_starts.add(builder)
     most = min(picks, ceil_div(job.sizes.keys, job.problem.selection_block))
     builder.output("lists", (rows, groups, _HEADER + most), np.int32, "rhc", batch)
     ctas.launch(builder, ListsConfig.of(picks), {"picks": picks}, math.prod(batch) * rows * groups)

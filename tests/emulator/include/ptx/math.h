@@ -16,6 +16,7 @@ constexpr Element kElement = sdpa::kSame<T, bf16>   ? Element::kBf16
 namespace sdpa::ptx {
 
 DEVICE int opaque(int x) { return x; }
+DEVICE float relu(float x) { return x <= 0 ? 0 : x; }
 DEVICE float exp2(float x) { return emulator::exp2_flushed(x); }
 DEVICE float log2(float x) { return emulator::log2_flushed(x); }
 DEVICE float reciprocal(float x) { return emulator::reciprocal_flushed(x); }

@@ -1,0 +1,86 @@
+// A warp's attention weights, for 16 rows and a block of keys: the scores once more, less each
+// row's logsumexp. C has the fields of WeightsConfig (cuda/kernels/weights/config.py).
+#pragma once
+
+#include "sparse/attention.h"
+
+namespace sdpa {
+
+// Those of a thread's two rows. A row that is not live has -inf, as has one that sees no key.
+struct Residuals {
+  float logsumexp[2], error[2];
+
+  // `first_row` is that of the sequence.
+  static DEVICE Residuals of(const Call& call, const auto& item, const auto& fragment,
+                             int first_row = 0) {
+    Residuals found = {{-infinity(), -infinity()}, {}};
+    for_both_rows([&](int r) {
+      if (fragment.row[r] >= item.visibility.queries) return;
+      auto read = [&](const Tensor& array) {
+        return __ldg(item.batch.template at<const float>(array, fragment.head[r],
+                                                         first_row + fragment.row[r]));
+      };
+      found.logsumexp[r] = read(call.residual), found.error[r] = read(call.residual_error);
+    });
+    return found;
+  }
+};
+
+// The warp's rows start at `row` of `queries`.
+template <class C, int kAlignment>
+DEVICE void find_weights(float (&weights)[1][C::kBlockKV / 2], const auto& item,
+                         const ScoreSite<false, kAlignment>& site, const Residuals& residuals,
+                         Cover cover, auto& queries, int row, auto& stage) {
+  constexpr int kCount = C::kBlockKV / 2;
+  const Call& call = site.call;
+  auto& values = weights[0];
+  if constexpr (C::kWgmma) {
+    dot_rows<kHeadDim>(weights, queries, row, stage.keys);
+  } else {
+#pragma unroll
+    for (float& x : values) x = 0;
+    find_scores(weights, rows_of(queries, row), stage.keys, stage.key_scales,
+                head_scale<false>(call, item));
+  }
+  Scores scores = Scores::of(call, item.batch);
+  scores.apply(values, site, BiasReader(site, item.visibility));
+  const auto& [logsumexp, error] = residuals;
+  if (kHugeLogits || warp_any(is_far(logsumexp[0], kLog2E) || is_far(logsumexp[1], kLog2E))) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      int r = row_of(i);
+      float below = __fmul_rn(values[i], scores.unit) - logsumexp[r];
+      float weight = ptx::exp2(((below > 0 ? 0 : below) - error[r]) * kLog2E);
+      values[i] = logsumexp[r] == -infinity() ? 0 : weight;
+    }
+  } else {
+    float offsets[2] = {-logsumexp[0] * kLog2E, -logsumexp[1] * kLog2E};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] = ptx::exp2(fmaf(values[i], Scores::scale_log2_of(call), offsets[row_of(i)]));
+  }
+  if (cover != Cover::kFull) {
+    item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover)
+        .fill_unset(values, 0);
+  }
+}
+
+// Writes "all", or adds to "keys". Both start as zeros, and a score that does not exist is hidden.
+template <class C, int kAlignment>
+DEVICE void scatter_weights(const Tensor& target, const ScoreSite<false, kAlignment>& site,
+                            const float (&weights)[C::kBlockKV / 2], int first_row = 0) {
+  const auto& [call, batch, fragment] = site;
+#pragma unroll
+  for (int i = 0; i < C::kBlockKV / 2; ++i) {
+    if (weights[i] == 0) continue;
+    int head = fragment.head[row_of(i)], key = fragment.column(slot_of(i));
+    if constexpr (C::kWantsAll) {
+      *batch.template at<float>(target, head, first_row + fragment.row[row_of(i)], key) =
+          weights[i];
+    } else {
+      atomicAdd(batch.template at<float>(target, head, key), weights[i]);
+    }
+  }
+}
+
+}  // namespace sdpa

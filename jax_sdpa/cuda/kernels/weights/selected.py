@@ -1,0 +1,171 @@
+"""Plans and launches the weights of a selection: weights/by_key.cu, and weights/by_query.cu."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jax_sdpa.core.entry import Unsupported
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.config import KernelConfig
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.params import Tensor
+from jax_sdpa.cuda.kernels.shared_memory import FLOAT, Array, SharedMemory
+from jax_sdpa.cuda.kernels.sm80 import ctas
+from jax_sdpa.cuda.kernels.sparse import inverted, lists
+from jax_sdpa.cuda.kernels.sparse.inverted import Inversion, RunTiling
+from jax_sdpa.cuda.kernels.sparse.lists import ListTiling
+from jax_sdpa.cuda.kernels.tiling import ceil_div, ceil_power_of_two
+from jax_sdpa.cuda.kernels.weights import config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ByQueryConfig(config.WeightsConfig):
+    source = "weights/by_query"
+    used_rows: int
+    splits_keys: bool
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        return SharedMemory(
+            lists.record_bytes(self.block_q, self.block_kv, by_key=False),
+            sums=Array(FLOAT, 2 * self.block_q // 16 * self.block_kv),
+            queries=self.queries(job),
+            stages=Array(self.stage(job), 2),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ByKeyConfig(config.WeightsConfig):
+    source = "weights/by_key"
+    bucket: str = "u32"
+    whole_runs: bool = False
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        return SharedMemory(
+            lists.record_bytes(self.block_q, self.block_kv, by_key=True),
+            queries=Array(self.queries(job), 2),
+            stage=self.stage(job),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlacesConfig(KernelConfig):
+    source = "weights/places"
+    features = ("selection",)
+    reads_vectors = False
+
+
+def _by_query_config(job: Job, tiling: ListTiling) -> ByQueryConfig:
+    return ByQueryConfig(
+        **config.fields_of(job, tiling),
+        used_rows=tiling.used_rows,
+        splits_keys=tiling.parts_per_tile(job) > 1,
+    )
+
+
+def _check_order(job: Job) -> None:
+    if job.problem.weights == "keys" and job.problem.config.deterministic:
+        raise Unsupported("with a selection, the kernels add up the keys' weights in any order")
+
+
+def by_query_tilings(job: Job) -> list[ListTiling]:
+    """The tilings that fit, the one expected to be fastest first."""
+    _check_order(job)
+    fitting = []
+    for tokens, pack in dict.fromkeys(lists.sharers(job, most) for most in (128, 64, 32, 16)):
+        block_q = ceil_power_of_two(max(tokens * pack, 16))
+        for block_kv in (x for x in (64, 32, 16) if x <= 2 * block_q):
+            tiling = ListTiling(
+                block_q=block_q, block_kv=block_kv, pack=pack, tokens=tokens, threads=2 * block_q
+            )
+            if _by_query_config(job, tiling).fits(job):
+                steps = ceil_div(job.keys_seen(), block_kv)
+                splits = min(2 * job.multiprocessors // tiling.query_tiles(job), steps // 2)
+                fitting.append(dataclasses.replace(tiling, splits=max(splits, 1)))
+    return fitting
+
+
+def _add_sums(builder: Builder) -> Tensor:
+    """The result of the forms that the kernels add to, or write, score by score."""
+    sizes = builder.job.sizes
+    if builder.job.problem.weights == "keys":
+        builder.zeros("key_weights", (sizes.keys, sizes.heads), np.float32, "rh")
+        return Tensor("key_weights")
+    shape = (sizes.heads, sizes.queries, sizes.keys)
+    builder.zeros("all_weights", shape, np.float32, "hrc", sizes.result_batch)
+    return Tensor("all_weights")
+
+
+def add_by_query(builder: Builder, tiling: ListTiling) -> None:
+    job, sizes = builder.job, builder.job.sizes
+    (*_, rows, groups, picks), batch = job.operands.selection.shape, sizes.result_batch
+    lists.add(builder)
+    most, block = builder.buffers["lists"].shape[-1], job.problem.selection_block
+    if job.problem.weights == "selection":
+        tiles = ceil_div(sizes.queries, tiling.tokens), sizes.heads // tiling.pack
+        builder.output("listed_weights", (*tiles, most * block), np.float32, "rhc", batch)
+        weights = Tensor("listed_weights")
+    else:
+        weights = _add_sums(builder)
+    members = {"schedule": lists.schedule(job, tiling), "weights": weights}
+    count = tiling.query_tiles(job) * tiling.parts_per_tile(job)
+    ctas.launch(builder, _by_query_config(job, tiling), members, count)
+    if job.problem.weights != "selection":
+        return
+    builder.output("first_places", (rows, groups, most), np.int32, "rhc", batch)
+    builder.output("selection_weights", (rows, groups, picks), np.float32, "rhc", batch)
+    of_places = {
+        **{x: Tensor(x) for x in ("listed_weights", "first_places", "selection_weights")},
+        "picks": picks,
+        "list_tiles": ceil_div(job.problem.selection_rows, tiling.tokens),
+        "list_packs": sizes.heads // groups // tiling.pack,
+    }
+    places = PlacesConfig(threads=min(max(ceil_power_of_two(picks), 32), 256))
+    ctas.launch(builder, places, of_places, math.prod(batch) * rows * groups)
+
+
+def defers_to_by_query(job: Job) -> str | None:
+    if job.problem.selection_block < 16:
+        return "the blocks are small"
+    return "few rows choose each block" if inverted.rows_for_each_block(job) < 64 else None
+
+
+def by_key_tilings(job: Job) -> list[RunTiling]:
+    """The tilings that fit, the one expected to be fastest first."""
+    _check_order(job)
+    fitting = []
+    widths = (inverted.key_tile(job, most) for most in (config.widest_block(job), 64, 16))
+    for block_kv in dict.fromkeys(widths):
+        tiling = RunTiling(block_q=64, block_kv=block_kv, pack=job.list_pack, threads=128)
+        if ByKeyConfig(**config.fields_of(job, tiling)).fits(job):
+            _inversion(job, tiling).check()
+            fitting.append(tiling)
+    return fitting
+
+
+def _inversion(job: Job, tiling: RunTiling) -> Inversion:
+    return Inversion.cached(job, tiling.block_kv, job.sizes.head_dim * job.dtype.itemsize)
+
+
+def add_by_key(builder: Builder, tiling: RunTiling) -> None:
+    job, sizes, inversion = builder.job, builder.job.sizes, _inversion(builder.job, tiling)
+    rows, groups, picks = job.operands.selection.shape[-3:]
+    inversion.add(builder)
+
+    def by_entry(parts: jax.Array) -> jax.Array:
+        """From a sum for each row of each entry, in the order that they had before the sort."""
+        packs = sizes.group // tiling.pack
+        shape = (*sizes.batch, sizes.key_heads, inversion.chunks * inversion.chunk, packs, picks)
+        sums = parts.reshape(*shape, -1).sum(-1).swapaxes(-3, -4)[..., :rows, :, :, :]
+        return sums.reshape(*sizes.batch, rows, groups, -1, picks).sum(-2)
+
+    if job.problem.weights == "selection":
+        parts = inversion.segments * inversion.segment_rows
+        weights = builder.scratch("selection_weights", (parts,), np.float32, "c")
+        builder.finish_with("selection_weights", by_entry)
+    else:
+        weights = _add_sums(builder)
+    members = {"inverted": inversion.struct(None, tiling.block_q), "weights": weights}
+    own = ByKeyConfig(**config.fields_of(job, tiling), bucket=inversion.bucket_type)
+    ctas.launch(builder, own, members, inversion.slices(inversion.segments, tiling.block_q)[1])
