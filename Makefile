@@ -1,6 +1,7 @@
 # Every target installs what it needs into its own virtual environment.
 #
 #   make demo        train a small language model; TEXT=file names the text to train on
+#   make sparse      train a small model, make its attention sparse, and decode from it
 #   make test        run a covering set of the tests, and all those for the GPU where there is one
 #   make benchmark   time jax_sdpa beside each installed peer
 #   make wheel       build a manylinux wheel in dist/, which installs with no compiler
@@ -25,10 +26,13 @@ unexport PYTHONDONTWRITEBYTECODE
 PACKAGE := $(VENV)/.package-$(EXTRA)$(firstword $(shell find jax_sdpa -name '*.py' | sort | cksum))
 CPP_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test benchmark wheel lint install install-test
+.PHONY: demo sparse test benchmark wheel lint install install-test
 
 demo: $(PACKAGE)
 	$(BIN)/python -m examples.train $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+sparse: $(PACKAGE)
+	$(BIN)/python -m examples.sparse $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: install-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \

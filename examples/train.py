@@ -81,10 +81,9 @@ def _loss(recipe: Recipe, attention: Callable[..., Any], weights: Any, text: jax
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), text[:, 1:, None], axis=-1).mean()
 
 
-def _step(recipe: Recipe, attention: Callable[..., Any], state: Any, text: jax.Array, step: Any):
-    """One step of Adam, with a learning rate that warms up and then falls."""
+def adam(recipe: Recipe, state: Any, gradients: Any, step: Any) -> Any:
+    """One step from 1 on, with a learning rate that warms up and then falls."""
     weights, means, squares = state
-    loss, gradients = jax.value_and_grad(_loss, argnums=2)(recipe, attention, weights, text)
     done = step / recipe.steps
     rate = recipe.learning_rate * jnp.minimum(10 * done, 1.1 - done)
     rate *= jnp.sqrt(1 - 0.95**step) / (1 - 0.9**step)
@@ -93,7 +92,12 @@ def _step(recipe: Recipe, attention: Callable[..., Any], state: Any, text: jax.A
     weights = jax.tree.map(
         lambda w, m, s: w - rate * m / (jnp.sqrt(s) + 1e-8), weights, means, squares
     )
-    return (weights, means, squares), loss
+    return weights, means, squares
+
+
+def _step(recipe: Recipe, attention: Callable[..., Any], state: Any, text: jax.Array, step: Any):
+    loss, gradients = jax.value_and_grad(_loss, argnums=2)(recipe, attention, state[0], text)
+    return adam(recipe, state, gradients, step), loss
 
 
 def train(

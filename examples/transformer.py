@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     positions: Any
     segments: Any = None  # which document each token belongs to, if a row holds several
     paging: Any = None  # where a paged cache keeps each sequence: the same in every layer
+    indexer: Any = None  # a layer that has one adds its queries, keys and head weights here
 
 
 # "embedding" [vocabulary, width], "norm", "layers", and "head" if it is not the embedding.
@@ -86,6 +87,18 @@ def _rotate(shape: Shape, x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([left * cos - right * sin, right * cos + left * sin], -1).astype(x.dtype)
 
 
+def _indexer(shape: Shape, weights: Weights, x: jax.Array, positions: jax.Array):
+    """It learns from its own loss alone, and that loss changes nothing else."""
+    x = jax.lax.stop_gradient(x)
+    query, key = (
+        _rotate(
+            shape, _linear(x, weights[name]).reshape(*x.shape[:2], -1, shape.head_dim), positions
+        )
+        for name in ("query", "key")
+    )
+    return query, key, 1 + _linear(x, weights["head_weights"]).astype(jnp.float32)
+
+
 # Jitted alone, so that a deep model compiles one layer. The cache is updated in place.
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
 def _layer(shape: Shape, attend: Attend, weights: Weights, x: jax.Array, batch: Batch, cache: Any):
@@ -95,6 +108,8 @@ def _layer(shape: Shape, attend: Attend, weights: Weights, x: jax.Array, batch: 
         for name in ("query", "key", "value")
     )
     query, key = _rotate(shape, query, batch.positions), _rotate(shape, key, batch.positions)
+    if "indexer" in weights:
+        batch = batch._replace(indexer=_indexer(shape, weights["indexer"], normed, batch.positions))
     out, cache = attend(query, key, value, batch, cache)
     x += _linear(out.reshape(*x.shape[:2], -1), weights["out"])
     normed = _norm(shape, x, weights["mlp_norm"])

@@ -57,6 +57,23 @@ def test_linen_with_a_float_mask(variables):
     assert_close(out_and_gradients(attention_fn), out_and_gradients(linen.dot_product_attention))
 
 
+def test_sown_weights(variables):
+    """One query has no key, and so attends to all alike."""
+    mask = (np.tri(6) * PADDING * (np.arange(6) != 3)[:, None]).astype(bool)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def sown(of_linen, of_nnx):
+        options = {"mask": mask, "sow_weights": True}
+        _, state = linen_layer(attention_fn=of_linen).apply(variables, X, **options, mutable=True)
+        layer = nnx_layer(attention_fn=of_nnx, num_kv_heads=4)
+        layer(X, **options)
+        return state["intermediates"], jax.tree.leaves(nnx.state(layer, nnx.Intermediate))
+
+    expected = sown(linen.dot_product_attention, nnx.dot_product_attention)
+    assert len(jax.tree.leaves(expected)) == 2
+    assert_close(sown(attention_fn, attention_fn), expected)
+
+
 def test_linen_decodes_from_its_cache(variables):
     layer = linen_layer(decode=True)
 
@@ -136,10 +153,6 @@ def test_dtype_precision_and_config_arrive():
 
 
 def test_what_cannot_be_honoured_raises(variables):
-    with pytest.raises(ValueError, match="sow_weights"):
-        traced(linen_layer().apply, variables, X, sow_weights=True)
-    with pytest.raises(ValueError, match="sow_weights"):
-        traced(nnx_layer(), X, sow_weights=True)
     with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
         traced(linen_layer(qk_attn_weights_einsum_cls=lambda: jnp.einsum).apply, variables, X)
     with pytest.raises(ValueError, match="precision must be"):

@@ -47,18 +47,26 @@ DEVICE void make_ready(Tile& tile) {
 }
 
 // The dot products, over kTerms, of the warp's rows of `left`, from `row` on, with those of
-// `right`.
+// `right`. `meanwhile` runs beside a wgmma.
 template <int kTerms, int kStrips, int kCount, class Left>
-DEVICE void dot_rows(float (&result)[kStrips][kCount], Left& left, int row, auto& right) {
+DEVICE void dot_rows(float (&result)[kStrips][kCount], Left& left, int row, auto& right,
+                     auto meanwhile) {
   if constexpr (kForWgmma<Left>) {
     static_assert(kStrips == 1);
     start_matmul<kTerms>(result[0], left.rows_from(row / 64 * 64), right.rows_from(0));
+    meanwhile();
     finish_matmuls<0>(result[0]);
   } else {
+    meanwhile();
 #pragma unroll
     for (int i = 0; i < kStrips * kCount; ++i) result[i / kCount][i % kCount] = 0;
     multiply(result, rows_of(left, row), rows_of(right));
   }
+}
+
+template <int kTerms>
+DEVICE void dot_rows(auto& result, auto& left, int row, auto& right) {
+  dot_rows<kTerms>(result, left, row, right, [] {});
 }
 
 }  // namespace sdpa

@@ -61,9 +61,12 @@ DEVICE void list_rows(RowList<kRows>& rows, const Call& call, const auto& tile) 
 
 // The whole CTA calls it, with at least one step, and may have started copies of what it holds.
 //
-//   describe(step, i)     gives place i of a step's list. Its loads overlap the work two steps
-//   before. load(list, stage)     starts the copies landed(stage, first)  runs in each thread
-//   between its copies and the barrier work(list, stage)
+// - `describe(step, i)` gives place i of a step's list. Its loads overlap the work two steps
+// before.
+// - `load(list, stage)` starts the copies.
+// - `landed(stage, is_first)` runs in each thread between its copies and the barrier.
+// - `work(list, stage)` may take a third argument, which it calls once to start the next step's
+// loads.
 template <int kLength, class StepList>
 DEVICE void stream(StepList (&lists)[kStepLists], int steps, auto describe, auto load, auto landed,
                    auto work) {
@@ -81,10 +84,18 @@ DEVICE void stream(StepList (&lists)[kStepLists], int steps, auto describe, auto
     ptx::wait_copies<0>();
     landed(step % 2, step == 0);
     __syncthreads();
-    if (step + 1 < steps) load(lists[next], (step + 1) % 2);
-    ptx::commit_copies();
-    auto later = describe(step + 2, min(threadIdx.x, kLength - 1));
-    work(lists[own], step % 2);
+    decltype(describe(0, 0)) later;
+    auto prefetch = [&] {
+      if (step + 1 < steps) load(lists[next], (step + 1) % 2);
+      ptx::commit_copies();
+      later = describe(step + 2, min(threadIdx.x, kLength - 1));
+    };
+    if constexpr (requires { work(lists[own], 0, prefetch); }) {
+      work(lists[own], step % 2, prefetch);
+    } else {
+      prefetch();
+      work(lists[own], step % 2);
+    }
     if (has_place) lists[kStepLists - own - next].put(threadIdx.x, later);
     own = next;
   }

@@ -122,7 +122,7 @@ DEVICE void run_item(const Call& call, Shared& shared, int first_row, u32* ranks
         if (Config::kWgmma || sizeof(KVElement) > 1)
           make_ready<Config::kThreads>(shared.stages[stage]);
       },
-      [&](const Keys& keys, int stage) {
+      [&](const Keys& keys, int stage, auto prefetch) {
         float scales[2] = {1, 1}, products[1][kCount];
 #pragma unroll
         for (int r = 0; r < 2 * kKeyScale; ++r) {
@@ -131,7 +131,7 @@ DEVICE void run_item(const Call& call, Shared& shared, int first_row, u32* ranks
           if (at != kNoRow)
             scales[r] = __ldg(slot.scale(call, call.key_scale, item.batch, item.key_head));
         }
-        dot_rows<kHeadDim>(products, shared.stages[stage], row, shared.queries);
+        dot_rows<kHeadDim>(products, shared.stages[stage], row, shared.queries, prefetch);
         int key = keys.positions[own];
         bool stores = key < call.keys && lane_index() % 4 < 2;
         bool is_missing = kPaged && keys.rows[own] == kNoRow;

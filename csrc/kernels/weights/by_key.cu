@@ -15,18 +15,23 @@ struct Records {
 };
 using Shared = Config::SharedMemory<Records>;
 
-DEVICE void run_step(const Params& params, Shared& shared, const Rows& rows, int stage) {
+DEVICE void run_step(const Params& params, Shared& shared, const Rows& rows, int stage,
+                     auto prefetch) {
   const Run<Config>& run = shared.run;
   int row = 16 * warp_index();
   ScoreSite<false, kListed> site = {params.call, run.batch,
                                     rows.fragment(row, shared.keys.positions)};
-  float weights[1][Config::kBlockKV / 2];
-  find_weights<Config>(weights, run, site, Residuals::of(params.call, run, site.fragment),
-                       cover_of(site, run, shared.keys), shared.queries[stage], row, shared.stage);
-  if constexpr (!kWantsLists) return scatter_weights<Config>(params.weights, site, weights[0]);
+  Residuals residuals = Residuals::of(params.call, run, site.fragment);
   float sums[2] = {};
+  find_weights<Config>(
+      run, site, cover_of(site, run, shared.keys), shared.queries[stage], row, shared.stage,
+      [&] { return prefetch(), residuals; },
+      [&](const float (&weights)[Config::kBlockKV / 2]) {
+        if constexpr (!kWantsLists) return scatter_weights<Config>(params.weights, site, weights);
 #pragma unroll
-  for (int i = 0; i < Config::kBlockKV / 2; ++i) sums[row_of(i)] += weights[0][i];
+        for (int i = 0; i < Config::kBlockKV / 2; ++i) sums[row_of(i)] += weights[i];
+      });
+  if constexpr (!kWantsLists) return;
   for_both_rows([&](int r) {
     float sum = quad_sum(sums[r]);
     int part = rows.parts[row + strip_row(r)];
@@ -55,7 +60,9 @@ DEVICE void run_rows(const Params& params, Shared& shared) {
         if (is_first) make_stage_ready<Config>(shared.stage);
         make_ready<Config::kThreads>(shared.queries[stage]);
       },
-      [&](const Rows& rows, int stage) { run_step(params, shared, rows, stage); });
+      [&](const Rows& rows, int stage, auto prefetch) {
+        run_step(params, shared, rows, stage, prefetch);
+      });
 }
 
 }  // namespace sdpa

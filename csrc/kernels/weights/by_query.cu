@@ -69,17 +69,18 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
         make_stage_ready<Config>(shared.stages[stage]);
       },
       [&](const auto& keys, int stage) {
-        store_step(done++ - 1);
         ScoreSite<false, kListed> site = {call, tile.batch,
                                           shared.rows.fragment(row, keys.positions)};
-        float weights[1][kKeys / 2];
-        find_weights<Config>(weights, tile, site, residuals, cover_of(site, tile, keys),
-                             shared.queries, row, shared.stages[stage]);
-        if constexpr (kWantsLists) {
-          sum_columns(shared.sums + (stage * kWarps + row / 16) * kKeys, weights[0]);
-        } else {
-          scatter_weights<Config>(params.weights, site, weights[0], tile.first_row);
-        }
+        find_weights<Config>(
+            tile, site, cover_of(site, tile, keys), shared.queries, row, shared.stages[stage],
+            [&] { return store_step(done++ - 1), residuals; },
+            [&](const float (&weights)[kKeys / 2]) {
+              if constexpr (kWantsLists) {
+                sum_columns(shared.sums + (stage * kWarps + row / 16) * kKeys, weights);
+              } else {
+                scatter_weights<Config>(params.weights, site, weights, tile.first_row);
+              }
+            });
       });
   __syncthreads();
   store_step(done - 1);

@@ -19,6 +19,7 @@ struct Item {
 struct Records {
   Item item;
   KeyList<kKeys> keys[kParts];
+  float residuals[2][2][Config::kBlockQ];  // of each stage, and then their errors
 };
 using Shared = Config::SharedMemory<Records>;
 using Sums = float[kSumRows][kCount / 2];
@@ -60,54 +61,73 @@ DEVICE void add_steps(const Params& params, Shared& shared, Sums& sums) {
                                  keys);
   });
   int row = warp_index() % kStrips * 16, part = warp_index() / kStrips;
+  int live_queries = item.visibility.queries;
   auto query_at = [&](Block step, u32 i) {
     return i < kTokens * kPack ? start + step.index * stride + int(i / kPack) : call.queries;
   };
-  auto fragment_of = [&](Block step) {
-    u32 upper = row + strip_row(0), lower = row + strip_row(1);
-    return Fragment<false, kKeys>{
-        {query_at(step, upper), query_at(step, lower)},
-        {item.first_head + int(upper % kPack), item.first_head + int(lower % kPack)},
-        keys.begin + part * kKeys};
+  // In bytes and 32 bits, an address is one instruction. Plans keep a token's heads under 2^24.
+  const u8* queries = reinterpret_cast<const u8*>(
+      item.batch.at<const QElement>(call.query, item.first_head, item.first_row));
+  u32 pitch = call.query.row_stride * sizeof(QElement);
+  u32 own_row = threadIdx.x % Config::kBlockQ, is_error = threadIdx.x / Config::kBlockQ % 2;
+  auto own_of = [&](const Tensor& array) {
+    return item.batch.at<const float>(array, item.first_head + own_row % kPack, item.first_row);
   };
-  const QElement* queries =
-      item.batch.at<const QElement>(call.query, item.first_head, item.first_row);
+  const float* own_residuals = is_error ? own_of(call.residual_error) : own_of(call.residual);
+  i64 residual_stride = is_error ? call.residual_error.row_stride : call.residual.row_stride;
   auto load = [&](Block step, int stage) {
     gather<Config::kThreads>(shared.queries[stage], [&](u32 i) {
       int query = query_at(step, i);
-      return RowSource<QElement>{
-          queries + u32(query) * call.query.row_stride + i % kPack * call.query.head_stride,
-          query < item.visibility.queries};
+      const u8* head = queries + i % kPack * kHeadDim * sizeof(QElement);
+      return RowSource<QElement>{reinterpret_cast<const QElement*>(head + u64(u32(query)) * pitch),
+                                 query < live_queries};
     });
+    if (int query = query_at(step, own_row); threadIdx.x < 2 * Config::kBlockQ) {
+      ptx::copy_word_async(ptx::shared_address(&shared.residuals[stage][is_error][own_row]),
+                           own_residuals + u32(query) * residual_stride, query < live_queries);
+    }
     ptx::commit_copies();
-    return Residuals::of(call, item, fragment_of(step), item.first_row);
   };
 
-  Block step = walk.next();
+  Block step = walk.next(), next;
   if (!warp_any(step.exists())) return;
   load_keys(call, shared);
-  Residuals residuals = load(step, 0), later = {};
-  for (int done = 0; warp_any(step.exists()); ++done) {
-    Block next = walk.next();
+  load(step, 0);
+  ptx::wait_copies<0>();
+#pragma unroll
+  for (auto& stage : shared.stages) make_stage_ready<Config>(stage);
+  for (int stage = 0; warp_any(step.exists()); step = next, stage ^= 1) {
     ptx::wait_copies<0>();
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      if (done == 0) make_stage_ready<Config>(shared.stages[i]);
-    }
-    make_ready<Config::kThreads>(shared.queries[done % 2]);
+    make_ready<Config::kThreads>(shared.queries[stage]);
     __syncthreads();
-    if (next.exists()) later = load(next, (done + 1) % 2);
-    ScoreSite<false, kKeys> site = {call, item.batch, fragment_of(step)};
-    float weights[1][kCount];
-    find_weights<Config>(weights, item, site, residuals, step.cover, shared.queries[done % 2], row,
-                         shared.stages[part]);
-    if constexpr (Config::kWantsAll) {
-      scatter_weights<Config>(params.weights, site, weights[0], item.first_row);
-    } else {
+    u32 rows[2] = {u32(row + strip_row(0)), u32(row + strip_row(1))};
+    ScoreSite<false, kKeys> site = {
+        call,
+        item.batch,
+        {{query_at(step, rows[0]), query_at(step, rows[1])},
+         {item.first_head + int(rows[0] % kPack), item.first_head + int(rows[1] % kPack)},
+         keys.begin + part * kKeys}};
+    auto meanwhile = [&] {
+      next = walk.next();
+      if (warp_any(next.exists())) load(next, stage ^ 1);
+      Residuals found;
+      for_both_rows([&](int r) {
+        float logsumexp = shared.residuals[stage][0][rows[r]];
+        found.logsumexp[r] = site.fragment.row[r] < live_queries ? logsumexp : -infinity();
+        found.error[r] = shared.residuals[stage][1][rows[r]];
+      });
+      return found;
+    };
+    find_weights<Config>(item, site, step.cover, shared.queries[stage], row, shared.stages[part],
+                         meanwhile, [&](const float (&weights)[kCount]) {
+                           if constexpr (Config::kWantsAll) {
+                             scatter_weights<Config>(params.weights, site, weights, item.first_row);
+                           } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[row_of(i) % kSumRows][slot_of(i)] += weights[0][i];
-    }
-    step = next, residuals = later;
+                             for (int i = 0; i < kCount; ++i)
+                               sums[row_of(i) % kSumRows][slot_of(i)] += weights[i];
+                           }
+                         });
   }
 }
 
@@ -140,7 +160,7 @@ DEVICE void store(const Params& params, Shared& shared, const Sums& sums) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, sdpa::Config::kResidentCtas)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   Shared& shared = shared_memory<Shared>();

@@ -26,25 +26,26 @@ struct Residuals {
   }
 };
 
-// The warp's rows start at `row` of `queries`.
+// Calls `take(weights)`. The warp's rows start at `row` of `queries`. `meanwhile` runs beside the
+// matmul, and gives the rows' Residuals.
 template <class C, int kAlignment>
-DEVICE void find_weights(float (&weights)[1][C::kBlockKV / 2], const auto& item,
-                         const ScoreSite<false, kAlignment>& site, const Residuals& residuals,
-                         Cover cover, auto& queries, int row, auto& stage) {
+DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& site, Cover cover,
+                         auto& queries, int row, auto& stage, auto meanwhile, auto take) {
   constexpr int kCount = C::kBlockKV / 2;
   const Call& call = site.call;
-  auto& values = weights[0];
+  float strips[1][kCount] = {};
+  auto& values = strips[0];
+  Residuals residuals;
   if constexpr (C::kWgmma) {
-    dot_rows<kHeadDim>(weights, queries, row, stage.keys);
+    dot_rows<kHeadDim>(strips, queries, row, stage.keys, [&] { residuals = meanwhile(); });
   } else {
-#pragma unroll
-    for (float& x : values) x = 0;
-    find_scores(weights, rows_of(queries, row), stage.keys, stage.key_scales,
+    residuals = meanwhile();
+    find_scores(strips, rows_of(queries, row), stage.keys, stage.key_scales,
                 head_scale<false>(call, item));
   }
   Scores scores = Scores::of(call, item.batch);
   scores.apply(values, site, BiasReader(site, item.visibility));
-  const auto& [logsumexp, error] = residuals;
+  const float *logsumexp = residuals.logsumexp, *error = residuals.error;
   if (kHugeLogits || warp_any(is_far(logsumexp[0], kLog2E) || is_far(logsumexp[1], kLog2E))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -54,15 +55,22 @@ DEVICE void find_weights(float (&weights)[1][C::kBlockKV / 2], const auto& item,
       values[i] = logsumexp[r] == -infinity() ? 0 : weight;
     }
   } else {
-    float offsets[2] = {-logsumexp[0] * kLog2E, -logsumexp[1] * kLog2E};
+    auto exponentiate = [&] {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      values[i] = ptx::exp2(fmaf(values[i], Scores::scale_log2_of(call), offsets[row_of(i)]));
+      for (int i = 0; i < kCount; ++i) {
+        float offset = -logsumexp[row_of(i)] * kLog2E;
+        values[i] = ptx::exp2(fmaf(values[i], Scores::scale_log2_of(call), offset));
+      }
+    };
+    // With no branch between them, the sums run beside the exponentials.
+    if (warp_any(cover == Cover::kFull)) return exponentiate(), take(values);
+    exponentiate();
   }
   if (cover != Cover::kFull) {
     item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover)
         .fill_unset(values, 0);
   }
+  take(values);
 }
 
 // Writes "all", or adds to "keys". Both start as zeros, and a score that does not exist is hidden.

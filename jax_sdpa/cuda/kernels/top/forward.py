@@ -70,9 +70,9 @@ def _config(job: Job, tiling: TopTiling) -> ScoresConfig:
 def tilings(job: Job) -> list[TopTiling]:
     """The tilings that fit, the one expected to be fastest first."""
     pack, fitting = round_up(job.sizes.group, 8), []
-    widest = 256 if mma_tiles.has_wgmma(job, widens_in_memory=True) or pack > 128 else 128
     for block_kv in (64, 16):
-        for columns in (widest, 128, 64, 32, 16):
+        # With more columns than 128, too few CTAs would fit to hide each other's sums.
+        for columns in (128 if pack <= 128 else 256, 64, 32, 16):
             # A token's sums cost registers too.
             if tokens := min(columns // pack, job.sizes.queries, 16):
                 block_q = round_up(tokens * pack, 16)

@@ -15,6 +15,7 @@ from jax_sdpa.cuda.kernels.sm80 import ctas
 from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div
 from jax_sdpa.cuda.kernels.weights import config
 
+RESIDENT = 1
 _CTAS = 16  # for each multiprocessor, so that they end together
 _LEAST_STEPS = 16  # of a CTA that shares its keys with others
 
@@ -35,18 +36,21 @@ class DenseTiling(Tiling):
 class DenseConfig(config.WeightsConfig):
     source = "weights/dense"
     key_parts: int
+    resident_ctas: int
 
     def shared_memory(self, job: Job) -> SharedMemory:
         sums = Array(FLOAT, self.key_parts * self.block_q * 17)
         return SharedMemory(
-            128 + 8 * self.key_parts * self.block_kv,
+            128 + 8 * self.key_parts * self.block_kv + 16 * self.block_q,
             stages=Array(self.stage(job), self.key_parts),
             rest=Overlay({"queries": Array(self.queries(job), 2), "sums": sums}),
         )
 
 
 def _config(job: Job, tiling: DenseTiling) -> DenseConfig:
-    return DenseConfig(**config.fields_of(job, tiling), key_parts=tiling.key_parts)
+    return DenseConfig(
+        **config.fields_of(job, tiling), key_parts=tiling.key_parts, resident_ctas=RESIDENT
+    )
 
 
 def tilings(job: Job) -> list[DenseTiling]:
