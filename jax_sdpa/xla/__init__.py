@@ -51,9 +51,9 @@ class _Planner:
     def describe(self, task: Task, plan: None, choose: Choose) -> dict[str, object]:
         if task.operands.selection is not None:
             return {"kernel": "blockwise attention in plain JAX", "regime": "gathered keys"}
-        rows, keys = (
-            x.block_size for x in blocks.axes_of(task.sizes, task.placement.on_accelerator)
-        )
+        has_mask_mod = task.problem.mask_mod is not None
+        axes = blocks.axes_of(task.sizes, task.placement.on_accelerator, has_mask_mod)
+        rows, keys = (x.block_size for x in axes)
         return {"kernel": "blockwise attention in plain JAX", "tile": f"{rows} x {keys}"}
 
 

@@ -18,6 +18,8 @@ Carry = TypeVar("Carry")
 SMALLEST_BLOCK = 64
 LARGEST_BLOCK = 512
 _BLOCKS_PER_AXIS = 8
+# Fewer queries see fewer keys between them, so a mask_mod lets more be skipped.
+_MASKED_QUERY_BLOCKS = 16
 # An accelerator is full only with about this many scores at once.
 _ACCELERATOR_SCORES = 1 << 25
 _ACCELERATOR_BLOCKS_PER_AXIS = 4
@@ -85,15 +87,45 @@ class Axis:
 
         def body(index: jax.Array, carry: Carry) -> Carry:
             start = index * size
-            if self.length % size == 0:
-                return step(Block(start, size), carry)
-            return step(Block(jnp.minimum(start, self.length - size), size, start), carry)
+            return step(self._from(start) if self.length % size else Block(start, size), carry)
 
         first, last = (jnp.asarray(x, jnp.int32) for x in (begin // size, _ceil_div(end, size)))
         return lax.fori_loop(first, last, body, carry)
 
+    def sparse_loop(
+        self,
+        begin: Any,
+        end: Any,
+        is_needed: Callable[[Block], jax.Array],
+        step: Callable[[Block, Carry], Carry],
+        carry: Carry,
+    ) -> Carry:
+        """Like `loop`, but covers only the positions for which `is_needed` gives true.
 
-def axes_of(sizes: Sizes, on_accelerator: bool) -> tuple[Axis, Axis]:
+        Each block starts at the first of them that no earlier block covers.
+        """
+        size = self.block_size
+        if size == self.length:
+            return step(Block(0, size), carry)
+
+        def note(block: Block, found: tuple[Any, ...]) -> tuple[Any, ...]:
+            starts, count, covered = found
+            is_open = is_needed(block) & (block.positions >= covered)
+            start = jnp.where(is_open, block.positions, self.length).min()
+            is_new = start < self.length
+            covered = jnp.where(is_new, start + size, covered)
+            return starts.at[count].set(start), count + jnp.int32(is_new), covered
+
+        # The blocks are listed first, since XLA may copy all that passes through a `lax.cond`.
+        zero, room = jnp.int32(0), jnp.zeros(_ceil_div(self.length, size), jnp.int32)
+        starts, count, _ = self.loop(begin, end, note, (room, zero, zero))
+        return lax.fori_loop(zero, count, lambda i, x: step(self._from(starts[i]), x), carry)
+
+    def _from(self, start: jax.Array) -> Block:
+        return Block(jnp.minimum(start, self.length - self.block_size), self.block_size, start)
+
+
+def axes_of(sizes: Sizes, on_accelerator: bool, has_mask_mod: bool = False) -> tuple[Axis, Axis]:
     """The queries and the keys."""
     largest, blocks = LARGEST_BLOCK, _BLOCKS_PER_AXIS
     matrices = math.prod(sizes.batch) * sizes.heads
@@ -101,7 +133,8 @@ def axes_of(sizes: Sizes, on_accelerator: bool) -> tuple[Axis, Axis]:
         side = math.isqrt(_ACCELERATOR_SCORES // max(matrices, 1))
         if side >= 2 * largest:
             largest, blocks = 1 << (side.bit_length() - 1), _ACCELERATOR_BLOCKS_PER_AXIS
-    return Axis.cut(sizes.queries, largest, blocks), Axis.cut(sizes.keys, largest, blocks)
+    query_blocks = _MASKED_QUERY_BLOCKS if has_mask_mod and not on_accelerator else blocks
+    return Axis.cut(sizes.queries, largest, query_blocks), Axis.cut(sizes.keys, largest, blocks)
 
 
 def _ceil_div(x: Any, divisor: int) -> Any:

@@ -10,7 +10,9 @@ from jax import lax
 
 def take(x: jax.Array, batch_rank: int, *indices: Any) -> jax.Array:
     """`x[*b, *indices]`, clipped. The indices have the batch's axes and the same further ones."""
-    # A CPU would widen a whole float8 array before it gathers from it.
+    # XLA:CPU converts float8 and bfloat16 arrays before it gathers from them. It would move that
+    # out of a loop, and so convert all of `x`, if `x` did not seem to change with the indices.
+    x, indices = lax.optimization_barrier((x, indices))
     is_narrow = x.dtype.itemsize == 1 and x.dtype != bool
     words = lax.bitcast_convert_type(x, jnp.uint8) if is_narrow else x
     found = words.at[_full(x, batch_rank, indices)].get(mode="clip", wrap_negative_indices=False)

@@ -87,9 +87,8 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
     total = jnp.where(sink == -jnp.inf, 0, jnp.exp(jnp.where(jnp.isinf(sink), 0, sink - largest)))
     out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
     if sizes.keys != 0:
-        begin, end = scorer.visibility.key_range(rows)
         state: tuple[jax.Array, ...] = (largest, total, out, max_logit)
-        largest, total, out, max_logit = scorer.key_axis.loop(begin, end, key_step, state)
+        largest, total, out, max_logit = scorer.over_keys(rows, key_step, state)
 
     if (sees := scorer.visibility.sees_past_table(rows)) is not None:
         total = jnp.where(sees[..., None, :], jnp.nan, total)
@@ -170,7 +169,7 @@ def backward(
         # Inside the loop, `query` is the gradient of this block's scaled queries.
         inner = sums._replace(query=jnp.zeros_like(query))
         if sizes.keys != 0:
-            inner = scorer.key_axis.loop(*scorer.visibility.key_range(rows), key_step, inner)
+            inner = scorer.over_keys(rows, key_step, inner)
         d_query = (inner.query * scorer.scale).swapaxes(-2, -3).astype(sums.query.dtype)
         sums = inner._replace(query=rows.add(sums.query, d_query, -3))
         if operands.scale is not None:

@@ -15,8 +15,8 @@ from jax import lax
 from jax_sdpa.core import dropout, result_types
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
-from jax_sdpa.xla import mods
-from jax_sdpa.xla.blocks import Block, axes_of
+from jax_sdpa.xla import indexing, mods
+from jax_sdpa.xla.blocks import Block, Carry, axes_of
 from jax_sdpa.xla.visibility import Visibility
 
 
@@ -47,7 +47,9 @@ class Scorer:
         is_precise = problem.full_precision or problem.is_precise
         self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
-        self.query_axis, self.key_axis = axes_of(self.sizes, on_accelerator)
+        # Gathered keys were chosen to be seen, so a mask_mod seldom hides a whole block of them.
+        self._skips = problem.mask_mod is not None and key_positions is None
+        self.query_axis, self.key_axis = axes_of(self.sizes, on_accelerator, self._skips)
         self.visibility = Visibility(problem, operands, key_positions)
         # Not every platform multiplies 16-bit types into float32. Widening first loses nothing.
         self.dtype = accumulator_dtype(operands.query.dtype)
@@ -63,6 +65,14 @@ class Scorer:
         if problem.capture_gradient:
             shape = result_types.gradient_shape(problem, operands, "float_captures")
             self._float_captures = jnp.broadcast_to(operands.float_captures, shape)
+
+    def over_keys(self, rows: Block, step: Callable[[Block, Carry], Carry], carry: Carry) -> Carry:
+        """Runs `step` on each block of keys that `rows` may see."""
+        begin, end = self.visibility.key_range(rows)
+        if not self._skips:
+            return self.key_axis.loop(begin, end, step, carry)
+        is_seen = functools.partial(self.visibility.seen_keys, rows)
+        return self.key_axis.sparse_loop(begin, end, is_seen, step, carry)
 
     def queries(self, rows: Block) -> jax.Array:
         query, scale = self._operands.query, self._operands.query_scale
@@ -88,13 +98,12 @@ class Scorer:
         if table is None or x is None:
             return _take(keys, x)
         # A scale may be shared by the pages, or within each.
-        *batch, pages, places, heads, width = x.shape
-        page_size = self._operands.key.shape[-3]
+        places, page_size = x.shape[-3], self._operands.key.shape[-3]
         positions = lax.broadcast_to_rank(keys.positions, table.ndim)
-        page = jnp.clip(table[..., keys.positions // page_size], 0, pages - 1)
-        slots = (page * places + positions % places)[..., None, None]
-        pool = x.reshape(*batch, pages * places, heads, width)
-        return jnp.take_along_axis(pool, slots, axis=-3, mode="clip")
+        page = table[..., keys.positions // page_size]
+        if x.shape[-1] == 1:  # XLA:CPU (JAX 0.10) would copy the scales to reorder this axis
+            return indexing.take(x[..., 0], table.ndim - 1, page, positions % places)[..., None]
+        return indexing.take(x, table.ndim - 1, page, positions % places)
 
     def _head_major(self, x: jax.Array, scale: Any, real: jax.Array | None) -> jax.Array:
         """Padding becomes 0, since a NaN there would survive a weight of 0."""

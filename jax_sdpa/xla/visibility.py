@@ -129,6 +129,11 @@ class Visibility:
             terms.append(mods.unmasked(self._problem, operands, rows, self.positions(keys)))
         return functools.reduce(operator.and_, terms) if terms else None
 
+    def seen_keys(self, rows: Block, keys: Block) -> jax.Array:
+        """Bool, broadcasting to [keys]: whether any of `rows` sees it, in any entry and head."""
+        visible = self.visible(rows, keys)
+        return jnp.bool_(True) if visible is None else _any_along_keys(visible)
+
 
 def _any_along_keys(x: jax.Array) -> jax.Array:
     return x.any(tuple(range(x.ndim - 1)))

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
+from jax_sdpa import Quantized
 from jax_sdpa.api.arguments import to_operands
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.operands import Results
@@ -49,6 +51,16 @@ def test_decode_does_not_copy_the_cache():
     assert compiled.memory_analysis().temp_size_in_bytes < call["key"].nbytes / 4
 
 
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])
+def test_a_paged_call_does_not_copy_the_pool(dtype):
+    pool = jax.ShapeDtypeStruct((4096, 16, 2, 64), dtype)
+    scale = jax.ShapeDtypeStruct((4096, 16, 2, 1), np.float32)
+    pool = pool if dtype == jnp.bfloat16 else Quantized(pool, scale)
+    table, lengths = np.zeros((2, 16), np.int32), np.int32([9, 200])
+    lowered = jit(XLA.paged_attention).lower(inputs(1)["query"], pool, pool, table, lengths)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * scale.size
+
+
 @pytest.mark.parametrize(
     ("options", "blocks"),
     [
@@ -57,14 +69,26 @@ def test_decode_does_not_copy_the_cache():
         ({"query_seq_lengths": np.int32([65]), "key_value_seq_lengths": np.int32([192])}, 2 * 3),
         ({"segment_ids": np.arange(512)[None] // 128}, 4 * 2 * 2),
         ({"mask": np.eye(512, k=64, dtype=bool)}, 7),
+        ({"mask_mod": lambda b, h, i, j: (j < 4) | (i // 64 == j // 64)}, 8 + 7),
+        ({"mask_mod": lambda b, h, i, j: (i < 64) & (lax.lgamma(j + 2.0) < 9)}, 1),
     ],
-    ids=["causal", "window", "lengths", "segments", "mask"],
+    ids=["causal", "window", "lengths", "segments", "mask", "mask_mod", "mask_mod for XLA alone"],
 )
 def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
+    assert scores_computed(monkeypatch, 512, options) == 2 * blocks * 64**2
+
+
+def test_a_mask_mod_that_hides_97_percent_leaves_an_eighth_of_the_work(monkeypatch):
+    options = {"mask_mod": lambda b, h, i, j: abs(i - j) <= 30}
+    assert scores_computed(monkeypatch, 2048, options) <= 2 * 2048**2 / 8
+
+
+def scores_computed(monkeypatch, length, options):
+    """By the forward and backward passes together."""
     visited, scores = [], Scorer.scores
 
     def counted(self, query, key, rows, keys):
-        jax.debug.callback(lambda *corner: visited.append(corner), rows.start, keys.start)
+        jax.debug.callback(lambda *_: visited.append(rows.size * keys.size), rows.start, keys.start)
         return scores(self, query, key, rows, keys)
 
     monkeypatch.setattr(Scorer, "scores", counted)
@@ -72,14 +96,27 @@ def test_hidden_blocks_are_skipped(monkeypatch, options, blocks):
     # A callback cannot be added while lowering, so the back end is called as a function.
     @jit
     def both_passes():
-        problem, arguments = check_call(**inputs(512, B=1, N=1, K=1, H=8), **options)
+        problem, arguments = check_call(**inputs(length, B=1, N=1, K=1, H=8), **options)
         operands = to_operands(problem, jax.tree.map(jnp.asarray, arguments))
         results = passes.forward(problem, False, operands)
         return passes.backward(problem, False, operands, results, Results(results.out))
 
     jax.block_until_ready(both_passes())
     jax.effects_barrier()
-    assert len(visited) == 2 * blocks
+    return sum(visited)
+
+
+def test_blocks_that_start_anywhere_count_each_key_once():
+    """The stripes start inside blocks, end inside others, and reach the ragged last one."""
+
+    def stripes(b, h, i, j):
+        return (j + i // 64 * 30 + h * 3 + b) % 110 > 75
+
+    def attention(mask, **call):
+        return XLA.attention(**call, mask_mod=stripes)
+
+    mask = stripes(*np.ogrid[:2, :4, :150, :300])
+    check(XLA, attention=attention, mask=mask, **inputs(150, 300, H=8, dtype=np.float32))
 
 
 def test_strict_numpy_promotion():
