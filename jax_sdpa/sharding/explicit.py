@@ -35,6 +35,11 @@ def run(
     """Runs a pass on each device's batch entries, heads and tokens. Other axes are gathered."""
     sizes, types = Sizes.of(arguments.operands), jax.tree.map(jax.typeof, arguments)
     output_types = types.output_types(problem)
+    wanted = jax.tree.map(lambda leaf: NamedSharding(mesh, leaf.sharding.spec), output_types)
+    if problem.unsupported_mod and mesh.auto_axes:
+        # Beside Auto axes, such a mod's operations name the Explicit ones, which a shard_map bars.
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.reshard(run_pass(problem, jax.reshard(arguments, PartitionSpec())), wanted)
     shards, argument_labels, axes = assign_axes(problem, types, mesh)
     output_labels = labels.of(problem, arguments.operands, output_types)
     output_labels = labels.settled(output_labels, shards.split if shards else None)
@@ -69,7 +74,6 @@ def run(
             axis_names=frozenset(mesh.explicit_axes),
             check_vma=False,
         )(*inputs)
-        wanted = jax.tree.map(lambda leaf: NamedSharding(mesh, leaf.sharding.spec), output_types)
         return jax.reshard(outputs, wanted)
 
 

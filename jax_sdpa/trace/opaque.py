@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.sharding import AbstractMesh
 
 from jax_sdpa.trace import replay, steps, storage
 from jax_sdpa.trace.graph import postorder
@@ -40,12 +41,25 @@ class Opaque:
         self._result = copies[result]
         self._arguments = dict(arguments)
         self._captures = [copies[term] for term in terms if term.kind == Kind.FIXED]
+        self._mesh = _explicit_mesh(terms)
         self._digest = self._describe()
 
     def __call__(
         self, arguments: Mapping[str, Any], captures: Sequence[jax.Array], live: Any
     ) -> jax.Array:
         """The result for one score. It has derivatives only if `live` is true or None."""
+        here, there = jax.sharding.get_abstract_mesh(), self._mesh
+        if there is None or there == here:
+            return self._replay(arguments, captures, live)
+        # A back end runs in a shard_map over the Explicit axes, but the operations' types and inner
+        # jaxprs name the mesh that they were traced on. So the values take that type meanwhile.
+        with jax.sharding.use_abstract_mesh(there):
+            result = self._replay(*jax.reshard((arguments, captures, live), jax.P()))
+        return result if here.empty else jax.reshard(result, jax.P())
+
+    def _replay(
+        self, arguments: Mapping[str, Any], captures: Sequence[jax.Array], live: Any
+    ) -> jax.Array:
         given = {self._arguments[name]: arguments[name] for name in self.uses}
         for term, flat in zip(self._captures, captures, strict=True):
             given[term] = storage.restored(flat, term.shape, term.dtype)
@@ -62,7 +76,7 @@ class Opaque:
         terms = frontier(self._result)
         numbers = {term: number for number, term in enumerate(terms)}
         names = {term: name for name, term in self._arguments.items()}
-        parts: list[object] = []
+        parts: list[object] = [self._mesh]
         for term in terms:
             parts += [term.shape, str(term.dtype), names.get(term)]
             if term.step:
@@ -71,6 +85,14 @@ class Opaque:
             elif term.kind == Kind.LITERAL:
                 parts.append(_bytes_of(term.value))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _explicit_mesh(terms: Sequence[Term]) -> AbstractMesh | None:
+    """The mesh with Explicit axes on which these terms were traced, if there was one."""
+    equations = (term.step.equation for term in terms if term.step)
+    types = (atom.aval for x in equations for atom in (*x.invars, *x.outvars))
+    meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def _equation_parts(equation: Any, with_rules: bool = True) -> Iterator[object]:

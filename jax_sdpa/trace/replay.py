@@ -48,11 +48,19 @@ def compute(
         if step.name == "cond" and term.kind == Kind.VARYING:
             outputs = _cond(step, inputs, counts)
         else:
-            if counts is not None and step.name not in _PASSING:
-                inputs = [_cut(step, x, inputs, counts) for x in inputs]
-            outputs = _bind(step, inputs, term in decisive)
+            # Some of jax.random's functions run on a mesh of their own, whose axes are Auto.
+            with step.equation.ctx.manager:
+                if counts is not None and step.name not in _PASSING:
+                    own = _on_current_mesh(counts)
+                    inputs = [_cut(step, x, inputs, own) for x in inputs]
+                outputs = _bind(step, inputs, term in decisive)
         values.update(zip(step.outputs, outputs, strict=True))
     return [values[term] for term in results]
+
+
+def _on_current_mesh(x: Any) -> Any:
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return jax.reshard(x, jax.P()) if own.explicit_axes and current.auto_axes else x
 
 
 def _cond(step: Step, inputs: Sequence[Any], counts: Any) -> Sequence[Any]:

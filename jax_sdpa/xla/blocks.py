@@ -18,8 +18,6 @@ Carry = TypeVar("Carry")
 SMALLEST_BLOCK = 64
 LARGEST_BLOCK = 512
 _BLOCKS_PER_AXIS = 8
-# Fewer queries see fewer keys between them, so a mask_mod lets more be skipped.
-_MASKED_QUERY_BLOCKS = 16
 # An accelerator is full only with about this many scores at once.
 _ACCELERATOR_SCORES = 1 << 25
 _ACCELERATOR_BLOCKS_PER_AXIS = 4
@@ -133,8 +131,11 @@ def axes_of(sizes: Sizes, on_accelerator: bool, has_mask_mod: bool = False) -> t
         side = math.isqrt(_ACCELERATOR_SCORES // max(matrices, 1))
         if side >= 2 * largest:
             largest, blocks = 1 << (side.bit_length() - 1), _ACCELERATOR_BLOCKS_PER_AXIS
-    query_blocks = _MASKED_QUERY_BLOCKS if has_mask_mod and not on_accelerator else blocks
-    return Axis.cut(sizes.queries, largest, query_blocks), Axis.cut(sizes.keys, largest, blocks)
+    keys = Axis.cut(sizes.keys, largest, blocks)
+    if has_mask_mod and not on_accelerator:
+        # Fewer queries see fewer keys between them, so more can be skipped.
+        largest, blocks = largest // 2, blocks * 2
+    return Axis.cut(sizes.queries, largest, blocks), keys
 
 
 def _ceil_div(x: Any, divisor: int) -> Any:
