@@ -75,10 +75,11 @@ def test_a_dot_product_of_64_any_of_78_relu_and_a_custom_vjp(backend):
 
 
 @pytest.mark.memcheck
-def test_ten_captures(backend):
-    """Graphormer's bias: one for the distance, and one for each edge along a path of 8."""
-    paths = np.random.default_rng(0).integers(30, size=(TOKENS, TOKENS, 9), dtype=np.int32)
-    tables = list(normal((9, 30), np.float32) / 3)
+@pytest.mark.parametrize("count", [9, 17])  # above 16, capture_sums.h has a rolled loop
+def test_many_captures(backend, count):
+    """Graphormer's bias: one for the distance, and one for each edge along a path."""
+    paths = np.random.default_rng(0).integers(30, size=(TOKENS, TOKENS, count), dtype=np.int32)
+    tables = list(normal((count, 30), np.float32) / 3)
 
     def make_mods(*tables):
         def score_mod(s, b, h, i, j):
@@ -88,7 +89,7 @@ def test_ten_captures(backend):
         return {"score_mod": score_mod}
 
     def pull_back(d_bias):
-        return [np.bincount(paths[..., n].ravel(), d_bias.ravel()) for n in range(9)]
+        return [np.bincount(paths[..., n].ravel(), d_bias.ravel()) for n in range(count)]
 
     bias = sum(table[paths[..., n]] for n, table in enumerate(tables))
     check_gradients(backend, tables, make_mods, bias, pull_back)

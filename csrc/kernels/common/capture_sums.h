@@ -19,21 +19,34 @@ class CaptureSums {
                   const float (&cotangents)[kCount], Inputs input, float gain) {
     ModSite site(call, batch, fragment);
     Captures<Places> captures = {call, batch};
+    auto add_score = [&](const Score& x) {
+      score_mod_capture_gradients(captures, x.input, site.b, x.h, x.q, x.kv, x.cotangent,
+                                  [&](int load, int capture, int index, float change) {
+                                    int run = kIsRolled ? 0 : load;
+                                    int element = Places::start(capture) + index;
+                                    if (element != elements_[run]) flush(sums, batch, gain, run);
+                                    elements_[run] = element;
+                                    // The function may have no derivative where a key is hidden.
+                                    runs_[run] += x.cotangent == 0 ? 0 : change;
+                                  });
+    };
     with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
+      auto score = [&](int n) -> Score {
         // Row by row, which keeps an index that depends on the key the same for longest.
         int r = n / (kCount / 2), slot = n % (kCount / 2), i = slot / 2 * 4 + 2 * r + slot % 2;
-        score_mod_capture_gradients(captures, input(i), site.b, site.h[r], site.q(r, slot_at(i)),
-                                    site.kv(r, slot_at(i)), cotangents[i],
-                                    [&](int load, int capture, int index, float change) {
-                                      int element = Places::start(capture) + index;
-                                      if (element != elements_[load])
-                                        flush(sums, batch, gain, load);
-                                      elements_[load] = element;
-                                      // The function may have no derivative where a key is hidden.
-                                      runs_[load] += cotangents[i] == 0 ? 0 : change;
-                                    });
+        return {input(i), cotangents[i], site.h[r], site.q(r, slot_at(i)), site.kv(r, slot_at(i))};
+      };
+      if constexpr (kIsRolled) {
+        for_rolled<kCount>([&](int wanted) {
+          // An index that is not a constant would move the arrays to local memory.
+          Score found = score(0);
+#pragma unroll
+          for (int n = 1; n < kCount; ++n) found = n == wanted ? score(n) : found;
+          add_score(found);
+        });
+      } else {
+#pragma unroll
+        for (int n = 0; n < kCount; ++n) add_score(score(n));
       }
     });
   }
@@ -41,24 +54,34 @@ class CaptureSums {
   // Call it before the batch entry or the gain changes, and at the end.
   DEVICE void flush(const Tensor& sums, const Batch& batch, float gain) {
 #pragma unroll
-    for (int load = 0; load < C::kCaptureSites; ++load) flush(sums, batch, gain, load);
+    for (int run = 0; run < kRuns; ++run) flush(sums, batch, gain, run);
   }
 
  private:
-  DEVICE void flush(const Tensor& sums, const Batch& batch, float gain, int load) {
-    float run = without_gain(runs_[load], gain);
-    if (run != 0) {
+  // With many loads, a copy of the function for each score takes minutes to compile, and a sum for
+  // each load takes too many registers.
+  static constexpr bool kIsRolled = C::kCaptureSites > 16;
+  static constexpr int kRuns = kIsRolled ? 1 : C::kCaptureSites;
+
+  struct Score {
+    float input, cotangent;
+    int h, q, kv;
+  };
+
+  DEVICE void flush(const Tensor& sums, const Batch& batch, float gain, int run) {
+    float total = without_gain(runs_[run], gain);
+    if (total != 0) {
       if constexpr (C::kExactSums) {
-        reinterpret_cast<ExactSum*>(batch.at<u32>(sums))[elements_[load]].add(run);
+        reinterpret_cast<ExactSum*>(batch.at<u32>(sums))[elements_[run]].add(total);
       } else {
-        atomicAdd(batch.at<float>(sums, blockIdx.x & (sums.heads - 1)) + elements_[load], run);
+        atomicAdd(batch.at<float>(sums, blockIdx.x & (sums.heads - 1)) + elements_[run], total);
       }
     }
-    runs_[load] = 0;
+    runs_[run] = 0;
   }
 
-  int elements_[C::kCaptureSites] = {};
-  float runs_[C::kCaptureSites] = {};
+  int elements_[kRuns] = {};
+  float runs_[kRuns] = {};
 };
 
 }  // namespace sdpa

@@ -254,6 +254,23 @@ def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_
     assert ("BPT.TRAP" in code) == (debug == "1")
 
 
+@pytest.mark.gate
+def test_the_gradient_of_40_tables_is_not_unrolled(tmp_path):
+    """With a copy of the mod for each of a thread's scores, it would take minutes to compile."""
+
+    def score_mod(stack):
+        tables = list(stack)
+        return lambda s, b, h, i, j: sum((x[(i - j) & 31] for x in tables), s)
+
+    call = Call(dense(64, score_mod=score_mod, capture=array(40, 32, dtype=jnp.float32)))
+    launches = programs(call.train, call.arrays, device.H100)[1].launches
+    (launch,) = (x for x in launches if "capture_gradient" in x.kernel.name)
+    compiled = compiler.compile_kernel(launch.kernel, device.H100, with_ptx=True)
+    assert 0 < len(re.findall(r"\b(?:atom|red)\.\S*f32", compiled.ptx)) < 3 * 40
+    assert not faults(compiled.log, launch.shared_bytes, device.H100)
+    assert not ptx.counted_loops(compiled.ptx) and not code_faults(compiled, tmp_path)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_kernels_compile_without_lost_performance(architecture):
