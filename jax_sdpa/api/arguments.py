@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.api import band, checks
+from jax_sdpa.api import band, checks, empty_pool
 from jax_sdpa.core import captures, dropout, ragged
 from jax_sdpa.core.operands import SPECS, Operands, Shaped, axes_after_batch, map_present
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
@@ -37,7 +37,7 @@ def padded_shape(x: Shaped, rank: int) -> tuple[int, ...]:
 
 def to_operands(problem: Problem, arguments: Arguments) -> Operands:
     """Gives every array the same batch axes and its back-end dtype. Traceable."""
-    a = arguments.arrays
+    a = empty_pool.with_a_page(arguments.arrays)
     paged = a.page_table is not None
     if problem.value_columns:
         begin, end = problem.value_columns

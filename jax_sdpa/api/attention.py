@@ -73,6 +73,7 @@ def attention(
       bias: Added to the scores after the scale and the soft cap. Broadcasts to [B, N, T, S].
       mask: Bool, true where a query sees a key. Broadcasts to [B, N, T, S].
       scale: Multiplies the scores; `1 / sqrt(H)` by default. May be traced and differentiated.
+        An array broadcasts to [B, N, T, S] or [B, K, T, S], so [N, 1, 1] is one for each head.
       is_causal: Whether a query sees only keys at or before its own position.
       query_seq_lengths: Ints [B]. Later queries are padding.
       key_value_seq_lengths: Ints [B]. Later keys and values are padding.

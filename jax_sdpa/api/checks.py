@@ -31,6 +31,13 @@ def array(name: str, x: Any) -> Shaped:
         return x
     if hasattr(x, "__jax_array__"):
         return x.__jax_array__()
+    if isinstance(x, list | tuple):
+        shapes = dict.fromkeys(str(list(part.shape)) for part in x if hasattr(part, "shape"))
+        if len(shapes) > 1:
+            raise TypeError(
+                f"{name} must be one array, got a {type(x).__name__} of arrays with the shapes "
+                f"{' and '.join(shapes)}, which do not stack: combine them first"
+            )
     try:
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
             return jnp.asarray(x)
@@ -95,7 +102,7 @@ def counts(name: str, x: Any, shapes: Sequence[tuple[int, ...]], meaning: str) -
 def flag(name: str, x: Any) -> bool:
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be known while tracing, got a traced {describe(x)}")
-    if x is not None and (np.ndim(x) != 0 or isinstance(x, str)):
+    if x is not None and (isinstance(x, str | list | tuple) or np.size(x) != 1):
         raise TypeError(f"{name} must be a bool, got {describe(x)}")
     return bool(x)
 

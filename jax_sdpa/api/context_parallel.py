@@ -114,7 +114,7 @@ def context_parallel_attention(
         mask_mod=mask_mod,
         selection=selection,
         value_dim=value_dim,
-        arrangement=Arrangement(shards=bound or 1),
+        arrangement=Arrangement(shards=bound or 1, is_context_parallel=True),
     )
     _check_choice("strategy", strategy, (None, *get_args(Strategy)))
     _check_choice("token_order", token_order, _TOKEN_ORDERS)

@@ -38,6 +38,9 @@ def dot_product_attention(
     config: Config,
 ) -> Any:
     """Only a call that can have a wholly hidden row pays for finding one."""
+    bias, mask = (
+        x if x is None else checks.array(name, x) for name, x in (("bias", bias), ("mask", mask))
+    )
     attend = functools.partial(
         attention,
         bias=bias,
@@ -53,6 +56,7 @@ def dot_product_attention(
     query, key, value = map(jnp.asarray, (query, key, value))
     shape = query.shape
     query, key, value = (x.reshape(padded_shape(x, 4)) for x in (query, key, value))
+    out_shape = (*shape[:-1], value.shape[-1]) if shape else ()
     window = local_window_size
     if window is not None and not np.iterable(window):
         window = (window, window)
@@ -60,7 +64,7 @@ def dot_product_attention(
     may_hide_rows = has_rule or _may_hide_rows(window, query.shape[-3], key.shape[-3])
     may_sink_rows = bias is not None and (has_rule or is_causal or window is not None)
     if not (may_hide_rows or may_sink_rows or return_residual):
-        return attend(query, key, value).reshape(*shape[:-1], value.shape[-1])
+        return attend(query, key, value).reshape(out_shape)
 
     # Heads first, the kernels write the residual in whole sectors.
     out, residual = attend(query, key, value, return_residual=True, residual_layout="BNT")
@@ -76,7 +80,7 @@ def dot_product_attention(
         is_low |= ~is_live
     elif may_hide_rows:
         out = with_mean_value(out, value, is_low & is_live)
-    out = out.reshape(*shape[:-1], value.shape[-1])
+    out = out.reshape(out_shape)
     if not return_residual:
         return out
     return out, jnp.where(is_low, _HIDDEN_LOGIT, residual).astype(out.dtype).reshape(shape[:-1])

@@ -39,8 +39,8 @@ def check(problem: Problem, arguments: Arguments) -> None:
     )
     if (missing := np.argwhere(is_seen & ((table < 0) | (table >= pages)))).shape[0]:
         place = tuple(missing[0].tolist())
+        held = f"pages 0 to {pages - 1}" if pages else "no pages"
         raise ValueError(
-            f"entry {list(place)} of the page table is {table[place]}, but the pool has pages 0 to "
-            f"{pages - 1}, and that sequence's {lengths[place[:-1]]} keys reach this page of "
-            f"{page_size}"
+            f"entry {list(place)} of the page table is {table[place]}, but the pool has {held}, "
+            f"and that sequence's {lengths[place[:-1]]} keys reach this page of {page_size}"
         )

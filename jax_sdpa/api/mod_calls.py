@@ -28,6 +28,7 @@ class Arrangement(NamedTuple):
     shards: int = 1  # the arrays are one of this many shards of the sequence
     is_paged: bool = False  # the queries are each sequence's last positions
     query_starts: Shaped = None
+    is_context_parallel: bool = False  # rows may be a shard's, or in zigzag order
 
 
 @dataclasses.dataclass(frozen=True)

@@ -128,8 +128,6 @@ def _routed(original: Callable[..., Any]) -> Callable[..., Any]:
         if _config.value is None:
             return original(*args, **kwargs)
         _history.calls += 1
-        if np.size(kwargs.get("scale", 1)) != 1:  # `attention` takes one number
-            return original(*args, **kwargs)
         # Libraries ask for "xla" wherever cuDNN would refuse the call.
         if kwargs.get("implementation") == "xla":
             kwargs["implementation"] = None

@@ -153,9 +153,9 @@ def check_paged_call(
 def _check_pools(query: Shaped, keys: Shaped, values: Shaped) -> None:
     if len(query.shape) < 3:
         raise ValueError(f"query must have shape [B, T, N, H], got {describe(query)}")
-    if len(keys.shape) != 4 or 0 in keys.shape[:2]:
+    if len(keys.shape) != 4 or keys.shape[1] == 0:
         raise ValueError(
-            "key_pages must have shape [P, page_size, K, H] with P and page_size at least 1, "
+            "key_pages must have shape [P, page_size, K, H] with page_size at least 1, "
             f"got {describe(keys)}"
         )
     if values.shape[:-1] != keys.shape[:-1]:

@@ -96,9 +96,9 @@ def _with_unit_scale(pool: Shaped) -> Any:
 def _check_pool(q: Any, kv_pages: Any) -> Shaped:
     """The pool, if it goes with the queries."""
     pool = checks.array("kv_pages", kv_pages)
-    if len(pool.shape) != 4 or 0 in pool.shape[:3] or pool.shape[2] % 2:
+    if len(pool.shape) != 4 or 0 in pool.shape[1:3] or pool.shape[2] % 2:
         raise ValueError(
-            "kv_pages must have shape [P, page_size, 2 * K, H] with P, page_size and K at least 1, "
+            "kv_pages must have shape [P, page_size, 2 * K, H] with page_size and K at least 1, "
             f"got {describe(pool)}"
         )
     both = _with_unit_scale(pool)

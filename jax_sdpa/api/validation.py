@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sdpa import trace
-from jax_sdpa.api import checks, mod_calls, quantized, xla_flags
+from jax_sdpa.api import array_scale, checks, mod_calls, quantized, xla_flags
 from jax_sdpa.api import selection as selections
 from jax_sdpa.api.arguments import Arguments, batch_rank_of, padded_shape
 from jax_sdpa.api.checks import describe
@@ -68,6 +68,7 @@ def check_call(
     value_dim = check_value_dim(value_dim, is_latent, value, ("key", "value"))
     sizes = dataclasses.replace(_check_shapes(query, key, value), value_dim=value_dim)
     wide = jnp.finfo(accumulator_dtype(checks.dtype_of(query)))
+    scale, factors = array_scale.split(scale)
     static_scale, scale = _check_scale(scale, sizes.head_dim, wide)
     static_offset, query_offset = _check_offset(query_offset, sizes)
     left, right, traced_window = _check_window(local_window_size)
@@ -93,7 +94,11 @@ def check_call(
         selection=indices,
         **scales,
     )
-    call = mod_calls.Call(mod_calls.Extent(sizes, static_offset, arrays, arrangement))
+    call = mod_calls.Call(extent := mod_calls.Extent(sizes, static_offset, arrays, arrangement))
+    if factors is not None:
+        cap = _check_soft_cap(logits_soft_cap, wide)
+        score_mod = array_scale.as_score_mod(factors, cap, score_mod, extent, wide.dtype)
+        arrays, logits_soft_cap = arrays._replace(bias=None), None
     score_program, of_score = (
         (None, ()) if score_mod is None else trace.score_mod(call.watch(score_mod), wide.dtype)
     )
@@ -208,9 +213,7 @@ def _check_scale(scale: Any, head_dim: int, limits: Any) -> tuple[float | None, 
         if abs(static) > float(limits.max):
             raise ValueError(f"scale must be finite in {limits.dtype}, got {static}")
         return float(static), None
-    if math.prod(scale.shape) != 1:
-        raise ValueError(f"scale must be a single number, got {describe(scale)}")
-    return None, checks.reals("scale", scale)
+    return None, scale
 
 
 def _check_offset(offset: Any, sizes: Sizes) -> tuple[int, Shaped]:

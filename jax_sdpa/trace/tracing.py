@@ -39,7 +39,7 @@ def mask_mod(function: Callable[..., Any]) -> tuple[Mod, tuple[jax.Array, ...]]:
 def _trace(
     role: str, function: Callable[..., Any], dtypes: Mapping[str, np.dtype]
 ) -> tuple[Mod, tuple[jax.Array, ...]]:
-    _check_signature(role, function, len(dtypes))
+    check_signature(role, function)
     arguments = {name: Term((), dtype, Kind.VARYING) for name, dtype in dtypes.items()}
     inputs = list(arguments.values())
     (result,) = steps.flatten(_jaxpr_of(role, function, inputs), inputs)
@@ -80,7 +80,9 @@ def _program(
     return nodes, hoisted
 
 
-def _check_signature(role: str, function: Any, count: int) -> None:
+def check_signature(role: str, function: Any) -> None:
+    """Raises TypeError unless `function` can be called as a "score_mod" or as a "mask_mod"."""
+    count = len(_INDICES) + (role == "score_mod")
     if not callable(function):
         raise TypeError(
             f"{role} must be a function, {_SIGNATURES[role]}, but got {type(function).__name__}; "

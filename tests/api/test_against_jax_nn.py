@@ -15,6 +15,7 @@ from tests import oracle
 from tests.harness import arrays_of, coin, inputs, jit, normal
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
+BOTH = jax_sdpa.attention, jax.nn.dot_product_attention
 
 
 def assert_same(call):
@@ -41,9 +42,7 @@ def assert_same(call):
         d_out = normal(shape, out.dtype, seed=7)
         return out, [x.astype(out.dtype) for x in residual], pull_back(d_out)
 
-    both = jit(
-        lambda x: [results(f, x) for f in (jax_sdpa.attention, jax.nn.dot_product_attention)]
-    )
+    both = jit(lambda x: [results(f, x) for f in BOTH])
     ours, theirs = jax.device_get(both(arrays_of(call)))
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     # Both sides round, and a gradient sums many roundings. The common suite has the tight bound.
@@ -66,8 +65,19 @@ def calls(draw):
             shape = shape[1:]
         return shape
 
-    def scores_shape():
-        return shortened(tuple(either(size, 1) for size in (B, N, T, S)))
+    def scores_shape(heads):
+        return shortened(tuple(either(size, 1) for size in (B, heads, T, S)))
+
+    def whole_or_listed(x):
+        """A list of arrays stands for their stack."""
+        x = np.asarray(x)
+        return list(x) if x.ndim and draw(st.booleans()) else x
+
+    def scale():
+        if draw(st.booleans()):
+            return either(0.5, 1, -0.25, 0.0, None, np.float32(0.3), np.float32([0.3]))
+        # jax.nn applies it within each group, so its heads are the key heads.
+        return whole_or_listed(normal(scores_shape(K), np.float32) / 4)
 
     def lengths(size):
         values = draw(st.lists(st.integers(-1, size + 2), min_size=B, max_size=B))
@@ -82,10 +92,12 @@ def calls(draw):
     call = inputs(T, S, B=B, N=N, K=K, H=either(8, 1, 5), dtype=dtype)
     call = {name: x.reshape(shortened(x.shape[:-1]) + x.shape[-1:]) for name, x in call.items()}
     options = {
-        "bias": lambda: np.asarray(normal(scores_shape(), either(np.float32, dtype, np.int32))),
-        "mask": lambda: np.asarray(coin(scores_shape(), 0.8)),
-        "scale": lambda: either(0.5, 1, -0.25, 0.0, None, np.float32(0.3), np.float32([0.3])),
-        "is_causal": lambda: either(True, False, 1),
+        "bias": lambda: whole_or_listed(
+            normal(scores_shape(N), either(np.float32, dtype, np.int32))
+        ),
+        "mask": lambda: whole_or_listed(coin(scores_shape(N), 0.8)),
+        "scale": scale,
+        "is_causal": lambda: either(True, False, 1, None),
         "query_seq_lengths": lambda: lengths(T),
         "key_value_seq_lengths": lambda: lengths(S),
         "local_window_size": window,
@@ -119,6 +131,9 @@ QUIRKS = {
     "window array": {"local_window_size": np.int32([1, 2])},
     "over-long lengths": {"query_seq_lengths": [99, 3], "key_value_seq_lengths": [4, 99]},
     "traced scale": {"scale": np.float32(0.7)},
+    "traced scale in a list": {"scale": [np.float32(0.7)]},
+    "a scale for each key head": {"scale": normal((2, 1, 1), np.float32)},
+    "a scale for each score": {"scale": normal((2, 2, 6, 9), np.float32), "bias": coin((9,))},
     "bool bias": {"bias": coin((6, 9))},
     "scalar bias and mask": {"bias": 2.0, "mask": True},
     "nested lists": {"query": CALL["query"].tolist()},
@@ -131,6 +146,18 @@ QUIRKS = {
 @pytest.mark.parametrize("name", QUIRKS)
 def test_quirk(name):
     assert_same(CALL | QUIRKS[name] | {"return_residual": True})
+
+
+@pytest.mark.parametrize("empty", "BTSNH")
+def test_an_empty_axis(empty):
+    call = inputs(**{"T": 3, "S": 5, "B": 2, "N": 4, "H": 8, empty: 0}, dtype=np.float32)
+    call["scale"] = np.ones((len(call["query"]), 2, 1, call["key"].shape[1]), np.float32)
+    ours, theirs = (jit(lambda f=f: f(**call))() for f in BOTH)
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_a_flag_may_be_an_array_of_one_element():
+    np.testing.assert_allclose(*(f(**CALL, is_causal=np.array([True])) for f in BOTH), atol=1e-6)
 
 
 def test_float64_numpy_inputs_run_in_float32():

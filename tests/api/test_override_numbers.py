@@ -62,6 +62,18 @@ def test_values_and_gradients(backend, name):
 
 
 @pytest.mark.usefixtures("on_cpu")
+def test_lists_of_traced_arrays_and_scalar_inputs():
+    def run(lists):
+        scalar = jax.nn.dot_product_attention(1.0, 2.0, 3.0)
+        return both_passes(POINT, **lists, is_causal=True), scalar
+
+    lists = {"bias": list(LOWEST), "mask": list(MASK), "scale": list(POINT["key"][0, :, 0, 0])}
+    expected = jit(run)(lists)
+    with jax_sdpa.override():
+        assert_close(jit(run)(lists), expected)
+
+
+@pytest.mark.usefixtures("on_cpu")
 def test_with_no_batch_axis_under_vmap():
     def run(point):
         return jax.vmap(lambda x, bias: both_passes(x, bias=bias, is_causal=True))(point, LOWEST)

@@ -97,7 +97,7 @@ BAD_TPU_FORM = [
     ({"q": ints(6, 4, 8)}, TypeError, "int32[6, 4, 8]"),
     ({"kv_pages": floats(9, 4, 3, 8)}, ValueError, "[P, page_size, 2 * K, H]"),
     ({"kv_pages": floats(36, 4, 8)}, ValueError, "[P, page_size, 2 * K, H]"),
-    ({"kv_pages": floats(0, 4, 4, 8)}, ValueError, "at least 1"),
+    ({"kv_pages": floats(9, 0, 4, 8)}, ValueError, "at least 1"),
     ({"kv_pages": floats(9, 4, 4, 16)}, ValueError, "float32[9, 4, 4, 16]"),
     ({"kv_pages": floats(9, 4, 6, 8)}, ValueError, "float32[9, 4, 6, 8]"),
     ({"kv_pages": normal((9, 4, 4, 8))}, TypeError, "bfloat16[9, 4, 4, 8]"),
@@ -160,6 +160,24 @@ def test_a_missing_key_that_is_known_is_refused(changes, message):
 )
 def test_a_missing_page_that_no_query_sees_is_not(changes):
     assert np.isfinite(paged_attention(**RAGGED | changes)).all()
+
+
+@pytest.mark.parametrize("columns", [0, 3])
+def test_a_pool_of_no_pages(columns):
+    pool = jax_sdpa.Quantized(np.zeros((0, 4, 2, 8), np.int8), floats(0, 4, 2, 1))
+    call = floats(2, 1, 4, 8), pool, pool, ints(2, columns)
+    out, residual = paged_attention(*call, ints(2), return_residual=True)
+    assert out.shape == (2, 1, 4, 8) and not out.any() and (residual == -np.inf).all()
+    out = jax.jit(paged_attention)(*call, np.int32([0, 1]))
+    assert not out[0].any() and np.isnan(out[1]).all()
+    with pytest.raises(ValueError, match="the pool has no pages" if columns else "room for 0"):
+        paged_attention(*call, [0, 1])
+
+
+def test_the_tpu_form_takes_a_pool_of_no_pages():
+    sequences = ints(2), ints(2, 3), ints(3), ints(1)
+    out = ragged_paged_attention(floats(6, 4, 8), floats(0, 4, 4, 8), *sequences)
+    assert out.shape == (6, 4, 8) and not out.any()
 
 
 def test_a_traced_value_dim_is_refused():

@@ -42,7 +42,8 @@ def expected():
 
 
 @pytest.mark.parametrize(
-    ("kinds", "is_current"), [pytest.param("EE", True, marks=pytest.mark.quick), ("EA", True), ("EE", False)]
+    ("kinds", "is_current"),
+    [pytest.param("EE", True, marks=pytest.mark.quick), ("EA", True), ("EE", False)],
 )
 def test_gradients_are_those_of_one_device(expected, kinds, is_current):
     mesh = make_mesh(kinds, data=2, model=2)
