@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_sdpa.api import checks, quantized
+from jax_sdpa.api import array_scale, checks, quantized
 from jax_sdpa.api.arguments import Arguments, padded_shape, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, Vectors
 from jax_sdpa.api.checks import describe
@@ -70,6 +70,11 @@ def top_keys(
     keys, _ = quantized.check_vectors("key", key)
     if not (head_dim := padded_shape(keys, 1)[-1]):
         raise ValueError(f"key must have a head dim of at least 1, got {describe(keys)}")
+    if array_scale.split(scale)[1] is not None:
+        raise ValueError(
+            f"top_keys takes a single number as scale, got {describe(scale)}: give each head's "
+            "factor in head_weights"
+        )
     options = {
         "scale": scale,
         "is_causal": checks.flag("is_causal", is_causal),

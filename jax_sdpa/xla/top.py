@@ -64,7 +64,7 @@ def _ranks(problem: Problem, scorer: Scorer, operands: Operands, rows: Block, wi
 
     shape = (*sizes.batch, sizes.key_heads, rows.size, sizes.keys)
     hidden = jnp.zeros(shape, f"uint{8 * scorer.dtype.itemsize}")
-    ranks = scorer.key_axis.loop(*visibility.key_range(rows), key_step, hidden)
+    ranks = scorer.over_keys(rows, key_step, hidden)
     return jnp.pad(ranks, [(0, 0)] * (ranks.ndim - 1) + [(0, width - sizes.keys)])
 
 

@@ -70,6 +70,6 @@ def _dense(scorer: Scorer, results: Results, sums: WeightSums) -> WeightSums:
             weights += lax.dynamic_slice(sums.all_weights, corner, weights.shape)
             return WeightSums(lax.dynamic_update_slice(sums.all_weights, weights, corner))
 
-        return scorer.key_axis.loop(*scorer.visibility.key_range(rows), key_step, sums)
+        return scorer.over_keys(rows, key_step, sums)
 
     return scorer.query_axis.loop(0, scorer.visibility.query_end(), query_step, sums)

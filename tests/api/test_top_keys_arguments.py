@@ -26,6 +26,7 @@ PAGES = {"page_table": ints(2, 3), "key_value_seq_lengths": ints(2)}
         ({"head_weights": array(2, 10, 2)}, ValueError, r"\[B, T, N\] = \[2, 10, 6\]"),
         ({"head_weights": ints(2, 10, 6)}, TypeError, "head_weights"),
         ({"key": array(2, 30, 4, 16)}, ValueError, r"heads \(6\) must be a multiple"),
+        ({"scale": np.ones((6, 1, 1))}, ValueError, "a single number as scale"),
         ({"query_starts": ints(3)}, ValueError, "needs a page_table"),
         (PAGES | {"query_offset": 3}, ValueError, "leave out query_offset"),
         ({"page_table": ints(2, 3)}, TypeError, "key_value_seq_lengths"),

@@ -160,7 +160,7 @@ DEVICE void store(const Params& params, Shared& shared, const Sums& sums) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, sdpa::Config::kResidentCtas)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   Shared& shared = shared_memory<Shared>();
