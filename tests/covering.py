@@ -34,6 +34,9 @@ NOT_EMULATED = (
     "backends/test_score_mods.py",
     "backends/test_scores.py",
     "backends/test_second_derivatives.py",
+    "backends/test_selection.py",
+    "backends/test_top_keys.py",
+    "backends/test_weights.py",
     "backends/test_wide_heads.py",
 )
 
@@ -57,6 +60,7 @@ LONG = (
     "benchmarks/test_gradient_errors.py",
     "benchmarks/test_mods.py",
     "benchmarks/test_perplexity.py",
+    "context_parallel/test_choosing.py",
     "context_parallel/test_context.py::test_error_does_not_grow_with_the_ring",
     "context_parallel/test_context.py::test_global_arrays_take_the_scratch_of_a_full_shard_map",
     "context_parallel/test_context.py::test_gradient_of_a_vmap",
@@ -67,6 +71,7 @@ LONG = (
     "context_parallel/test_kernels.py::test_sharded_pages_on_the_kernels",
     "context_parallel/test_kernels.py::test_strategy_in_the_emulator",
     "context_parallel/test_programs.py",
+    "context_parallel/test_selection.py",
     "context_parallel/test_sharded_sequence.py",
     "cuda/kernels/test_backward_forms.py::test_few_keys_split_the_backward_pass_over_queries",
     "cuda/kernels/test_bias_gradient.py",
@@ -96,6 +101,8 @@ KEPT = (
     "backends/test_mask_mods.py::test_masks[emulated-sm90-images]",
     "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",
     "backends/test_scores.py::test_everything_at_once",
+    "backends/test_selection.py::test_lists_as_they_come[emulated-sm90-blocks]",
+    "backends/test_top_keys.py::test_exactly_the_best[emulated-sm90-deepseek]",
     "backends/test_wide_heads.py::test_lengths_bias_cap_sinks_and_a_traced_scale[emulated-sm90]",
     # Cases that share their kernels, and so cost little.
     "backends/test_dense.py::test_logits_that_drift_along_the_keys[emulated",

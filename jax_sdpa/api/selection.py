@@ -33,7 +33,7 @@ class Selection:
     query_block_size: int = dataclasses.field(default=1, metadata={"static": True})
 
 
-def check(selection: Any, sizes: Sizes, shards: int) -> tuple[Shaped, dict[str, int]]:
+def check(selection: Any, sizes: Sizes, shards: int) -> tuple[Shaped, dict[str, Any]]:
     """The indices, and the fields of the Problem. `sizes` are those of one of so many shards."""
     if selection is None:
         return None, {}

@@ -75,7 +75,7 @@ def top_keys(
             f"top_keys takes a single number as scale, got {describe(scale)}: give each head's "
             "factor in head_weights"
         )
-    options = {
+    options: dict[str, Any] = {
         "scale": scale,
         "is_causal": checks.flag("is_causal", is_causal),
         "key_value_seq_lengths": key_value_seq_lengths,
@@ -136,7 +136,7 @@ def _top_keys(problem: Problem, arguments: Arguments) -> tuple[jax.Array, jax.Ar
 def _with_scales_in_weights(problem: Problem, operands: Operands) -> Operands:
     """relu(s * x) is |s| * relu(sign(s) * x), so back ends need know of no scale but the keys'."""
     query = operands.query.astype(product_dtype(operands.query.dtype))
-    scale = problem.scale if operands.scale is None else operands.scale[..., None, None]
+    scale: Any = problem.scale if operands.scale is None else operands.scale[..., None, None]
     if operands.query_scale is not None:
         scale = scale * operands.query_scale[..., 0]
     if problem.top_relu and not (isinstance(scale, float) and scale >= 0):

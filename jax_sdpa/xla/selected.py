@@ -111,7 +111,10 @@ class Chunk:
         self._rank, self._pack = len(self._sizes.batch), selection.pack_of(operands)
         self.problem = dataclasses.replace(
             problem,
-            **dict.fromkeys(("window_left", "window_right", "residual_start", "value_columns")),
+            window_left=None,
+            window_right=None,
+            residual_start=None,
+            value_columns=None,
             residual_layout="BTN",
             residual_error_layout=problem.residual_error_layout and "BTN",
         )
