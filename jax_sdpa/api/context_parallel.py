@@ -122,6 +122,13 @@ def context_parallel_attention(
     count = math.prod(mesh.shape[name] for name in axes) if mesh else bound or 1
     shards = Shards(count, axes, is_zigzag=token_order == "zigzag", strategy=strategy)
     _check_sizes(problem, arguments, shards, is_global=mesh is not None)
+    traced_on = jax.sharding.get_abstract_mesh()
+    is_mixed = traced_on.auto_axes and set(axes) & set(traced_on.explicit_axes)
+    if problem.unsupported_mod and is_mixed and count > 1:
+        raise ValueError(
+            f"{problem.unsupported_mod}, so only XLA can run it, and not over Explicit axes beside "
+            "Auto axes: call context_parallel_attention in a shard_map, or call attention"
+        )
     return _attend(problem, bool(return_residual), shards, mesh, arguments)
 
 

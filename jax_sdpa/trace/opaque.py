@@ -41,7 +41,7 @@ class Opaque:
         self._result = copies[result]
         self._arguments = dict(arguments)
         self._captures = [copies[term] for term in terms if term.kind == Kind.FIXED]
-        self._mesh = _explicit_mesh(terms)
+        self._mesh = _mesh_of(terms)
         self._digest = self._describe()
 
     def __call__(
@@ -51,7 +51,7 @@ class Opaque:
         here, there = jax.sharding.get_abstract_mesh(), self._mesh
         if there is None or there == here:
             return self._replay(arguments, captures, live)
-        # A back end runs in a shard_map over the Explicit axes, but the operations' types and inner
+        # A back end may run in a shard_map of our own, but the operations' types and inner
         # jaxprs name the mesh that they were traced on. So the values take that type meanwhile.
         with jax.sharding.use_abstract_mesh(there):
             result = self._replay(*jax.reshard((arguments, captures, live), jax.P()))
@@ -87,12 +87,12 @@ class Opaque:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _explicit_mesh(terms: Sequence[Term]) -> AbstractMesh | None:
-    """The mesh with Explicit axes on which these terms were traced, if there was one."""
+def _mesh_of(terms: Sequence[Term]) -> AbstractMesh | None:
+    """The mesh on which these terms were traced, if it had axes that are not Manual."""
     equations = (term.step.equation for term in terms if term.step)
     types = (atom.aval for x in equations for atom in (*x.invars, *x.outvars))
     meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types))
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    return next((mesh for mesh in meshes if mesh.explicit_axes or mesh.auto_axes), None)
 
 
 def _equation_parts(equation: Any, with_rules: bool = True) -> Iterator[object]:
