@@ -1,4 +1,4 @@
-"""A mod that only XLA can run, where the back end runs in a shard_map that the mod was not traced in."""
+"""A mod that only XLA can run, on a mesh."""
 
 import contextlib
 import functools
@@ -60,7 +60,7 @@ def test_context_parallelism_on_auto_axes(expected):
     with jax.set_mesh(make_mesh("A", tokens=2)):
         assert_close(jit(run)(*POINT), expected)
     mixed = make_mesh("EA", tokens=2, model=2)
-    with jax.set_mesh(mixed), pytest.raises(ValueError, match="only XLA .* beside Auto axes"):
+    with jax.set_mesh(mixed), pytest.raises(ValueError, match="Explicit axes beside Auto axes"):
         jit(run)(*POINT)
 
 
