@@ -103,6 +103,7 @@ def attention_fn(
         "dtype": dtype,
         "precision": precision,
         "module": module,
+        "force_fp32_for_softmax": force_fp32_for_softmax,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
         "is_causal": is_causal,

@@ -38,12 +38,14 @@ def with_unnamed_keys(call, filler):
     return call | {name: np.where(named, x, filler).astype(x.dtype) for name, x in arrays.items()}
 
 
-def assert_weights(found, form, **call):
+def assert_weights(found, form, is_kept=False, **call):
     """The products are exact, so only the sums and the exponential may round. 0 must be 0."""
     exact = oracle.weights(form, **call)
     assert found.dtype == np.float32 and exact.any()
     # In bfloat16, the soft cap's tanh is good to 11 bits.
-    np.testing.assert_allclose(found, exact, rtol=5e-3 if "logits_soft_cap" in call else 2e-4)
+    tolerance = 5e-3 if "logits_soft_cap" in call else 2e-4
+    # A forward kernel that keeps its weights has rounded each to bfloat16.
+    np.testing.assert_allclose(found, exact, rtol=tolerance + 2.0**-8 * is_kept)
 
 
 def indexer(T, S, k, *, B=2, N=4, G=1, H=64, dtype=jnp.bfloat16):

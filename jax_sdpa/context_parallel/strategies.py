@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax_sdpa.context_parallel import gathering, halo, plans, positions, resident, ring, trading
 from jax_sdpa.context_parallel.positions import RunPass, along
 from jax_sdpa.context_parallel.ranks import Ranks
-from jax_sdpa.core import residuals, selection
-from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
+from jax_sdpa.core import residuals, selection, weights
+from jax_sdpa.core.operands import SPECS, Operands, Results, WeightSums, map_present
 from jax_sdpa.core.passes import Forward, Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.shards import Shards
@@ -66,6 +66,17 @@ def _on_shards(
     is_ordered = positions.has_window(problem) or positions.reads_positions(problem, operands)
     shards = dataclasses.replace(shards, is_zigzag=shards.is_zigzag and is_ordered)
     plan = plans.choose(shards, problem, arrays)
+    if problem.keeps_weights and plan.keys in ("ring", "stay"):  # they need the merged residual
+        results = weights.forward(
+            functools.partial(_on_shards, ranks, shards, run_pass), problem, arrays
+        )
+        return (
+            results
+            if plan.keys == "ring"
+            else map_present(
+                lambda name, x: ranks.sum(x) if name in WeightSums._fields else x, results
+            )
+        )
     traders, runs = dataclasses.replace(ranks, is_zigzag=shards.is_zigzag).split(plan.traders)
     problem, refined = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))
     arrays = arrays._replace(operands=refined)

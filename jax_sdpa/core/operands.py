@@ -109,6 +109,13 @@ class Results(NamedTuple):
     # Where keys are chosen: the best blocks' scores, and the best key of each, or -1.
     top_scores: Annotated[Shaped, Spec("TK-", "wide", specializes=True)] = None
     top_keys: Annotated[Shaped, Spec("TK-", "int32", specializes=True)] = None
+    # With Problem.keeps_weights, one of these two rows of WeightSums.
+    selection_weights: Shaped = None
+    key_head_selection_weights: Shaped = None
+
+    def for_derivatives(self) -> "Results":
+        """Without those that only the caller reads."""
+        return Results(*self[:4])
 
 
 class WeightSums(NamedTuple):
@@ -118,8 +125,8 @@ class WeightSums(NamedTuple):
     # In a ragged call, each sequence has its own.
     key_weights: Annotated[Shaped, Spec("SN", "wide")] = None
     # These have the shape of the lists. Of rows that share one, the first has the sum.
-    selection_weights: Annotated[Shaped, Spec("TN-", "wide")] = None
-    key_head_selection_weights: Annotated[Shaped, Spec("TK-", "wide")] = None
+    selection_weights: Annotated[Shaped, Spec("TN-", "wide", specializes=True)] = None
+    key_head_selection_weights: Annotated[Shaped, Spec("TK-", "wide", specializes=True)] = None
 
 
 Tables = Operands | Results | WeightSums
@@ -128,6 +135,7 @@ SPECS: dict[str, Spec] = {
     name: hint.__metadata__[0]
     for table in typing.get_args(Tables)
     for name, hint in typing.get_type_hints(table, include_extras=True).items()
+    if hint is not Shaped
 }
 DIFFERENTIABLE = tuple(name for name in Operands._fields if SPECS[name].differentiable)
 # Their gradients take a kernel of their own, so a Problem says whether each is wanted. They are

@@ -68,6 +68,8 @@ class Problem:
     selection_rows: int = 1
     # The form of the weights that are asked for: "selection", "keys" or "all".
     weights: str | None = None
+    # Whether the forward pass itself gives those of "selection" (weights.py).
+    keeps_weights: bool = False
     # Where keys are chosen (top.py): how many blocks, of how many keys, and the activation.
     top_k: int = 0
     top_block: int = 1
@@ -98,7 +100,7 @@ class Problem:
     def of_derivative(self) -> "Problem":
         """Without what concerns the forward pass alone."""
         config = dataclasses.replace(self.config, batch_invariant=False)
-        return dataclasses.replace(self, max_logits=False, config=config)
+        return dataclasses.replace(self, max_logits=False, keeps_weights=False, config=config)
 
     @property
     def is_precise(self) -> bool:

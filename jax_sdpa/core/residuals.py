@@ -1,5 +1,6 @@
 """Moves one number a row between [*batch, T, N] and a result's layout, in plain JAX."""
 
+import dataclasses
 import functools
 
 import jax
@@ -43,6 +44,19 @@ def from_buffer(problem: Problem, results: Results) -> Results:
         rows = out.sharding.update(spec=jax.P(*out.sharding.spec[:-1]))
         read = jax.sharding.auto_axes(read, out_sharding=rows)
     return results._replace(residual=jax.tree.map(read, results.residual))
+
+
+def plain(problem: Problem) -> Problem:
+    """The problem with a residual of its own, not one in a buffer."""
+    layout = problem.residual_layout if problem.residual_start is None else "BTN"
+    return dataclasses.replace(problem.of_derivative(), residual_layout=layout, residual_start=None)
+
+
+def unbuffered(problem: Problem, results: Results) -> Results:
+    """Results or cotangents as `plain(problem)` has them."""
+    if problem.residual_start is not None:
+        results = from_buffer(problem, results)
+    return results.for_derivatives()
 
 
 def corner(problem: Problem, rank: int, name: str) -> tuple[int, ...]:

@@ -27,7 +27,8 @@ def of_results(problem: Problem, inputs: Any) -> Results:
         spec = [splits.get(x) for x in problem.axes(name, operands)]
         return make(problem.result_shape(name, operands), result_dtype(name, query.dtype), spec)
 
-    return Results(**{name: result(name) for name in problem.results})
+    kept = dict(present(of_weights(problem, inputs))) if problem.keeps_weights else {}
+    return Results(**{name: result(name) for name in problem.results}, **kept)
 
 
 def of_weights(problem: Problem, inputs: Any) -> WeightSums:

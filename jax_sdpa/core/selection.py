@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_sdpa.core.operands import Operands, Shaped, WeightSums, map_present
+from jax_sdpa.core.operands import Operands, Shaped, map_present, present
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
 
@@ -89,9 +89,10 @@ def moved(problem: Problem, operands: Operands, first_key: jax.Array) -> Operand
 
 def weights_like(problem: Problem, outputs: Outputs, operands: Operands) -> Any:
     """Brings any weights of lists, which were found for another form of them, to that of these."""
-    if problem.weights != "selection" or not isinstance(outputs, WeightSums):
+    names = [f"{name}_weights" for name in NAMES]
+    if not (given := [x for name, x in present(outputs) if name in names]):
         return outputs
-    (x,), (rows, count, picks) = jax.tree.leaves(outputs), lists_of(operands).shape[-3:]
+    (x,), (rows, count, picks) = given, lists_of(operands).shape[-3:]
     sharers, found = problem.selection_rows, x.shape[-3]
     if found != rows:
         padding = [(0, 0, 0)] * x.ndim
@@ -102,7 +103,7 @@ def weights_like(problem: Problem, outputs: Outputs, operands: Operands) -> Any:
         if x.shape[axis] != length:
             at = x.ndim + axis
             x = x.reshape(*x.shape[:at], length, -1, *x.shape[at + 1 :]).sum(axis)
-    return WeightSums(**{f"{NAMES[operands.selection is None]}_weights": x})
+    return outputs._replace(**dict.fromkeys(names) | {names[operands.selection is None]: x})
 
 
 def in_order(lists: jax.Array, blocks: int) -> tuple[jax.Array, jax.Array]:

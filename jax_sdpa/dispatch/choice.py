@@ -77,6 +77,14 @@ def candidates(task: Task, failed: Mapping[str, str] | None = None) -> list[Choi
     return _as_configured(task, choices) if is_tuned else choices
 
 
+def keeps_weights(task: Task) -> bool:
+    """Whether a forward pass's entry finds a selection's weights. Dropout would be in them."""
+    plain = dataclasses.replace(
+        task, problem=dataclasses.replace(task.problem, keeps_weights=False)
+    )
+    return not task.problem.dropout_rate and "keeps_weights" in choose(plain).entry.features
+
+
 def with_card(task: Task) -> Task:
     """The task with the card to plan for. Raises Unsupported if it is to run on none."""
     platform = task.placement.platform

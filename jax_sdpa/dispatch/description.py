@@ -7,10 +7,10 @@ import jax
 from jax_sdpa.core import weights
 from jax_sdpa.core.entry import Choice
 from jax_sdpa.core.operands import Operands, Results, obstacle_to_derivatives
-from jax_sdpa.core.passes import Backward, Forward, Tangent
+from jax_sdpa.core.passes import Backward, Forward, Pass, Tangent
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement, Task
-from jax_sdpa.dispatch.choice import choose
+from jax_sdpa.dispatch.choice import choose, keeps_weights
 
 
 def describe(
@@ -23,8 +23,10 @@ def describe(
     refusals = dict(chosen.refusals)
     if operands.query.dtype.itemsize == 1 and facts.get("products", "FP8") != "FP8":
         facts["no_fp8_with"] = refusals.get("sm90/fp8_forward", "another kernel family")
-    if problem.weights:
-        of_weights = choose(_weights_task(forward))
+    if problem.weights == "selection" and keeps_weights(forward):
+        facts["weights"] = "kept by the forward kernel"
+    elif problem.weights:
+        of_weights = _choice_for_weights(forward)
         facts["weights"] = of_weights.entry.name
         refusals |= of_weights.refusals
     if not chosen.is_xla and not obstacle_to_derivatives(operands):
@@ -58,12 +60,16 @@ def backward_task(forward: Task) -> Task:
     return dataclasses.replace(forward, problem=problem, arrays=arrays)
 
 
-def _weights_task(forward: Task) -> Task:
-    backward = backward_task(forward)
+def _choice_for_weights(forward: Task) -> Choice:
+    backward, found = backward_task(forward), []
     assert isinstance(backward.arrays, Backward)
     problem = dataclasses.replace(backward.problem, weights=forward.problem.weights)
-    arrays = jax.eval_shape(weights.arrays_of, *backward.arrays[:2])
-    return dataclasses.replace(forward, problem=weights.problem_of(problem, arrays), arrays=arrays)
+
+    def plan(problem: Problem, arrays: Pass) -> None:
+        found.append(choose(Task(problem, arrays, forward.placement)))
+
+    jax.eval_shape(lambda *x: weights.after(plan, problem, *x), *backward.arrays[:2])
+    return found[0]
 
 
 def _facts(task: Task, chosen: Choice) -> dict[str, object]:

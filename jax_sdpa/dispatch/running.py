@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from jax_sdpa.core import ragged, selection
+from jax_sdpa.core import ragged, selection, weights
 from jax_sdpa.core.entry import Choice, Unsupported
 from jax_sdpa.core.passes import Outputs, Pass
 from jax_sdpa.core.problem import Problem
@@ -21,6 +21,15 @@ def run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
 def _run(problem: Problem, placement: Placement, arrays: Pass) -> Outputs:
     if arrays.operands.query_starts is not None and problem.mapped_axes:
         return ragged.one_by_one(lambda one, own: _run(one, placement, own), problem, arrays)
+    if not problem.keeps_weights:
+        return _by_entry(placement, problem, arrays)
+    is_kept = choice.keeps_weights(Task(problem, arrays, placement))
+    return weights.forward(
+        functools.partial(_by_entry, placement), problem, arrays, is_kept=is_kept
+    )
+
+
+def _by_entry(placement: Placement, problem: Problem, arrays: Pass) -> Outputs:
     task = Task(problem, arrays, placement)
     failed: dict[str, str] = {}
     while True:

@@ -37,18 +37,17 @@ class Saved:
 def attend(problem: Problem, operands: Operands) -> Returned:
     if problem.shards:  # the results differ from shard to shard, even where the operands do not
         operands, _ = vary_alike((operands, [jax.lax.axis_index(x) for x in problem.shards.axes]))
-    if not problem.weights:
-        return _differentiable(problem, operands)
+    if problem.weights in (None, "selection"):
+        plain = dataclasses.replace(problem, weights=None, keeps_weights=bool(problem.weights))
+        return _differentiable(plain, operands)
     problem = dataclasses.replace(problem, residual_error_layout=problem.residual_layout)
     *returned, error = _differentiable(problem, operands)
-    results = derivatives.unbuffered(problem, Results(returned[0], returned[1], error))
-    arrays = jax.lax.stop_gradient(weights.arrays_of(operands, results))
-    found = definitions.run(weights.problem_of(derivatives.plain(problem), arrays), arrays)
-    return (*returned, *jax.tree.leaves(found))
+    fixed = jax.lax.stop_gradient((operands, Results(returned[0], returned[1], error)))
+    return (*returned, *jax.tree.leaves(weights.after(definitions.run, problem, *fixed)))
 
 
 def _differentiable(problem: Problem, operands: Operands) -> Returned:
-    """In place of the weights it gives the residual's error, which they need."""
+    """In place of weights that take a pass of their own, it gives the residual's error."""
     # The passes' own rules also refuse the derivatives that a call does not have.
     if problem.config.forward_mode or obstacle_to_derivatives(operands):
         return _run(problem, vary_alike(operands))
@@ -76,7 +75,8 @@ def _run(problem: Problem, operands: Operands) -> Returned:
 
 def _returned(problem: Problem, results: Results) -> Returned:
     error = results.residual_error if problem.weights else None
-    return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit, error)))
+    kept = results.selection_weights, results.key_head_selection_weights
+    return tuple(jax.tree.leaves((results.out, results.residual, results.max_logit, error, kept)))
 
 
 def _perturbed(primals: Operands) -> tuple[str, ...]:
@@ -89,7 +89,7 @@ def _forward_rule(problem: Problem, primals: Operands) -> tuple[Returned, Saved]
     results = definitions.run(problem.before_backward(), Forward(operands))
     results = derivatives.named_for_checkpoints(results)
     # Keeping residual_out alive would stop the forward pass from updating it in place.
-    kept = operands._replace(residual_out=None), results._replace(max_logit=None)
+    kept = operands._replace(residual_out=None), results.for_derivatives()
     return _returned(problem, results), Saved(*kept, _perturbed(primals))
 
 

@@ -55,7 +55,7 @@ def pull_back(
     """The backward pass. It finds the costly gradients only if they are `wanted`."""
     problem = problem.wanting(wanted).of_derivative()
     cotangents = _with_out(cotangents, results.out)
-    return run(problem, Backward(operands, results._replace(max_logit=None), cotangents))
+    return run(problem, Backward(operands, results.for_derivatives(), cotangents))
 
 
 def to_cotangents(gradients: Operands, operands: Operands) -> Operands:
@@ -80,31 +80,18 @@ def _push_forward(
     """The tangent pass, for any problem. `tangents` may have one of residual_out."""
     buffer, tangents = tangents.residual_out, _differentiable(tangents)
     if _is_zero(tangents):
-        rows = Results(residual=jnp.zeros_like(unbuffered(problem, results).residual))
+        rows = Results(residual=jnp.zeros_like(residuals.unbuffered(problem, results).residual))
     else:
-        own = operands._replace(residual_out=None), unbuffered(problem, results), tangents
-        rows = run(plain(problem), Tangent(*own))
+        own = operands._replace(residual_out=None), residuals.unbuffered(problem, results), tangents
+        rows = run(residuals.plain(problem), Tangent(*own))
     if problem.residual_start is None:
         return rows
     buffer = jnp.zeros_like(results.residual) if buffer is None else buffer
     return rows._replace(residual=residuals.store(problem, rows.residual, buffer))
 
 
-def plain(problem: Problem) -> Problem:
-    """The problem with a residual of its own, not one in a buffer."""
-    layout = problem.residual_layout if problem.residual_start is None else "BTN"
-    return dataclasses.replace(problem.of_derivative(), residual_layout=layout, residual_start=None)
-
-
-def unbuffered(problem: Problem, results: Results) -> Results:
-    """Results or cotangents as `plain(problem)` has them."""
-    if problem.residual_start is not None:
-        results = residuals.from_buffer(problem, results)
-    return results._replace(max_logit=None)
-
-
 def _second_order(problem: Problem) -> Problem:
-    return dataclasses.replace(plain(problem), implementation="xla")
+    return dataclasses.replace(residuals.plain(problem), implementation="xla")
 
 
 def _differentiable(tangents: Operands) -> Operands:
@@ -124,7 +111,8 @@ def _forward_jvp(problem: Problem, arrays: Forward, moved: Forward) -> tuple[Res
         raise NotImplementedError(reason)
     saving = problem.before_backward()
     results = named_for_checkpoints(run(saving, arrays))
-    asked = Results(**{name: getattr(results, name) for name in problem.results})
+    types = jax.tree.map(jax.typeof, arrays).output_types(problem)
+    asked = map_present(lambda name, _: getattr(results, name), types)
     return asked, _push_forward(saving, arrays.operands, results, moved.operands)
 
 
@@ -146,7 +134,7 @@ def _backward_jvp(problem: Problem, arrays: Backward, moved: Backward) -> tuple[
         wanted = problem.gradients(operands)
         terms.append(pull_back(problem, operands, results, moved.cotangents, wanted))
     if not _is_zero(tangents := _differentiable(moved.operands)):
-        hessian = Hessian(operands, unbuffered(problem, cotangents), tangents)
+        hessian = Hessian(operands, residuals.unbuffered(problem, cotangents), tangents)
         terms.append(run(_second_order(problem), hessian))
     return run(problem, arrays), _total(terms, Operands())
 

@@ -41,7 +41,9 @@ def _lower(
     def traced(*leaves: jax.Array) -> list[jax.Array]:
         arrays = tree.unflatten(leaves)
         whole = selection.compact_types(problem, arrays)
-        task = Task(dataclasses.replace(problem, shards=None), whole, placement)
+        task = Task(
+            dataclasses.replace(problem, shards=None, keeps_weights=False), whole, placement
+        )
         # Planning the whole call raises its errors here, and not from inside XLA's partitioner.
         uses_kernels = not running.choose_aloud(task).is_xla
         outputs = _router.run(problem, placement, arrays, ctx.module_context, uses_kernels, bind)

@@ -59,8 +59,10 @@ class Router:
         if mesh or partitioned or problem.shards:
             arguments = arguments._replace(operands=selection.spread(problem, given))
         if (mesh or partitioned) and _buffer_splits_differently(problem, arguments, sizes):
-            return _run_beside_buffer(on_all_axes, problem, arguments)
-        return selection.weights_like(problem, on_all_axes(problem, arguments), given)
+            outputs = _run_beside_buffer(on_all_axes, problem, arguments)
+        else:
+            outputs = on_all_axes(problem, arguments)
+        return selection.weights_like(problem, outputs, given)
 
     def _can_partition(
         self, platform: str | None, sizes: Sizes, module: mlir.ModuleContext, uses_kernels: bool

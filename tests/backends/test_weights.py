@@ -7,6 +7,7 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
+from jax_sdpa.cuda.kernels.weights import kept
 from tests import oracle
 from tests.harness import arrays_of, assert_identical, coin, inputs, jit, normal, poison
 from tests.selections import assert_weights, lists, selected, with_unnamed_keys
@@ -66,7 +67,28 @@ def test_selection(backend, name):
     """The lists have repeats and wild entries, and the keys that none names are NaN."""
     call = LISTS[name]
     found = weights_of(backend, call, "selection", with_unnamed_keys(call, np.nan))
-    assert_weights(found, "selection", **call)
+    assert_weights(found, "selection", backend.family == "sm90" and name == "tokens", **call)
+
+
+@memcheck
+@pytest.mark.backends("sm90", "emulated-sm90")
+def test_weights_that_the_forward_kernel_keeps(backend, monkeypatch):
+    """In several rounds, for tiles of several tokens, under a derivative."""
+    monkeypatch.setattr(kept, "SCRATCH_BYTES", 100_000)
+    call = with_every_feature(selected(13, 300, 2, 45, 3, 2, N=48, K=1, H=576, value_dim=512))
+    del call["dropout_rate"], call["dropout_key"]
+    assert (
+        "kept"
+        in jax_sdpa.explain(
+            **call, return_weights="selection", config=Config(target="H100")
+        ).details["weights"]
+    )
+
+    def attend(query):
+        return backend.attention(**call | {"query": query}, return_weights="selection")
+
+    found = jit(lambda x: jax.vjp(attend, x, has_aux=True)[2])(call["query"])
+    assert_weights(np.asarray(found), "selection", is_kept=True, **call)
 
 
 @memcheck
@@ -130,10 +152,17 @@ def test_vmap_over_eight_bit_caches(backend):
 
 @memcheck
 @pytest.mark.parametrize(
-    ("is_ragged", "form"), [(True, "selection"), (True, "keys"), (True, "all"), (False, "keys")]
+    ("is_ragged", "form", "H"),
+    [
+        *((True, "selection", 576), (True, "selection", 64)),
+        *((True, "keys", 64), (True, "all", 64), (False, "keys", 64)),
+    ],
 )
-def test_pages(backend, is_ragged, form):
-    requests, shape = [(40, 333), (1, 384), (0, 100), (4, 4), (2, 0)], {"N": 8, "K": 2}
+def test_pages(backend, is_ragged, form, H):
+    requests, shape = (
+        [(40, 333), (1, 384), (0, 100), (4, 4), (2, 0)],
+        {"N": 8, "K": 2, "H": H, "V": 64},
+    )
     call = step(requests, 384, **shape) if is_ragged else cache(2, 384, [384, 77, 1], **shape)
     if form == "selection":
         call["selection"] = lists(*call["query"].shape[:2], 384, 2, 5, 24)
@@ -146,7 +175,7 @@ def test_pages(backend, is_ragged, form):
         padded = np.zeros((*owned.shape, *found.shape[1:]), np.float32)
         padded[owned] = found[: owned.sum()]
         found = padded.swapaxes(1, 2) if form == "all" else padded
-    assert_weights(found, form, **call)
+    assert_weights(found, form, backend.family == "sm90" and H == 576, **call)
 
 
 def test_the_oracle_gives_a_repeat_to_its_first_place():

@@ -12,25 +12,26 @@ constexpr bool kForWgmma = false;
 template <class T, int kRows, int kColumns>
 constexpr bool kForWgmma<SharedTile<T, kRows, kColumns>> = true;
 
-// Starts to copy the rows that `source(row)` gives as RowSources. The whole CTA calls it.
+// Starts to copy the rows that `source(row)` gives as RowSources. So many threads call it.
 template <int kThreads, class T, int kRows, int kColumns, int kUnit>
-DEVICE void gather(MmaTile<T, kRows, kColumns, kUnit>& tile, auto source) {
-  tile.template load<kThreads>(threadIdx.x, source);
+DEVICE void gather(MmaTile<T, kRows, kColumns, kUnit>& tile, auto source,
+                   u32 thread = threadIdx.x) {
+  tile.template load<kThreads>(thread, source);
 }
 
 template <int kThreads, class T, int kRows, int kColumns>
-DEVICE void gather(SharedTile<T, kRows, kColumns>& tile, auto source) {
+DEVICE void gather(SharedTile<T, kRows, kColumns>& tile, auto source, u32 thread = threadIdx.x) {
   using Tile = SharedTile<T, kRows, kColumns>;
-  int column = 8 * (threadIdx.x % 8), own = threadIdx.x / 8;
-  u32 start = tile.address() + Tile::offset(own, column);
+  int column = 8 * (thread % 8), own = thread / 8;
 #pragma unroll
   for (int down = 0; down < kRows; down += kThreads / 8) {
     if (down + kThreads / 8 > kRows && own + down >= kRows) break;
     RowSource<T> row = source(RowIndex{own, down});
+    u32 start = tile.address() + Tile::offset(own + down % 8, column);
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       bool exists = 64 * (slab + 1) <= kColumns || column + 64 * slab < kColumns;
-      ptx::copy_async(start + down * kRowBytes + slab * Tile::kSlabBytes,
+      ptx::copy_async(start + down / 8 * 8 * kRowBytes + slab * Tile::kSlabBytes,
                       row.data + column + 64 * slab, row.live && exists);
     }
   }
@@ -38,11 +39,11 @@ DEVICE void gather(SharedTile<T, kRows, kColumns>& tile, auto source) {
 
 // Each thread calls it between the wait for its copies and the barrier that publishes them.
 template <int kThreads, class Tile>
-DEVICE void make_ready(Tile& tile) {
+DEVICE void make_ready(Tile& tile, u32 thread = threadIdx.x) {
   if constexpr (kForWgmma<Tile>) {
     ptx::fence_async_shared();
   } else {
-    tile.template round<kThreads>(threadIdx.x);
+    tile.template round<kThreads>(thread);
   }
 }
 

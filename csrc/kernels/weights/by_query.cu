@@ -16,19 +16,6 @@ struct Records {
 };
 using Shared = Config::SharedMemory<Records>;
 
-// Writes the sum of each column of a warp's strip.
-DEVICE void sum_columns(float* target, const float (&weights)[kKeys / 2]) {
-#pragma unroll
-  for (int i = 0; i < kKeys / 2; i += 4) {
-    float even = weights[i] + weights[i + 2], odd = weights[i + 1] + weights[i + 3];
-    bool has_odd = lane_index() & 4;
-    float sum = (has_odd ? odd : even) + __shfl_xor_sync(kAllLanes, has_odd ? even : odd, 4);
-    sum += __shfl_xor_sync(kAllLanes, sum, 8);
-    sum += __shfl_xor_sync(kAllLanes, sum, 16);
-    if (lane_index() < 8) target[strip_column(slot_of(i)) + has_odd] = sum;
-  }
-}
-
 }  // namespace sdpa
 
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
@@ -55,9 +42,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp)
       total += shared.sums[(step % 2 * kWarps + warp) * kKeys + threadIdx.x];
-    int tiles_before = tile.row_of(tile.queries.begin) / (Config::kUsedRows / Config::kPack);
-    *tile.batch.at<float>(params.weights, tile.first_head / Config::kPack, tiles_before, nth) =
-        total;
+    listed_weights<Config>(params.weights, tile)[nth] = total;
   };
   stream_keys(
       shared.keys, call, tile,
@@ -69,14 +54,19 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
         make_stage_ready<Config>(shared.stages[stage]);
       },
       [&](const auto& keys, int stage) {
+        store_step(done++ - 1);
         ScoreSite<false, kListed> site = {call, tile.batch,
                                           shared.rows.fragment(row, keys.positions)};
         find_weights<Config>(
             tile, site, cover_of(site, tile, keys), shared.queries, row, shared.stages[stage],
-            [&] { return store_step(done++ - 1), residuals; },
-            [&](const float (&weights)[kKeys / 2]) {
+            residuals, [&](const float (&weights)[kKeys / 2]) {
               if constexpr (kWantsLists) {
-                sum_columns(shared.sums + (stage * kWarps + row / 16) * kKeys, weights);
+                float* own = shared.sums + (stage * kWarps + row / 16) * kKeys;
+                sum_columns<kKeys>(
+                    [&](int slot) {
+                      return weights[2 * slot - slot % 2] + weights[2 * slot - slot % 2 + 2];
+                    },
+                    [&](int column, float sum) { own[column] = sum; });
               } else {
                 scatter_weights<Config>(params.weights, site, weights, tile.first_row);
               }

@@ -1,7 +1,7 @@
 // The weights of a call with no selection. A CTA holds a tile of keys, and the rows that may see
 // them stream past. Each row of a step has the same head in all steps, so a thread's sums need no
 // others' until the end.
-#include "weights/strip.h"
+#include "weights/row_steps.h"
 
 namespace sdpa {
 
@@ -19,7 +19,7 @@ struct Item {
 struct Records {
   Item item;
   KeyList<kKeys> keys[kParts];
-  float residuals[2][2][Config::kBlockQ];  // of each stage, and then their errors
+  RowStep<Config::kBlockQ> steps[2];
 };
 using Shared = Config::SharedMemory<Records>;
 using Sums = float[kSumRows][kCount / 2];
@@ -38,88 +38,43 @@ DEVICE Item item_at(const Params& params, u32 index) {
           split};
 }
 
-DEVICE void load_keys(const Call& call, Shared& shared) {
+DEVICE void load_rows(const Params& params, Shared& shared, Span keys, Span seen) {
+  const Call& call = params.call;
   const Item& item = shared.item;
-  if (int i = threadIdx.x; i < kParts * kKeys) {
-    shared.keys[i / kKeys].put(i % kKeys, ListedKey::of(call, item, item.first_key + i));
-  }
-  __syncthreads();
+  int stride = params.splits.value * kTokens, start = seen.begin + item.split * kTokens;
+  auto walk = walk_blocks<false>(ceil_div(max(seen.end - start, 0), stride), [&](int nth, int) {
+    Span rows = {start + nth * stride, start + nth * stride + kTokens};
+    return item.visibility.cover(call, item.batch, {item.first_head, item.first_head + kPack}, rows,
+                                 keys);
+  });
+  load_steps<Config>(shared, [&](auto& step, auto& queries) {
+    Block block = walk.next();
+    if (!warp_any(block.exists())) return Cover::kEmpty;
+    ListedRow own[RowStep<Config::kBlockQ>::kLaneRows];
 #pragma unroll
-  for (int part = 0; part < kParts; ++part)
-    load_stage<Config>(shared.stages[part], call, item, shared.keys[part]);
+    for (int nth = 0; nth < step.kLaneRows; ++nth) {
+      u32 i = 32 * nth + lane_index();
+      own[nth] = {
+          i < kTokens * kPack ? start + block.index * stride + int(i / kPack) : call.queries,
+          item.first_head + int(i % kPack)};
+    }
+    step.load(queries, call, item, item.first_row, own);
+    return block.cover;
+  });
 }
 
 DEVICE void add_steps(const Params& params, Shared& shared, Sums& sums) {
   const Call& call = params.call;
   const Item& item = shared.item;
-  Span keys = {item.first_key, item.first_key + kParts * kKeys};
-  Span seen = item.visibility.queries_seeing(keys);
-  int stride = params.splits.value * kTokens, start = seen.begin + item.split * kTokens;
-  auto walk = walk_blocks<false>(ceil_div(max(seen.end - start, 0), stride), [&](int step, int) {
-    Span rows = {start + step * stride, start + step * stride + kTokens};
-    return item.visibility.cover(call, item.batch, {item.first_head, item.first_head + kPack}, rows,
-                                 keys);
-  });
   int row = warp_index() % kStrips * 16, part = warp_index() / kStrips;
-  int live_queries = item.visibility.queries;
-  auto query_at = [&](Block step, u32 i) {
-    return i < kTokens * kPack ? start + step.index * stride + int(i / kPack) : call.queries;
-  };
-  // In bytes and 32 bits, an address is one instruction. Plans keep a token's heads under 2^24.
-  const u8* queries = reinterpret_cast<const u8*>(
-      item.batch.at<const QElement>(call.query, item.first_head, item.first_row));
-  u32 pitch = call.query.row_stride * sizeof(QElement);
-  u32 own_row = threadIdx.x % Config::kBlockQ, is_error = threadIdx.x / Config::kBlockQ % 2;
-  auto own_of = [&](const Tensor& array) {
-    return item.batch.at<const float>(array, item.first_head + own_row % kPack, item.first_row);
-  };
-  const float* own_residuals = is_error ? own_of(call.residual_error) : own_of(call.residual);
-  i64 residual_stride = is_error ? call.residual_error.row_stride : call.residual.row_stride;
-  auto load = [&](Block step, int stage) {
-    gather<Config::kThreads>(shared.queries[stage], [&](u32 i) {
-      int query = query_at(step, i);
-      const u8* head = queries + i % kPack * kHeadDim * sizeof(QElement);
-      return RowSource<QElement>{reinterpret_cast<const QElement*>(head + u64(u32(query)) * pitch),
-                                 query < live_queries};
-    });
-    if (int query = query_at(step, own_row); threadIdx.x < 2 * Config::kBlockQ) {
-      ptx::copy_word_async(ptx::shared_address(&shared.residuals[stage][is_error][own_row]),
-                           own_residuals + u32(query) * residual_stride, query < live_queries);
-    }
-    ptx::commit_copies();
-  };
-
-  Block step = walk.next(), next;
-  if (!warp_any(step.exists())) return;
-  load_keys(call, shared);
-  load(step, 0);
-  ptx::wait_copies<0>();
-#pragma unroll
-  for (auto& stage : shared.stages) make_stage_ready<Config>(stage);
-  for (int stage = 0; warp_any(step.exists()); step = next, stage ^= 1) {
-    ptx::wait_copies<0>();
-    make_ready<Config::kThreads>(shared.queries[stage]);
-    __syncthreads();
-    u32 rows[2] = {u32(row + strip_row(0)), u32(row + strip_row(1))};
+  take_steps<Config>(shared, call, item, shared.keys, [&](const auto& step, auto& queries) {
+    auto rows = step.rows.fragment(row, nullptr);
     ScoreSite<false, kKeys> site = {
         call,
         item.batch,
-        {{query_at(step, rows[0]), query_at(step, rows[1])},
-         {item.first_head + int(rows[0] % kPack), item.first_head + int(rows[1] % kPack)},
-         keys.begin + part * kKeys}};
-    auto meanwhile = [&] {
-      next = walk.next();
-      if (warp_any(next.exists())) load(next, stage ^ 1);
-      Residuals found;
-      for_both_rows([&](int r) {
-        float logsumexp = shared.residuals[stage][0][rows[r]];
-        found.logsumexp[r] = site.fragment.row[r] < live_queries ? logsumexp : -infinity();
-        found.error[r] = shared.residuals[stage][1][rows[r]];
-      });
-      return found;
-    };
-    find_weights<Config>(item, site, step.cover, shared.queries[stage], row, shared.stages[part],
-                         meanwhile, [&](const float (&weights)[kCount]) {
+        {{rows.row[0], rows.row[1]}, {rows.head[0], rows.head[1]}, item.first_key + part * kKeys}};
+    find_weights<Config>(item, site, step.cover, queries, row, shared.stages[part],
+                         step.residuals(row), [&](const float (&weights)[kCount]) {
                            if constexpr (Config::kWantsAll) {
                              scatter_weights<Config>(params.weights, site, weights, item.first_row);
                            } else {
@@ -128,7 +83,7 @@ DEVICE void add_steps(const Params& params, Shared& shared, Sums& sums) {
                                sums[row_of(i) % kSumRows][slot_of(i)] += weights[i];
                            }
                          });
-  }
+  });
 }
 
 // Adds up each head's rows in a fixed order, for 16 keys of each part at a time.
@@ -138,34 +93,49 @@ DEVICE void store(const Params& params, Shared& shared, const Sums& sums) {
   float* own = shared.sums + (16 * warp_index() + strip_row(0)) * kPitch;
 #pragma unroll
   for (int first = 0; first < kKeys; first += 16) {
-    __syncthreads();
+    ptx::barrier_sync(2, Config::kThreads);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      float sum = row_of(i) < kSumRows ? sums[row_of(i) % kSumRows][first / 4 + slot_of(i)] : 0;
-      own[8 * row_of(i) * kPitch + strip_column(slot_of(i))] = sum;
+      if (int r = row_of(i); r < kSumRows)
+        own[8 * r * kPitch + strip_column(slot_of(i))] = sums[r][first / 4 + slot_of(i)];
     }
-    __syncthreads();
+    ptx::barrier_sync(2, Config::kThreads);
     for_rolled<kParts * 16 * kPack, Config::kThreads>([&](int ahead) {
       u32 i = ahead + threadIdx.x, head = i % kPack, column = i / kPack % 16, part = i / kPack / 16;
       int key = item.first_key + part * kKeys + first + column;
       if (part >= kParts || key >= params.call.keys) return;
-      float total = 0;
+      float totals[4] = {};
 #pragma unroll
-      for (int token = 0; token < kTokens; ++token)
-        total += shared.sums[(part * Config::kBlockQ + token * kPack + head) * kPitch + column];
-      *item.batch.at<float>(params.weights, item.first_head + head, key, item.split) = total;
+      for (int token = 0; token < kTokens; ++token) {
+        if (token * kPack % 16 >= 8 * kSumRows) continue;
+        totals[token % 4] +=
+            shared.sums[(part * Config::kBlockQ + token * kPack + head) * kPitch + column];
+      }
+      *item.batch.at<float>(params.weights, item.first_head + head, key, item.split) =
+          (totals[0] + totals[1]) + (totals[2] + totals[3]);
     });
   }
 }
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads + 32,
+                                             sdpa::Config::kResidentCtas)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) shared.item = item_at(params, blockIdx.x);
   __syncthreads();
+  const Item& item = shared.item;
+  Span keys = {item.first_key, item.first_key + kParts * kKeys};
+  Span seen = item.visibility.queries_seeing(keys);
+  if (int i = threadIdx.x; i < kParts * kKeys) {
+    // Keys that no row sees are not read.
+    int key = seen.empty() ? params.call.keys : keys.begin + i;
+    shared.keys[i / kKeys].put(i % kKeys, ListedKey::of(params.call, item, key));
+  }
+  __syncthreads();
+  if (is_loading_warp<Config>()) return load_rows(params, shared, keys, seen);
   Sums sums = {};
   add_steps(params, shared, sums);
   if constexpr (Config::kWantsKeys) store(params, shared, sums);

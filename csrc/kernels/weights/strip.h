@@ -26,20 +26,18 @@ struct Residuals {
   }
 };
 
-// Calls `take(weights)`. The warp's rows start at `row` of `queries`. `meanwhile` runs beside the
-// matmul, and gives the rows' Residuals.
+// Calls `take(weights)`. The warp's rows start at `row` of `queries`.
 template <class C, int kAlignment>
 DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& site, Cover cover,
-                         auto& queries, int row, auto& stage, auto meanwhile, auto take) {
+                         auto& queries, int row, auto& stage, const Residuals& residuals,
+                         auto take) {
   constexpr int kCount = C::kBlockKV / 2;
   const Call& call = site.call;
   float strips[1][kCount] = {};
   auto& values = strips[0];
-  Residuals residuals;
   if constexpr (C::kWgmma) {
-    dot_rows<kHeadDim>(strips, queries, row, stage.keys, [&] { residuals = meanwhile(); });
+    dot_rows<kHeadDim>(strips, queries, row, stage.keys);
   } else {
-    residuals = meanwhile();
     find_scores(strips, rows_of(queries, row), stage.keys, stage.key_scales,
                 head_scale<false>(call, item));
   }
@@ -71,6 +69,28 @@ DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& s
         .fill_unset(values, 0);
   }
   take(values);
+}
+
+// Calls `put(column, sum)`, in some lane, for each column of a warp's strip. `value(slot)` is the
+// sum of the thread's own rows.
+template <int kColumns>
+DEVICE void sum_columns(auto value, auto put) {
+#pragma unroll
+  for (int slot = 0; slot < kColumns / 4; slot += 2) {
+    float even = value(slot), odd = value(slot + 1);
+    bool has_odd = lane_index() & 4;
+    float sum = (has_odd ? odd : even) + __shfl_xor_sync(kAllLanes, has_odd ? even : odd, 4);
+    sum += __shfl_xor_sync(kAllLanes, sum, 8);
+    sum += __shfl_xor_sync(kAllLanes, sum, 16);
+    if (lane_index() < 8) put(strip_column(slot) + has_odd, sum);
+  }
+}
+
+// Where a QueryTile's sums for its listed keys go, for places.cu.
+template <class C>
+DEVICE float* listed_weights(const Tensor& array, const auto& tile) {
+  int tiles_before = tile.row_of(tile.queries.begin) / (C::kUsedRows / C::kPack);
+  return tile.batch.template at<float>(array, tile.first_head / C::kPack, tiles_before);
 }
 
 // Writes "all", or adds to "keys". Both start as zeros, and a score that does not exist is hidden.

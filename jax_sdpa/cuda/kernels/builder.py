@@ -178,7 +178,7 @@ class Builder:
         self._launches.append(
             Launch(
                 kernel,
-                config.threads,
+                config.launched_threads,
                 config.shared_bytes(job),
                 ctas_per_multiprocessor,
                 tuple(layout.maps),

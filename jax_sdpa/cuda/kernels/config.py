@@ -33,6 +33,10 @@ class KernelConfig:
         """What profiles call it."""
         return self.source.removeprefix("common/").replace("/", "_")
 
+    @property
+    def launched_threads(self) -> int:
+        return self.threads
+
     def shared_memory(self, job: Job) -> SharedMemory | None:
         return None
 

@@ -53,7 +53,8 @@ def run(
     if isinstance(arrays, Tangent):
         results = Results(outputs["out_tangent"], outputs["residual_tangent"])
     else:
-        results = Results(**{name: outputs[name] for name in problem.results})
+        names = (*problem.results, *["selection_weights"] * problem.keeps_weights)
+        results = Results(**{name: outputs[name] for name in names})
     return _with_value_dim(results, operands.value.shape[-1])
 
 

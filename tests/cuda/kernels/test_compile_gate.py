@@ -196,7 +196,10 @@ def launches_of(name, target):
     trains = name in TRAINING and (is_hopper or call.arguments["query"].shape[-1] <= 256)
     function = call.train if trains else call.jvp if name in TANGENTS else call.forward
     passes = programs(function, call.arrays, target)
-    has_second_pass = trains or (name in TANGENTS and is_hopper) or "return_weights" in CALLS[name]
+    has_second_pass = trains or (name in TANGENTS and is_hopper)
+    has_second_pass |= "return_weights" in CALLS[name] and not (
+        name == "token-weights" and is_hopper
+    )
     assert len(passes) == 1 + has_second_pass
     return [launch for program in passes for launch in program.launches]
 

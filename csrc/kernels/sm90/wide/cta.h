@@ -79,6 +79,12 @@ class Steps {
   u32 tiles_ = 0, steps_ = 0;
 };
 
+// A launch that keeps its weights takes only some of the tiles (weights/kept.h).
+DEVICE int first_ticket(const auto& params) {
+  if constexpr (requires { params.kept; }) return params.kept.first_tile;
+  return 0;
+}
+
 // `Loads` is the `loads` of sm90/producer.h, and has the CTA's `Walk` and `Shared`, and the work of
 // its other assisting warps. `lead(shared, leader)` is the leader's loop, and
 // `store(tile, sum, factors)` the follower's end of a tile.
@@ -97,7 +103,9 @@ DEVICE void run_wide_cta(const typename C::Params& params, Lead lead, Store stor
         } else if (warp == 1) {
           shared.feed.run(
               params.tile_queue, Walk::tickets(params),
-              [&](auto& tile, int ticket) { Loads::describe(params, shared, tile, ticket); },
+              [&](auto& tile, int ticket) {
+                Loads::describe(params, shared, tile, first_ticket(params) + ticket);
+              },
               [](const auto&) {});
         } else {
           Loads::copy(params, shared, warp - 2);

@@ -1,5 +1,6 @@
 // The forward pass for head dims above 256, and for latent attention.
 #include "sm90/wide/gather_loads.h"
+#include "weights/kept.h"
 
 namespace sdpa {
 
@@ -43,12 +44,30 @@ DEVICE void end_rows(const Params& params, const Tile& tile, const auto& softmax
   }
 }
 
+template <class C>
+DEVICE void keep(const typename C::Params& params, const Tile& tile, int block,
+                 const u32 (&weights)[kWideScores / 2], const auto& softmax) {
+  if constexpr (C::kKeepsWeights) {
+    constexpr int kStrips = ceil_div(C::kUsedRows, 16);
+    if (own_strip() >= C::kUsedRows) return;
+    KeptStrip& kept = kept_strips<C>(params, tile)[block * kStrips + own_strip() / 16];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32* four = weights + 4 * i;
+      __stcs(kept.words[i] + lane_index(), make_uint4(four[0], four[1], four[2], four[3]));
+    }
+    float logit = softmax.row_max.own_logit(Scores::unit_of(params.call));
+    if (lane_index() % 4 < 2) __stcs(kept.logits + strip_row(lane_index() % 2), logit);
+  }
+}
+
 DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
   const Call& call = params.call;
   for (Steps steps(shared); steps.next_tile(); steps.end_tile()) {
     Softmax<LazyRowMax<true>> softmax;
     softmax.reset();
     Factors factors = {};
+    int block = 0;
     do {
       const Tile& tile = steps.tile();
       float scores[kWideScores];
@@ -75,6 +94,7 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
           call, scores, factors.before,
           [&](int word, float2 pair) { weights[word] = pack_kept(word, pair, kept); },
           [&](int word) { return unpack<OutElement>(weights[word]); });
+      keep<Config>(params, tile, block++, weights, softmax);
       if (steps.is_last) end_rows(params, tile, softmax, factors.last);
       leader.add(weights, steps.is_first, steps.is_last, moved && !steps.is_first, factors);
     } while (steps.next_step());

@@ -70,7 +70,7 @@ ENTRIES = (
     _listed(
         "tokens_forward",
         "forward",
-        features.FORWARD - features.EIGHT_BITS | features.HALF | {"query_starts"},
+        features.FORWARD - features.EIGHT_BITS | features.HALF | {"query_starts", "keeps_weights"},
         KernelPlanner(tokens.forward_tilings, tokens.add_forward),
     ),
     _listed(

@@ -1,6 +1,7 @@
 """A selection whose lists are shared by many wide heads. The wide kernels gather its keys."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 
@@ -16,6 +17,7 @@ from jax_sdpa.cuda.kernels.sm90 import memory, query_launch, wide
 from jax_sdpa.cuda.kernels.sm90.query_config import QueryTiling
 from jax_sdpa.cuda.kernels.sparse import lists
 from jax_sdpa.cuda.kernels.tiling import round_up
+from jax_sdpa.cuda.kernels.weights import kept
 
 _BLOCK = 64
 _LISTED = 0  # kListed (common/fragment.h)
@@ -71,7 +73,9 @@ def _forward_config(job: Job, tiling: QueryTiling) -> wide.WideForwardConfig:
         producer_registers=40,
     )
     parts = dataclasses.replace(config.parts, delays_last_run=False)
-    return dataclasses.replace(config, tiles=tiles, parts=parts)
+    return dataclasses.replace(
+        config, tiles=tiles, parts=parts, keeps_weights=job.problem.keeps_weights
+    )
 
 
 def forward_tilings(job: Job) -> list[QueryTiling]:
@@ -83,7 +87,13 @@ def forward_tilings(job: Job) -> list[QueryTiling]:
 
 
 def add_forward(builder: Builder, tiling: QueryTiling) -> None:
-    query_launch.add(builder, tiling, _forward_config(builder.job, tiling), {})
+    job = builder.job
+    if not job.problem.keeps_weights:
+        return query_launch.add(builder, tiling, _forward_config(job, tiling), {})
+    if len(kept.rounds(job, tiling)) > 1:  # a round's tickets are whole tiles
+        tiling = dataclasses.replace(tiling, splits=1)
+    config = _forward_config(job, tiling)
+    return kept.add(builder, tiling, functools.partial(query_launch.add, builder, tiling, config))
 
 
 def backward_tilings(job: Job) -> list[QueryTiling]:

@@ -57,6 +57,7 @@ class WideForwardConfig(QueryConfig):
     source = "sm90/wide/forward"
     threads: int = _THREADS
     parts: Parts
+    keeps_weights: bool = False  # weights/kept.h
 
     def shared_memory(self, job: Job) -> SharedMemory:
         queries = _held(job, job.sizes.head_dim)

@@ -29,6 +29,18 @@ class WeightsConfig(ctas.WarpConfig):
         return Struct(whole.name, {**whole.members, "values": Array(keys, 0)})
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowStepsConfig(WeightsConfig):
+    """Of a kernel that has one more warp, to load its rows (weights/row_steps.h)."""
+
+    @property
+    def launched_threads(self) -> int:
+        return self.threads + 32
+
+    def record_bytes(self, key_parts: int) -> int:
+        return 192 + 8 * key_parts * self.block_kv + 2 * 28 * self.block_q
+
+
 def fields_of(job: Job, tiling: Any) -> dict[str, Any]:
     return {
         **{name: getattr(tiling, name) for name in ("threads", "block_q", "block_kv", "pack")},

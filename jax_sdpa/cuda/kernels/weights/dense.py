@@ -32,21 +32,27 @@ class DenseTiling(Tiling):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DenseConfig(config.WeightsConfig):
+class DenseConfig(config.RowStepsConfig):
     source = "weights/dense"
     key_parts: int
+    resident_ctas: int  # that its registers must leave room for
 
     def shared_memory(self, job: Job) -> SharedMemory:
         sums = Array(FLOAT, self.key_parts * self.block_q * 17)
         return SharedMemory(
-            128 + 8 * self.key_parts * self.block_kv + 16 * self.block_q,
+            self.record_bytes(self.key_parts),
             stages=Array(self.stage(job), self.key_parts),
             rest=Overlay({"queries": Array(self.queries(job), 2), "sums": sums}),
         )
 
 
 def _config(job: Job, tiling: DenseTiling) -> DenseConfig:
-    return DenseConfig(**config.fields_of(job, tiling), key_parts=tiling.key_parts)
+    fields = config.fields_of(job, tiling)
+    is_light = fields["wgmma"] and 8 % tiling.pack == 0 and not job.has_lookups
+    resident = (
+        3 if is_light and config.widest_block(job) == 128 and job.sizes.head_dim <= 128 else 1
+    )
+    return DenseConfig(**fields, key_parts=tiling.key_parts, resident_ctas=resident)
 
 
 def tilings(job: Job) -> list[DenseTiling]:

@@ -1,14 +1,12 @@
 """Plans and launches the weights of a selection: weights/by_key.cu, and weights/by_query.cu."""
 
 import dataclasses
-import math
 
 import jax
 import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Tensor
 from jax_sdpa.cuda.kernels.shared_memory import FLOAT, Array, SharedMemory
@@ -17,7 +15,7 @@ from jax_sdpa.cuda.kernels.sparse import inverted, lists
 from jax_sdpa.cuda.kernels.sparse.inverted import Inversion, RunTiling
 from jax_sdpa.cuda.kernels.sparse.lists import ListTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div, ceil_power_of_two
-from jax_sdpa.cuda.kernels.weights import config
+from jax_sdpa.cuda.kernels.weights import config, places
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,24 +34,17 @@ class ByQueryConfig(config.WeightsConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ByKeyConfig(config.WeightsConfig):
+class ByKeyConfig(config.RowStepsConfig):
     source = "weights/by_key"
     bucket: str = "u32"
     whole_runs: bool = False
 
     def shared_memory(self, job: Job) -> SharedMemory:
         return SharedMemory(
-            lists.record_bytes(self.block_q, self.block_kv, by_key=True),
+            self.record_bytes(1),
             queries=Array(self.queries(job), 2),
-            stage=self.stage(job),
+            stages=Array(self.stage(job), 1),
         )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PlacesConfig(KernelConfig):
-    source = "weights/places"
-    features = ("selection",)
-    reads_vectors = False
 
 
 def _by_query_config(job: Job, tiling: ListTiling) -> ByQueryConfig:
@@ -98,31 +89,14 @@ def _add_sums(builder: Builder) -> Tensor:
 
 
 def add_by_query(builder: Builder, tiling: ListTiling) -> None:
-    job, sizes = builder.job, builder.job.sizes
-    (*_, rows, groups, picks), batch = job.operands.selection.shape, sizes.result_batch
+    job, wants_lists = builder.job, builder.job.problem.weights == "selection"
     lists.add(builder)
-    most, block = builder.buffers["lists"].shape[-1], job.problem.selection_block
-    if job.problem.weights == "selection":
-        tiles = ceil_div(sizes.queries, tiling.tokens), sizes.heads // tiling.pack
-        builder.output("listed_weights", (*tiles, most * block), np.float32, "rhc", batch)
-        weights = Tensor("listed_weights")
-    else:
-        weights = _add_sums(builder)
+    weights = places.add_keys(builder, tiling) if wants_lists else _add_sums(builder)
     members = {"schedule": lists.schedule(job, tiling), "weights": weights}
     count = tiling.query_tiles(job) * tiling.parts_per_tile(job)
     ctas.launch(builder, _by_query_config(job, tiling), members, count)
-    if job.problem.weights != "selection":
-        return
-    builder.output("first_places", (rows, groups, most), np.int32, "rhc", batch)
-    builder.output("selection_weights", (rows, groups, picks), np.float32, "rhc", batch)
-    of_places = {
-        **{x: Tensor(x) for x in ("listed_weights", "first_places", "selection_weights")},
-        "picks": picks,
-        "list_tiles": ceil_div(job.problem.selection_rows, tiling.tokens),
-        "list_packs": sizes.heads // groups // tiling.pack,
-    }
-    places = PlacesConfig(threads=min(max(ceil_power_of_two(picks), 32), 256))
-    ctas.launch(builder, places, of_places, math.prod(batch) * rows * groups)
+    if wants_lists:
+        places.add(builder, tiling)
 
 
 def defers_to_by_query(job: Job) -> str | None:
