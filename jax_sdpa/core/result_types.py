@@ -19,7 +19,7 @@ def of_results(problem: Problem, inputs: Any) -> Results:
     query, sizes, make = operands.query, Sizes.of(operands), _TypeMaker(inputs)
     rows, heads, _ = query.sharding.spec[-3:]
     splits: dict[Any, Any] = dict(enumerate(_batch_spec(operands, query)))
-    splits |= {"T": rows, "N": heads, "K": heads if sizes.group == 1 else None}
+    splits |= {"T": rows, "N": heads, "K": heads if sizes.heads == sizes.key_heads else None}
 
     def result(name: str) -> Aval:
         if name == "residual" and operands.residual_out is not None:

@@ -6,6 +6,7 @@ import pytest
 
 import jax_sdpa
 from jax_sdpa import Config
+from jax_sdpa.core import passes
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.dispatch import choice, registry
 from tests.cuda.calls import Call, array, dense, fp8, programs
@@ -67,5 +68,5 @@ def test_eight_bit_products_are_refused_beside_a_bias():
 
 def test_every_pass_ends_on_the_xla_path():
     last = {x.pass_name: x for x in registry.ENTRIES if not x.pass_name.endswith("_gradient")}
-    assert len(last) == 5 and not any(x.cards for x in last.values())
+    assert len(last) == len(passes.BY_NAME) and not any(x.cards for x in last.values())
     assert len({x.name for x in registry.ENTRIES}) == len(registry.ENTRIES)

@@ -16,7 +16,7 @@ struct Records {
 using Shared = Config::SharedMemory<Records>;
 
 DEVICE void load_rows(const Params& params, Shared& shared) {
-  const Run<Config>& run = shared.run;
+  const Run<Config> run = shared.run;
   int nth = 0;
   ListedRow own[Step::kLaneRows];
   auto look_up = [&] {

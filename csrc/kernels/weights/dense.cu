@@ -40,7 +40,7 @@ DEVICE Item item_at(const Params& params, u32 index) {
 
 DEVICE void load_rows(const Params& params, Shared& shared, Span keys, Span seen) {
   const Call& call = params.call;
-  const Item& item = shared.item;
+  const Item item = shared.item;
   int stride = params.splits.value * kTokens, start = seen.begin + item.split * kTokens;
   auto walk = walk_blocks<false>(ceil_div(max(seen.end - start, 0), stride), [&](int nth, int) {
     Span rows = {start + nth * stride, start + nth * stride + kTokens};

@@ -17,7 +17,8 @@ struct alignas(16) RowStep {
   Cover cover;  // kEmpty ends the loop
 
   // The loading warp calls it. Row i is `own[i / 32]` of lane i % 32.
-  DEVICE void load(auto& queries, const Call& call, const auto& item, int first_row,
+  template <class Tile>
+  DEVICE void load(Tile& queries, const Call& call, const auto& item, int first_row,
                    const ListedRow (&own)[kLaneRows]) {
 #pragma unroll
     for (int nth = 0; nth < kLaneRows; ++nth) {
@@ -35,9 +36,17 @@ struct alignas(16) RowStep {
       rows.put(i, own[nth]);
     }
     __syncwarp();
-    gather<32>(
-        queries, [&](int i) { return RowSource<QElement>{sources[i], sources[i] != nullptr}; },
-        lane_index());
+    // Shared memory answers slowly beside the exponentials, so a lane asks for all its rows at
+    // once.
+    constexpr int kDown = kForWgmma<Tile> ? 4 : kRows;
+    const QElement* ahead[kRows / kDown];
+#pragma unroll
+    for (int i = 0; i < kRows / kDown; ++i) ahead[i] = sources[lane_index() / 8 + kDown * i];
+    auto source = [&](RowIndex row) {
+      const QElement* data = kForWgmma<Tile> ? ahead[row.down / kDown] : sources[row];
+      return RowSource<QElement>{data, data != nullptr};
+    };
+    gather<32>(queries, source, lane_index());
   }
 
   DEVICE Residuals residuals(int strip) const {

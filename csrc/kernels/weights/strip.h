@@ -43,31 +43,28 @@ DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& s
   }
   Scores scores = Scores::of(call, item.batch);
   scores.apply(values, site, BiasReader(site, item.visibility));
+  if (cover != Cover::kFull) {
+    item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover)
+        .fill_unset(values, -infinity());
+  }
   const float *logsumexp = residuals.logsumexp, *error = residuals.error;
-  if (kHugeLogits || warp_any(is_far(logsumexp[0], kLog2E) || is_far(logsumexp[1], kLog2E))) {
+  float factor = Scores::scale_log2_of(call),
+        offsets[2] = {-logsumexp[0] * kLog2E, -logsumexp[1] * kLog2E};
+  float both = fabsf(logsumexp[0]) + fabsf(logsumexp[1]);
+  if (kHugeLogits || warp_any(is_far(both, kLog2E) || isnan(both))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       int r = row_of(i);
       float below = __fmul_rn(values[i], scores.unit) - logsumexp[r];
-      float weight = ptx::exp2(((below > 0 ? 0 : below) - error[r]) * kLog2E);
-      values[i] = logsumexp[r] == -infinity() ? 0 : weight;
+      bool counts = values[i] != -infinity() && logsumexp[r] != -infinity();
+      values[i] = counts ? (below > 0 ? 0 : below) - error[r] : -infinity();
     }
-  } else {
-    auto exponentiate = [&] {
+    factor = kLog2E, offsets[0] = offsets[1] = 0;
+  }
+  // With no branch after them, the sums can run between the exponentials.
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        float offset = -logsumexp[row_of(i)] * kLog2E;
-        values[i] = ptx::exp2(fmaf(values[i], Scores::scale_log2_of(call), offset));
-      }
-    };
-    // With no branch between them, the sums run beside the exponentials.
-    if (warp_any(cover == Cover::kFull)) return exponentiate(), take(values);
-    exponentiate();
-  }
-  if (cover != Cover::kFull) {
-    item.visibility.template visible<kCount>(call, item.batch, site.fragment, cover)
-        .fill_unset(values, 0);
-  }
+  for (int i = 0; i < kCount; ++i)
+    values[i] = ptx::exp2(fmaf(values[i], factor, offsets[row_of(i)]));
   take(values);
 }
 

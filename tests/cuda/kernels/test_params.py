@@ -13,6 +13,7 @@ from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.kernels import params
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import mma_tiles
 from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.params import COMPILED_OUT, Struct, Tensor
 from jax_sdpa.cuda.kernels.sm90 import memory
@@ -78,7 +79,7 @@ def test_a_parameter_that_python_lacks_does_not_compile():
     ("module", "name", "value", "error"),
     [
         (memory, "RECORD_BYTES", 0, "too little room for the records"),
-        (memory, "ceil_div", lambda a, b: a // b - 1, "static assertion failed"),
+        (mma_tiles, "ceil_div", lambda a, b: a // b - 1, "static assertion failed"),
     ],
     ids=["records", "tile"],
 )
@@ -124,4 +125,7 @@ def test_the_kernels_read_every_parameter_that_python_gives(architecture):
             given |= set(dict(launch.kernel.constants))
     assert {"dropout_threshold", "kBlockQ", "band"} <= given
     # Key segments come with the queries', and the generated functions know their captures.
-    assert not [x for x in given - words if x != "kKeySegments" and "Capture" not in x]
+    # The last ones only size shared memory, or keep an array out of other kernels' parameters.
+    unread = {"kKeySegments", "kMostEntries", "kHeadWeights", "kTopScores", "kTopKeys"}
+    unread |= {"kSelectionWeights", "kKeyHeadSelectionWeights", "key_head_selection_weights"}
+    assert not [x for x in given - words if x not in unread and "Capture" not in x]
