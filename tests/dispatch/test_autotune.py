@@ -133,6 +133,15 @@ def test_later_calls_run_the_winners_of_both_passes(backend, few_plans, monkeypa
 
 
 @on_kernels
+def test_a_selection_is_tuned_on_random_lists(backend, few_plans, monkeypatch):
+    make_the_last_plan_fastest(monkeypatch)
+    selection = jax_sdpa.Selection(stand_in(1, 2, 1, 3), 16)
+    call = shapes(2, 200, B=1, N=16, K=1, H=32) | backend.options() | {"selection": selection}
+    jax_sdpa.autotune(**call, return_weights="selection")
+    assert jax_sdpa.explain(**call).details["why"] == "autotune chose it"
+
+
+@on_kernels
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(backend, few_plans, monkeypatch, capsys, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
