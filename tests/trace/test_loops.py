@@ -94,6 +94,7 @@ MARKED = np.int32([*range(3, 20), 40])
 def masks(xp):
     words, floats, marked = map(xp.asarray, (WORDS, FLOATS, MARKED))
     unsigned, small = words.astype("uint32"), words.astype("int8")
+    finite = xp.nan_to_num(floats)  # the bits of a NaN differ from one machine to another
 
     def guarded(fixed, x):
         return (fixed > 0) & (fixed == x)
@@ -114,7 +115,7 @@ def masks(xp):
         "bits": lambda i, j: xp.bitwise_xor.reduce(words[j]) < (words[i] >> 9).min(),
         "floats": lambda i, j: (floats[i] - floats[j]).max() < 2.5,
         "argmin": lambda i, j: floats[i].argmin() < small[j].argmax(),
-        "last bit": lambda i, j: in_order(floats[i] * floats[j]).view("int32") & 1 == 1,
+        "last bit": lambda i, j: in_order(finite[i] * finite[j]).view("int32") & 1 == 1,
     }
 
 

@@ -37,10 +37,9 @@ class Softmax {
   // Adds a block of the values that Scores::apply leaves, and hands their weights to
   // `take(word, weights)`, perhaps twice, by the words of a matmul's left operand. Tells, alike in
   // the whole warp, whether what was accumulated so far must be multiplied by `factor`. With kFirst
-  // it starts anew. `taken(word)` gives those weights back as the matmul will get them.
-  template <bool kFirst = false, int kCount, class Take, class Taken = Nothing>
-  DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2], Take take,
-                     Taken taken = {}) {
+  // it starts anew.
+  template <bool kFirst = false, int kCount, class Take>
+  DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2], Take take) {
     if constexpr (kFirst) reset(), row_max.guess(call, values);
 #pragma unroll
     for (int i = 0; i < kCount * kMaxLogit; ++i) {
@@ -50,17 +49,15 @@ class Softmax {
       float sum[2] = {sum_[0], sum_[1]}, rounded[2] = {rounded_sum_[0], rounded_sum_[1]};
       add_weights(call, values, sum, rounded, take);
       if (row_max.accepts(call, {sum[0] - sum_[0], sum[1] - sum_[1]})) {
+        sum_[0] = sum[0], sum_[1] = sum[1];
         rounded_sum_[0] = rounded[0], rounded_sum_[1] = rounded[1];
-        end_block<kCount, kFirst>(sum, taken);
         return false;
       }
     }
     bool moved = row_max.move(call, values, [&](int r, float by) {
       factor[r] = by, sum_[r] *= by, rounded_sum_[r] *= by;
     });
-    float sum[2] = {sum_[0], sum_[1]};
-    add_weights(call, values, sum, rounded_sum_, take);
-    end_block<kCount, kFirst>(sum, taken);
+    add_weights(call, values, sum_, rounded_sum_, take);
     return moved;
   }
 
@@ -68,10 +65,9 @@ class Softmax {
   template <int kCount>
   DEVICE bool update(const Call& call, float (&values)[kCount], float (&factor)[2]) {
     static_assert(!RowMax::kIsOptimistic);
-    return update(
-        call, values, factor,
-        [&](int word, float2 pair) { values[2 * word] = pair.x, values[2 * word + 1] = pair.y; },
-        [&](int word) { return as_operand<OutElement>(values[2 * word], values[2 * word + 1]); });
+    return update(call, values, factor, [&](int word, float2 pair) {
+      values[2 * word] = pair.x, values[2 * word + 1] = pair.y;
+    });
   }
 
   // The whole warp calls these three. Even lanes get the upper row's, and odd lanes the lower's.
@@ -92,26 +88,6 @@ class Softmax {
   }
 
  private:
-  // Rounding matters only in a weight that outweighs all others of its row. So the rounded weights
-  // are added up only where a block outweighs all before it, as the first one does.
-  template <int kCount, bool kFirst>
-  DEVICE void end_block(const float (&sum)[2], auto taken) {
-    if constexpr (kSumsRoundedWeights && !kDropout && RowMax::kWeightsInWord == 2) {
-      constexpr float kOutweighs = 4;
-      float added[2] = {sum[0] - sum_[0], sum[1] - sum_[1]};
-      bool leads[2] = {added[0] > kOutweighs * sum_[0], added[1] > kOutweighs * sum_[1]};
-      if (kFirst || warp_any(leads[0] || leads[1])) {
-        float rounded[2] = {};
-#pragma unroll
-        for (int word = 0; word < kCount / 2; ++word)
-          rounded[word % 2] += taken(word).x + taken(word).y;
-        for_both_rows([&](int r) { added[r] = leads[r] ? rounded[r] : added[r]; });
-      }
-      rounded_sum_[0] += added[0], rounded_sum_[1] += added[1];
-    }
-    sum_[0] = sum[0], sum_[1] = sum[1];
-  }
-
   // Adds up a row's parts. Even lanes get the upper row's.
   static DEVICE float own_sum(const float (&parts)[2]) {
     bool is_odd = lane_index() % 2;
@@ -134,7 +110,7 @@ class Softmax {
         take(word, make_float4(first, second, third, fourth));
       } else {
         sum[r] = sum[r] + first + second;
-        if constexpr (kSumsRoundedWeights && kDropout) {  // which leaves no weights to take back
+        if constexpr (kSumsRoundedWeights) {
           float2 pair = as_operand<OutElement>(first, second);
           rounded_sum[r] += pair.x + pair.y;
         }

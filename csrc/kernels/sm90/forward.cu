@@ -120,10 +120,9 @@ class Consumer : QueryConsumer<Config> {
   // Tells whether the output must be scaled by factor_.
   template <bool kFirst>
   DEVICE bool softmax_step() {
-    return softmax_.update<kFirst>(
-        call_, scores_, factor_,
-        [&](int word, float2 pair) { p_[word] = pack_kept(word, pair, kept_); },
-        [&](int word) { return unpack<OutElement>(p_[word]); });
+    return softmax_.update<kFirst>(call_, scores_, factor_, [&](int word, float2 pair) {
+      p_[word] = pack_kept(word, pair, kept_);
+    });
   }
 
   // Writes the previous tile's LSE, or a part's sums, while its last matmul runs.

@@ -90,10 +90,9 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       if constexpr (kReadsData) steps.release_data();
       if (steps.is_partial) mask.apply(scores);
       u32 weights[kWideScores / 2];
-      bool moved = softmax.update(
-          call, scores, factors.before,
-          [&](int word, float2 pair) { weights[word] = pack_kept(word, pair, kept); },
-          [&](int word) { return unpack<OutElement>(weights[word]); });
+      bool moved = softmax.update(call, scores, factors.before, [&](int word, float2 pair) {
+        weights[word] = pack_kept(word, pair, kept);
+      });
       keep<Config>(params, tile, block++, weights, softmax);
       if (steps.is_last) end_rows(params, tile, softmax, factors.last);
       leader.add(weights, steps.is_first, steps.is_last, moved && !steps.is_first, factors);
