@@ -94,6 +94,18 @@ LONG = (
     "trace/test_machine_code.py",
 )
 
+# Each takes ten seconds or so without a GPU, and other cases run the same code. CI leaves them out.
+COSTLY = (
+    *(f"backends/test_selection.py::test_models[xla-{x}" for x in ("moba", "nsa", "deepseek-v3.2")),
+    *(
+        f"backends/test_selection.py::test_{test}[{backend}-{regime}]"
+        for test in ("deterministic", "mods_get_the_keys_own_positions")
+        for backend in ("xla", "emulated-sm90", "emulated-sm80")
+        for regime in ("tokens", "narrow-tokens")
+    ),
+    "backends/test_properties.py::test_any_call_matches_the_oracle[emulated-sm80",
+)
+
 # In the set, whatever the rules say.
 KEPT = (
     # One emulated case of each feature whose file is in NOT_EMULATED.
@@ -130,7 +142,7 @@ def slow_tests(items):
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
         is_second_family = twin != item.nodeid and twin in ids
         has_own_variants = _is_in(NOT_EMULATED, item) and "emulated-" in item.name
-        if is_second_family or has_own_variants or _is_in(LONG, item):
+        if is_second_family or has_own_variants or _is_in(LONG + COSTLY, item):
             yield item
         elif isinstance(backend, str) or _is_in(ONE_CASE, item):
             cases.setdefault((item.nodeid.partition("[")[0], backend), []).append(item)
@@ -141,19 +153,28 @@ def slow_tests(items):
 
 
 def exhaustive_tests(items):
-    """The emulated sm80 cases that CI leaves to a GPU.
+    """The slow cases that CI leaves out. A GPU runs those of the emulator on the real kernels.
 
-    The families share the code of scores and masks, and sm90 runs every case. So of each file's
-    cases that both have, sm80 runs every fourth.
+    The families share the code of scores and masks, so of each file's cases that both have, sm80
+    runs every eighth. sm90 runs every second case of a test that has six or more. The older NVRTC
+    compiles every eighth call of the gate, and the newest compiles them all.
     """
     ids = {item.nodeid for item in items}
-    cases = {}
+    groups = {}
     for item in items:
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
-        if twin != item.nodeid and twin in ids and not _is_in(KEPT, item):
-            cases.setdefault(item.path, []).append(item)
-    for of_one_file in cases.values():
-        yield from (item for index, item in enumerate(of_one_file) if index % 4)
+        is_slow = item.get_closest_marker("slow")
+        if _is_in(COSTLY, item):
+            yield item
+        elif is_slow and twin != item.nodeid and twin in ids:
+            groups.setdefault((item.path, 8), []).append(item)
+        elif is_slow and "emulated-sm90" in item.name:
+            groups.setdefault((item.nodeid.partition("[")[0], 2), []).append(item)
+        elif item.name.startswith("test_default_plan_compiles_cleanly[sm_90a"):
+            groups.setdefault((item.path, 8), []).append(item)
+    for (_, every), cases in groups.items():
+        if every > 2 or len(cases) >= 6:
+            yield from (item for index, item in enumerate(cases) if index % every)
 
 
 def _is_in(table, item):

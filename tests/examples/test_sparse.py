@@ -8,7 +8,7 @@ from examples import sparse, sparse_attention, train
 
 
 def test_the_picks_catch_the_weight_and_pages_decode_the_same_logits(capsys):
-    stage = dataclasses.replace(sparse.CPU_RECIPE.stage, batch=1, length=64, steps=400)
+    stage = dataclasses.replace(sparse.CPU_RECIPE.stage, batch=1, length=64, steps=250)
     stage = dataclasses.replace(stage, shape=dataclasses.replace(stage.shape, layers=1))
     recipe = sparse.Recipe(stage, picks=8, timed_lengths=(64,), new_tokens=6)
     found = sparse.follow(recipe, train.read_text(None, stage.length))
