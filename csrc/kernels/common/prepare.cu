@@ -125,6 +125,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
     float own = kHasGain ? quad_sum(partial_dot(d_out, d_out, is_live)) : 0;
     if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }
+  Normaliser row(lse, error);
   bool is_empty = lse == -infinity();
   if (is_empty) lse = infinity(), delta = square = error = 0;
   if constexpr (kHasGain) {
@@ -133,19 +134,18 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   }
   if (!has_row) return;
 
-  bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
   float* stats = batch.at<float>(gradients.row_stats, item.head);
   auto stat = [&](Stat which) { return stats + stat_index(position, which); };
-  *stat(kOffset) = -(is_shifted ? error : lse) * kLog2E;
+  *stat(kOffset) = row.offset;
   *stat(kDelta) = delta;
-  *stat(kShift) = is_shifted ? lse : 0;
+  *stat(kShift) = row.shift;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
     float offset = is_empty ? -1e38f : -lse * kLog2E / call.scale_log2;
     float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
     reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
   }
-  if (!kHugeLogits && is_shifted) {
+  if (!kHugeLogits && row.is_shifted) {
     u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
     *static_cast<u64*>(gradients.far_row.data) = before + position;
   }

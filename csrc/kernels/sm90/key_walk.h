@@ -39,6 +39,7 @@ struct alignas(16) QueryStep {
 struct Visit {
   int position, head;
   bool is_repeat;  // in a list
+  u32 entry;       // its Entry::number
 };
 
 // C has kBlockQ, kBlockKV, kColumnAlignment and kListPack. cuda/kernels/sm90/key_schedule.py
@@ -80,7 +81,7 @@ struct KeyWalk {
     const Call& call = params.call;
     using Sweep = decltype(params.sweep);
     int part = locate(params, tile, ticket);
-    if constexpr (kHasGain) {
+    if constexpr (kHasGain && (C::kWithDk || C::kWithDv)) {
       tile.gain =
           score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
     }
@@ -115,7 +116,7 @@ struct KeyWalk {
           Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_block,
                                   tile.first_block + u32(index) / kEntryVisits);
       return {entry.first_query + int(within / C::kListPack) * C::kBlockQ,
-              entry.first_head + int(within % C::kListPack), entry.is_repeat};
+              entry.first_head + int(within % C::kListPack), entry.is_repeat, entry.number};
     }
     int nth = index / params.heads + tile.start;
     if (nth >= tile.blocks) nth -= tile.blocks;

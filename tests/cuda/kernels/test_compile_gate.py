@@ -154,6 +154,7 @@ INFERENCE = {
     "key-weights": dense(128, K=4, is_causal=True, return_weights="keys"),
     "key-weights-decode": paged(return_weights="keys"),
     "all-weights": dense(64, bias=array(1, 16, 4096, 4096), return_weights="all"),
+    "tile-weights": TRAINING["tiles"] | {"return_weights": "selection"},
     "token-weights": TOKENS | {"return_weights": "selection"},
     "block-weights": BLOCKS | {"return_weights": "selection"},
     "top-ragged-e4m3": top(eight_bit(ragged(N=64, K=1)), block_size=4),

@@ -3,6 +3,9 @@
 // A CTA keeps dQ in registers, half of the columns in each of two warpgroups, and adds each step's
 // dK and dV to one float32 sum. Those additions bound it. The next step's keys arrive beside them,
 // so one stage is enough, and no warp is spent on loads.
+//
+// The sum may outgrow L2. But lists are sorted, so CTAs that are equally far through theirs add to
+// much the same keys. So each starts where the others are, and goes round from there.
 #include "common/query_tile.h"
 #include "common/row_sums.h"
 #include "sm90/query_gradient.h"
@@ -16,12 +19,17 @@ using Keys = KeyList<64>;
 struct Records {
   Tile tile;
   Keys lists[2];
+  u32 first_phase;
 };
 using Shared = Config::SharedMemory<Records>;
 
 // In slabs of 64 columns. Where they are odd, both warpgroups find the middle one of dQ.
 constexpr int kSlabs = ceil_div(kHeadDim, 64), kOwnSlabs = ceil_div(kSlabs, 2);
 constexpr int kRowTerms = round_up(Config::kUsedRows, 16);
+
+// How far the running CTAs are through their lists in the mean, as a share of 2^32. Each adds its
+// own progress. Any value will do at the start, so nothing clears it.
+DEVICE u32* phase_of(const Params& params) { return static_cast<u32*>(params.phase.data); }
 
 class Worker {
  public:
@@ -35,14 +43,17 @@ class Worker {
       return;
     }
     gather_rows(shared_.queries, call_.query), gather_rows(shared_.d_out, params_.gradients.d_out);
-    if (threadIdx.x < 64) shared_.lists[0].put(threadIdx.x, own_key(0));
+    int block = __umulhi(shared_.first_phase, steps);
+    if (threadIdx.x < 64) shared_.lists[0].put(threadIdx.x, own_key(block));
     stats_.read(params_, tile_, own_strip());
     __syncthreads();
     gather_keys(shared_.lists[0]);
     for (int step = 0; step < steps; ++step) {
       const Keys& keys = shared_.lists[step % 2];
       Keys& following = shared_.lists[(step + 1) % 2];
-      ListedKey later = own_key(step + 1);
+      block = block + 1 < steps ? block + 1 : 0;
+      ListedKey later = own_key(block);
+      if (threadIdx.x == 0) atomicAdd(phase_of(params_), params_.phase_share / steps);
       ptx::wait_copies<0>();
       publish();
       differentiate(keys);
@@ -63,8 +74,8 @@ class Worker {
  private:
   static DEVICE void publish() { ptx::fence_async_shared(), __syncthreads(); }
 
-  DEVICE ListedKey own_key(int step) const {
-    return ListedKey::of(call_, tile_, tile_.listed_key(call_, 64 * step + threadIdx.x % 64));
+  DEVICE ListedKey own_key(int block) const {
+    return ListedKey::of(call_, tile_, tile_.listed_key(call_, 64 * block + threadIdx.x % 64));
   }
 
   DEVICE void gather_rows(auto& target, const Tensor& array) const {
@@ -163,8 +174,11 @@ class Worker {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
-  if (threadIdx.x == 0)
-    shared_memory<Shared>().tile = Tile::at(params.call, params.schedule, blockIdx.x);
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.first_phase = __ldcg(phase_of(params));
+    shared.tile = Tile::at(params.call, params.schedule, blockIdx.x);
+  }
   __syncthreads();
   Worker(params).run();
 }

@@ -13,6 +13,7 @@ from jax_sdpa.cuda.kernels.sm90 import (
     tangent,
     tiles,
     tokens,
+    weights,
     wide,
 )
 
@@ -29,6 +30,9 @@ def _listed(name: str, pass_name: str, declared: frozenset[str], planner: Kernel
 _FORWARD = features.FORWARD | features.WHOLE_TILES
 _FP8 = features.BASIC | features.BANDS | features.PLAIN_SCORES | features.EIGHT_BITS
 _TANGENTS = {f"{x}_tangent" for x in ("query", "key", "value", "bias", "scale", "sinks")}
+# They would shift the blocks of a kernel that owns keys off those of a selection.
+_LENGTHS = {"query_lengths", "key_lengths"}
+_WEIGHTS = KernelPlanner(weights.tilings, weights.add, weights.defers)
 
 ENTRIES = (
     _entry(
@@ -61,6 +65,7 @@ ENTRIES = (
         features.DERIVATIVE | _TANGENTS,
         KernelPlanner(tangent.tilings, tangent.add),
     ),
+    _entry("weights", "weights", features.DERIVATIVE, _WEIGHTS),
     _listed(
         "tiles_forward",
         "forward",
@@ -76,10 +81,10 @@ ENTRIES = (
     _listed(
         "tiles_backward",
         "backward",
-        # Lengths would shift its blocks.
-        features.BACKWARD - {"query_lengths", "key_lengths"} | features.HALF,
+        features.BACKWARD - _LENGTHS | features.HALF,
         KernelPlanner(tiles.backward_tilings, backward.add),
     ),
+    _listed("tiles_weights", "weights", features.DERIVATIVE - _LENGTHS | features.HALF, _WEIGHTS),
     _listed(
         "tokens_backward",
         "backward",

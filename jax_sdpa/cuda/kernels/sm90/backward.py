@@ -13,7 +13,6 @@ from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm90 import backward_dq, key_config, key_tilings, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import BLOCK_KV, BackwardConfig, KeyConfig, KeyTiling
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
-from jax_sdpa.cuda.kernels.sparse.inverted import Inversion
 from jax_sdpa.cuda.kernels.tiling import round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
 
@@ -97,20 +96,8 @@ def launch(
             "d_out_map": Map(TensorMap("d_out", rows)),
             "bias_map": Map(TensorMap("bias", rows) if memory.can_stage_bias(job) else None),
             "gradients": gradients.struct(builder, "d_out", "d_key", "d_value", *gradients.SUMS),
-            "tile_queue": builder.tile_queue(),
-            **schedule.members(),
-            **_inverted(builder),
+            **schedule.add(builder),
             **members,
         },
         max_ctas=job.persistent_ctas(schedule.tickets),
     )
-
-
-def _inverted(builder: Builder) -> dict[str, Value]:
-    job = builder.job
-    if job.operands.selection is None:
-        return {}
-    inversion = Inversion.whole(job, job.problem.selection_block)
-    if "entries" not in builder.buffers:
-        inversion.add(builder, with_starts=True)
-    return {"inverted": inversion.struct()}

@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.sparse.inverted import Inversion
 from jax_sdpa.cuda.kernels.common import scheduler
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, Value, divisor
@@ -130,8 +132,17 @@ class KeySchedule:
         split_heads = max(self.width, ceil_div(max(tiles, self.tail[0]), self.head_tiles))
         return split_heads * self.heads if split_heads < self.split_heads else None
 
-    def members(self) -> dict[str, Value]:
-        """Those of the kernel's Params."""
+    def add(self, builder: Builder) -> dict[str, Value]:
+        """Adds the buffers that the walk needs, and gives its members of the kernel's Params."""
+        members = {"tile_queue": builder.tile_queue(), **self._members()}
+        if self.job.operands.selection is None:
+            return members
+        inversion = Inversion.whole(builder.job, self.job.problem.selection_block)
+        if "entries" not in builder.buffers:
+            inversion.add(builder, with_starts=True)
+        return members | {"inverted": inversion.struct()}
+
+    def _members(self) -> dict[str, Value]:
         (tail, parts), splits = self.tail, self.tiling.splits
         clearing = dict(zip(("parts", "part_strips"), self._clearing_parts, strict=True))
         return {

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels.builder import Builder
@@ -114,6 +115,8 @@ def add_backward(builder: Builder, tiling: QueryTiling) -> None:
     members = {
         "schedule": lists.schedule(job, tiling),
         "gradients": gradients.struct(builder, "d_out", "d_query", "d_scale", "key_sum"),
+        "phase": builder.scratch("phase", (1,), np.uint32, "c"),
+        "phase_share": np.uint32((2**32 - 1) // job.multiprocessors),
     }
     config = BackwardConfig(pack=tiling.pack, used_rows=tiling.used_rows)
     ctas.launch(builder, config, members, tiling.query_tiles(job))

@@ -136,6 +136,14 @@ class Inversion:
             },
         )
 
+    def sum_by_entry(self, parts: jax.Array) -> jax.Array:
+        """Adds up parts that lie in the order of the entries' numbers, to the lists' shape."""
+        sizes, (rows, groups, picks) = self.job.sizes, self.job.operands.selection.shape[-3:]
+        packs = sizes.group // self.job.list_pack
+        shape = (*sizes.batch, sizes.key_heads, self.chunks * self.chunk, packs, picks)
+        sums = parts.reshape(*shape, -1).sum(-1).swapaxes(-3, -4)[..., :rows, :, :, :]
+        return sums.reshape(*sizes.batch, rows, groups, -1, picks).sum(-2)
+
     def _buckets(self, lists: jax.Array) -> jax.Array:
         """Of each entry, as [segment, entry]."""
         sizes, (rows, groups, picks) = self.job.sizes, lists.shape[-3:]

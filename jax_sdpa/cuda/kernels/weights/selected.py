@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
@@ -123,21 +122,12 @@ def _inversion(job: Job, tiling: RunTiling) -> Inversion:
 
 
 def add_by_key(builder: Builder, tiling: RunTiling) -> None:
-    job, sizes, inversion = builder.job, builder.job.sizes, _inversion(builder.job, tiling)
-    rows, groups, picks = job.operands.selection.shape[-3:]
+    job, inversion = builder.job, _inversion(builder.job, tiling)
     inversion.add(builder)
-
-    def by_entry(parts: jax.Array) -> jax.Array:
-        """From a sum for each row of each entry, in the order that they had before the sort."""
-        packs = sizes.group // tiling.pack
-        shape = (*sizes.batch, sizes.key_heads, inversion.chunks * inversion.chunk, packs, picks)
-        sums = parts.reshape(*shape, -1).sum(-1).swapaxes(-3, -4)[..., :rows, :, :, :]
-        return sums.reshape(*sizes.batch, rows, groups, -1, picks).sum(-2)
-
     if job.problem.weights == "selection":
         parts = inversion.segments * inversion.segment_rows
         weights = builder.scratch("selection_weights", (parts,), np.float32, "c")
-        builder.finish_with("selection_weights", by_entry)
+        builder.finish_with("selection_weights", inversion.sum_by_entry)
     else:
         weights = _add_sums(builder)
     members = {"inverted": inversion.struct(None, tiling.block_q), "weights": weights}

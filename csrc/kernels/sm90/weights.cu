@@ -1,0 +1,224 @@
+// The attention weights on Hopper, where many rows see each tile of keys. As in backward.cu the
+// scores are transposed, so a key's sum is that of a row, and takes one register.
+//
+// For "keys" a tile has one query head, and stores its keys' sums at its end. For "selection" each
+// warp stores the sum of each step.
+#include "common/score_gradient.h"
+#include "sm90/key_inputs.h"
+#include "sm90/producer.h"
+#include "sm90/tiles.h"
+
+namespace sdpa {
+
+using Walk = KeyWalk<Config>;
+using Tile = Walk::Tile;
+constexpr int kGroups = Config::kBlockKV / 64, kScores = Config::kBlockQ / 2;
+
+struct Step {
+  QueryStep queries;
+  u32 place;  // with a selection, among all visits of all entries
+  int has_far_rows;
+};
+
+struct Records : TileRecords<Tile> {
+  Step steps[Config::kStages];
+  Pipeline<2> key_pipeline;
+  Pipeline<Config::kStages> query_pipeline;
+};
+using Shared = Config::SharedMemory<Records>;
+
+// Where the sum of a tile's key goes, if it has such a key.
+DEVICE void store_key_weight(const Params& params, const Tile& tile, int row, float sum) {
+  const Call& call = params.call;
+  int key = token_at(tile.position + row, tile.origin, round_up(call.keys, Config::kBlockKV));
+  if (key < call.keys)
+    *Batch(call, tile.batch).at<float>(params.weights, tile.first_head, key) = sum;
+}
+
+// The `loads` of sm90/producer.h.
+class Loads {
+ public:
+  DEVICE Loads(const Params& params, Shared& shared)
+      : params_(params), call_(params.call), shared_(shared) {}
+
+  DEVICE void store_empty(const Tile& tile) const {
+    if constexpr (kSelection) return;
+    for_rolled<Config::kBlockKV, 32>(
+        [&](int row) { store_key_weight(params_, tile, row + lane_index(), 0); });
+  }
+
+  DEVICE void begin_tile(const Tile& tile, u32 nth) {
+    shared_.key_pipeline.fill(nth, sizeof(*shared_.keys), [&](int stage, ptx::Barrier& full) {
+      load_key_rows(call_, shared_.keys[stage], params_.key_map, call_.key, tile, full);
+    });
+  }
+
+  DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
+    Visit visit = Walk::visit_of(params_, tile, block.index);
+    QueryStep step = {block.cover, is_last, 0, visit.head, tile.query_origin + visit.position};
+    Batch batch(call_, tile.batch);
+    auto& pipeline = shared_.query_pipeline;
+    pipeline.fill(steps_, sizeof(*shared_.queries), [&](int stage, ptx::Barrier& full) {
+      shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
+                                  batch.map_index(call_.query), full);
+    });
+    bool has_far_rows = write_stats(shared_.stats[pipeline.stage(steps_)], tile, batch, step);
+    if (lane_index() == 0) {
+      u32 place = visit.entry * Walk::kEntryVisits + u32(block.index) % Walk::kEntryVisits;
+      shared_.steps[pipeline.stage(steps_)] = {step, place, has_far_rows};
+    }
+    pipeline.hand_in(steps_++);
+  }
+
+  DEVICE void close() {
+    shared_.query_pipeline.fill(
+        steps_, 0, [&](int stage) { shared_.steps[stage].queries.cover = Cover::kEmpty; },
+        [](int, ptx::Barrier&) {});
+    shared_.query_pipeline.hand_in(steps_);
+  }
+
+ private:
+  // Tells whether any of the rows is far.
+  DEVICE bool write_stats(BlockStats<Config::kBlockQ>& stats, const Tile& tile, const Batch& batch,
+                          const QueryStep& step) const {
+    constexpr int kOwn = Config::kBlockQ / 32;
+    float lse[kOwn], error[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      lse[i] = -infinity(), error[i] = 0;
+      if (u32 query = step.first_query + 32 * i + lane_index();
+          query < u32(tile.visibility.queries)) {
+        lse[i] = __ldg(batch.at<const float>(call_.residual, step.head, query));
+        error[i] = __ldg(batch.at<const float>(call_.residual_error, step.head, query));
+      }
+    }
+    bool has_far_rows = false;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      Normaliser row(lse[i], error[i]);
+      stats.values[stat_index(32 * i + lane_index(), kOffset)] = row.offset;
+      stats.values[stat_index(32 * i + lane_index(), kShift)] = row.shift;
+      has_far_rows |= row.is_shifted;
+    }
+    return warp_any(has_far_rows);
+  }
+
+  const Params& params_;
+  const Call& call_;
+  Shared& shared_;
+  u32 steps_ = 0;
+};
+
+class Consumer {
+ public:
+  DEVICE Consumer(const Params& params, Shared& shared, int group)
+      : params_(params), call_(params.call), shared_(shared), group_(group) {}
+
+  DEVICE void run() {
+    for (await_step(); warp_any(step_.queries.cover != Cover::kEmpty); ++tile_) {
+      shared_.key_pipeline.wait(tile_);
+      sums_[0] = sums_[1] = 0;
+      while (!run_step()) {
+      }
+      if constexpr (!kSelection) {
+        for_both_rows([&](int r) {
+          float sum = quad_sum(sums_[r]);
+          if (lane_index() % 4 == 0)
+            store_key_weight(params_, tile(), consumer_strip() + strip_row(r), sum);
+        });
+      }
+      shared_.key_pipeline.release(tile_);
+    }
+  }
+
+ private:
+  DEVICE const Tile& tile() const { return shared_.tile(tile_); }
+  DEVICE int stage() const { return shared_.query_pipeline.stage(steps_); }
+
+  DEVICE void await_step() {
+    shared_.query_pipeline.wait(steps_);
+    step_ = shared_.steps[stage()];
+  }
+
+  // Tells whether the step was its tile's last.
+  DEVICE bool run_step() {
+    float weights[kScores];
+    start_matmul<kHeadDim>(weights, shared_.keys[tile_ % 2].rows_from(64 * group_),
+                           shared_.queries[stage()].rows_from(0));
+    auto site = Walk::site(call_, tile(), step_.queries, consumer_strip());
+    Cover cover = step_.queries.cover;
+    bool is_partial = warp_any(cover != Cover::kFull), is_last = warp_any(step_.queries.is_last);
+    Bits<kScores> visible;
+    if (is_partial) {
+      visible = tile().visibility.visible<kScores>(call_, site.batch, site.fragment, cover);
+    }
+    finish_matmuls<0>(weights);
+    auto add_up = [&](auto far, bool hides) {
+      ScoreGradient<kScores, Wanted::kProductsAndP, decltype(far)::kIsSet>().to_probabilities(
+          weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
+          [&](Stat which, int i) { return shared_.stats[stage()].of_slot(which, slot_of(i)); });
+      if (hides) visible.fill_unset(weights, 0);
+      float own[2] = {};
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) own[row_of(i)] += weights[i];
+      sums_[0] += own[0], sums_[1] += own[1];
+    };
+    // With no branch after the exponentials, the sums can run between them.
+    if (!kHugeLogits && warp_any(is_partial || step_.has_far_rows)) {
+      with_far_rows(step_.has_far_rows, [&](auto far) { add_up(far, is_partial); });
+    } else {
+      add_up(Flag<false>(), kHugeLogits && is_partial);
+    }
+    shared_.query_pipeline.release(steps_++);
+    if constexpr (kSelection) store_step();
+    await_step();
+    return is_last;
+  }
+
+  DEVICE void store_step() {
+    float sum = sums_[0] + sums_[1];
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    u32 strip = (tile().position % kSelectionBlock + consumer_strip()) / 16;
+    if (lane_index() == 0)
+      static_cast<float*>(params_.weights.data)[u64(step_.place) * (kSelectionBlock / 16) + strip] =
+          sum;
+    sums_[0] = sums_[1] = 0;
+  }
+
+  const Params& params_;
+  const Call& call_;
+  Shared& shared_;
+  int group_;
+  u32 tile_ = 0, steps_ = 0;
+  Step step_;
+  float sums_[2];
+};
+
+}  // namespace sdpa
+
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
+    KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
+  using namespace sdpa;
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.feed.pipeline.init(1);
+    shared.key_pipeline.init(4 * kGroups);
+    shared.query_pipeline.init(4 * kGroups, 2);
+    ptx::fence_async_shared();
+  }
+  __syncthreads();
+  run_roles<kGroups, Config::kProducerRegisters>(
+      [&](int warp) {
+        if (warp == 0) {
+          produce(shared, JudgedBlocks<Walk>{params}, Loads(params, shared));
+        } else if (warp == 1) {
+          shared.feed.run(
+              params.tile_queue, Walk::tickets(params),
+              [&](Tile& tile, int ticket) { Walk::describe(params, tile, ticket); },
+              [](const Tile&) {});
+        }
+      },
+      [&](int group) { Consumer(params, shared, group).run(); });
+}
