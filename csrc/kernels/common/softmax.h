@@ -23,7 +23,9 @@ struct alignas(8) RowSums {
 //   own_logit(unit)              the logit whose weight is 1, as in `own_sums`
 //   kWeightsInWord               2, or 4 for weights in eight bits
 //   kIsOptimistic                whether to try the weights first, and move only if `accepts` fails
-template <class RowMax>
+//
+// With kSumsLate, the kernel itself finds the sums of the rounded weights, after each update.
+template <class RowMax, bool kSumsLate = false>
 class Softmax {
  public:
   RowMax row_max;
@@ -82,12 +84,25 @@ class Softmax {
   // A further factor of the row's output, which makes it an exact mean of the values by the rounded
   // weights. Without it, rounding a peak's weight moves the output by more than all other keys do.
   DEVICE float own_correction() const {
-    if constexpr (!kSumsRoundedWeights) return 1;
+    return kSumsRoundedWeights && !kSumsLate ? correction() : 1;
+  }
+
+  // With kSumsLate, these two stand for that. The first takes the thread's parts of a block's sums.
+  DEVICE void add_rounded(float upper, float lower) {
+    rounded_sum_[0] += upper, rounded_sum_[1] += lower;
+  }
+
+  DEVICE void correct(float (&factor)[2]) const {
+    float own = correction();
+    for_both_rows([&](int r) { factor[r] *= __shfl_sync(kAllLanes, own, r, 4); });
+  }
+
+ private:
+  DEVICE float correction() const {
     float rounded = own_sum(rounded_sum_), exact = own_sum(sum_);
     return rounded > 0 ? exact / rounded : 1;  // a padded query may be NaN
   }
 
- private:
   // Adds up a row's parts. Even lanes get the upper row's.
   static DEVICE float own_sum(const float (&parts)[2]) {
     bool is_odd = lane_index() % 2;
@@ -110,7 +125,7 @@ class Softmax {
         take(word, make_float4(first, second, third, fourth));
       } else {
         sum[r] = sum[r] + first + second;
-        if constexpr (kSumsRoundedWeights) {
+        if constexpr (kSumsRoundedWeights && !kSumsLate) {
           float2 pair = as_operand<OutElement>(first, second);
           rounded_sum[r] += pair.x + pair.y;
         }

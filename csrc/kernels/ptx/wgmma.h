@@ -1,5 +1,5 @@
-// Hopper's asynchronous warpgroup matrix instruction, for every N that 16 divides: m64nNk16 on
-// 16-bit types, and m64nNk32 on e4m3.
+// Hopper's asynchronous warpgroup matrix instruction, for every N that 16 divides, and 8 and 72:
+// m64nNk16 on 16-bit types, and m64nNk32 on e4m3.
 #pragma once
 
 #include "ptx/types.h"
@@ -32,12 +32,14 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 
 // An asm statement cannot take a variable number of operands, so macros spell out each width.
 // clang-format off
-#define SDPA_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                      "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SDPA_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SDPA_EIGHT(i) SDPA_FOUR(i), SDPA_FOUR(i + 4)
+#define SDPA_NAMES_8 "%0, %1, %2, %3"
 #define SDPA_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SDPA_NAMES_32 SDPA_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SDPA_NAMES_48 SDPA_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define SDPA_NAMES_64 SDPA_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SDPA_NAMES_72 SDPA_NAMES_64 ", %32, %33, %34, %35"
 #define SDPA_NAMES_80 SDPA_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define SDPA_NAMES_96 SDPA_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SDPA_NAMES_112 SDPA_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
@@ -50,10 +52,12 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define SDPA_NAMES_224 SDPA_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define SDPA_NAMES_240 SDPA_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define SDPA_NAMES_256 SDPA_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define SDPA_VALUES_8 SDPA_FOUR(0)
 #define SDPA_VALUES_16 SDPA_EIGHT(0)
 #define SDPA_VALUES_32 SDPA_VALUES_16, SDPA_EIGHT(8)
 #define SDPA_VALUES_48 SDPA_VALUES_32, SDPA_EIGHT(16)
 #define SDPA_VALUES_64 SDPA_VALUES_48, SDPA_EIGHT(24)
+#define SDPA_VALUES_72 SDPA_VALUES_64, SDPA_FOUR(32)
 #define SDPA_VALUES_80 SDPA_VALUES_64, SDPA_EIGHT(32)
 #define SDPA_VALUES_96 SDPA_VALUES_80, SDPA_EIGHT(40)
 #define SDPA_VALUES_112 SDPA_VALUES_96, SDPA_EIGHT(48)
@@ -98,10 +102,12 @@ DEVICE void pin(u32 (&registers)[kCount]) {
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kTransposeB))) \
   }
 
+SDPA_DEFINE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 SDPA_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 SDPA_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 SDPA_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 SDPA_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+SDPA_DEFINE_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 SDPA_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 SDPA_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 SDPA_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)

@@ -4,6 +4,7 @@
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends.
 #include "sm90/query_cta.h"
+#include "sm90/weight_sums.h"
 
 namespace sdpa {
 
@@ -33,6 +34,10 @@ class Consumer : QueryConsumer<Config> {
   }
 
  private:
+  static constexpr int kOutputs = round_up(kValueDim, 16) / 2;
+
+  DEVICE auto& output() { return reinterpret_cast<float (&)[kOutputs]>(products_); }
+
   // Starts with P of the tile's first block. Tells whether another tile follows.
   DEVICE bool run_tile() {
     bool accumulate = false;
@@ -45,14 +50,14 @@ class Consumer : QueryConsumer<Config> {
       if constexpr (!Config::kStagesBias) ptx::pin(softmax_.row_max.offset);
       look_ahead();
       finish_both();
-      if (softmax_step<false>()) scale_rows(output_, factor_);
+      if (softmax_step<false>()) scale_rows(output(), factor_);
     }
     await_step();
     ++tile_;
     if (!has_step()) {
       start_output(accumulate);
       Epilogue epilogue = end_tile();
-      finish_matmuls<0>(output_, p_);
+      finish_output();
       store(epilogue);
       return false;
     }
@@ -88,7 +93,21 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void start_output(bool accumulate) {
     shared_.value_pipeline.wait(block_ - 1);
-    start_matmul(output_, p_, shared_.values[stage(1)].columns_from(0), accumulate);
+    auto values = shared_.values[stage(1)].columns_from(0);
+    if constexpr (Config::kMatmulSums) {
+      start_matmul_with_sums(products_, p_, values, *shared_.ones, accumulate);
+    } else {
+      start_matmul(output(), p_, values, accumulate);
+    }
+  }
+
+  DEVICE void finish_output() {
+    finish_matmuls<0>(products_, p_);
+    if constexpr (Config::kMatmulSums) {
+      float* sums = products_ + kOutputs;
+      softmax_.add_rounded(sums[0] + sums[1], sums[2] + sums[3]);
+      for (int i = 0; i < 4 * (kOutputs % 32 == 0); ++i) sums[i] *= 0;
+    }
   }
 
   // What can be done for a block before its scores arrive.
@@ -103,7 +122,7 @@ class Consumer : QueryConsumer<Config> {
     u32 added = block_ - 1;
     finish_matmuls<1>(scores_);
     prepare_scores();
-    finish_matmuls<0>(output_, p_);
+    finish_output();
     shared_.value_pipeline.release(added);
   }
 
@@ -142,10 +161,11 @@ class Consumer : QueryConsumer<Config> {
     return partial_rows(params_.partials, ended()) + consumer_strip();
   }
 
-  DEVICE void store(const Epilogue& epilogue) {
+  DEVICE void store(Epilogue epilogue) {
+    if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor);
     if (ended().is_part()) {
       auto factor = [&](int r) { return kSumsRoundedWeights ? epilogue.factor[r] : 1; };
-      write_values(own_part(), ended().rows(call_) - consumer_strip(), output_,
+      write_values(own_part(), ended().rows(call_) - consumer_strip(), output(),
                    {factor(0), factor(1)}, 0);
       return;
     }
@@ -153,14 +173,14 @@ class Consumer : QueryConsumer<Config> {
     if (call_.query_lengths.data) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (epilogue.factor[r] == 0) clear_row(output_, r);
+        if (epilogue.factor[r] == 0) clear_row(output(), r);
       }
     }
     if constexpr (Config::kStagesResult) {
-      store_staged(ended(), output_, epilogue.factor, params_.result_map);
+      store_staged(ended(), output(), epilogue.factor, params_.result_map);
       if constexpr (kOutError) {
-        for_both_rows([&](int r) { keep_out_error(output_, r, epilogue.factor[r]); });
-        store_staged<bf16>(ended(), output_, {1, 1}, params_.out_error_map);
+        for_both_rows([&](int r) { keep_out_error(output(), r, epilogue.factor[r]); });
+        store_staged<bf16>(ended(), output(), {1, 1}, params_.out_error_map);
       }
     } else {
       for_both_rows([&](int r) {
@@ -168,7 +188,7 @@ class Consumer : QueryConsumer<Config> {
         OutElement* out = kHoldsOut
                               ? epilogue.out[r]
                               : RowTarget::of<false>(call_, ended(), row, Tile::is_used(row)).out;
-        store_out(call_, out, output_, r, epilogue.factor[r]);
+        store_out(call_, out, output(), r, epilogue.factor[r]);
       });
     }
   }
@@ -183,12 +203,12 @@ class Consumer : QueryConsumer<Config> {
   bool ends_tile_, partial_;
   ScoreMask<kScores> mask_;
   Bits<kScores> kept_;
-  Softmax<LazyRowMax<true>> softmax_;
+  Softmax<LazyRowMax<true>, Config::kMatmulSums> softmax_;
   HeldColumns<Config::kHeldColumns> held_queries_;
   float factor_[2];
   float scores_[kScores];
   u32 p_[kScores / 2];
-  float output_[round_up(kValueDim, 16) / 2];
+  float products_[kOutputs + 4 * Config::kMatmulSums];
 };
 
 }  // namespace sdpa
@@ -196,6 +216,7 @@ class Consumer : QueryConsumer<Config> {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
+  if constexpr (Config::kMatmulSums) shared_memory<QueryShared<Config>>().ones->init();
   run_query_cta<Config, Inputs>(
       params, [&](auto& shared, int group) { Consumer(params, shared, group).run(); });
 }

@@ -161,7 +161,7 @@ void multiply_warpgroup(const Wgmma& wgmma) {
   read_operand(form.element, wgmma.b, form.transpose_b, form.columns, b);
 
   // B in the order of a thread's registers, so that the products need no rearranging.
-  const int vectors = form.columns / 2 / kVector;
+  const int count = form.columns / 2, vectors = (count + kVector - 1) / kVector;
   for (int q = 0; q < 4; ++q) {
     for (int v = 0; v < vectors; ++v) {
       const auto* const column = b + 16 * v + 2 * q;
@@ -178,12 +178,17 @@ void multiply_warpgroup(const Wgmma& wgmma) {
       rows[k] = Floats{upper, upper, lower, lower, upper, upper, lower, lower};
     }
     for (int q = 0; q < 4; ++q) {
-      Floats* const d = reinterpret_cast<Floats*>(wgmma.d[4 * quad + q]);
       for (int v = 0; v < vectors; ++v) {
         const Floats* const columns = reinterpret_cast<const Floats*>(b_of_quad[q][v]);
         Floats sum = {};
         for (int k = 0; k < kDepth; ++k) sum += rows[k] * columns[k];
-        d[v] = form.accumulate ? d[v] + sum : sum;
+        float* const d = wgmma.d[4 * quad + q] + v * kVector;
+        if ((v + 1) * kVector <= count) {
+          Floats& whole = *reinterpret_cast<Floats*>(d);
+          whole = form.accumulate ? whole + sum : sum;
+        } else {
+          for (int i = 0; i < kVector / 2; ++i) d[i] = form.accumulate ? d[i] + sum[i] : sum[i];
+        }
       }
     }
   }
@@ -229,7 +234,7 @@ void mma(Element element, float* d, const u32* a, u32 b0, u32 b1) {
 // Only notes the operands. The first thread to get here starts the record and the others add to it.
 void wgmma(WgmmaForm form, float* d, const u32* a_registers, u64 a, u64 b) {
   ENTER();
-  if (form.element == Element::kTf32 || form.columns % 16 || form.columns > kMaxColumns) {
+  if (form.element == Element::kTf32 || form.columns % 8 || form.columns > kMaxColumns) {
     fail("there is no wgmma of this type with %d columns", form.columns);
   }
   if (!self->wgmma_fence) fail("the first wgmma needs a wgmma_fence before it");

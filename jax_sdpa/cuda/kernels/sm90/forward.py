@@ -6,7 +6,7 @@ from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import summaries
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.registers import STEP
-from jax_sdpa.cuda.kernels.shared_memory import SharedMemory
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory, Type
 from jax_sdpa.cuda.kernels.sm90 import memory, query_launch, query_tilings, query_times
 from jax_sdpa.cuda.kernels.sm90.query_config import QueryConfig, QueryTiles, QueryTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
@@ -18,12 +18,28 @@ _TYPICAL_SEGMENT = 1024  # tokens; the real lengths are known only on the device
 class ForwardConfig(QueryConfig):
     source = "sm90/forward"
     held: memory.HeldColumns
+    matmul_sums: bool = False
 
     def staged_result(self, job: Job) -> str | None:
         return "out"
 
     def shared_memory(self, job: Job) -> SharedMemory:
-        return self.query_memory(job, job.sizes.value_dim)
+        ones = Type("Ones<OutElement>", 2048, 1024, "sm90/weight_sums.h")
+        return self.query_memory(job, job.sizes.value_dim, ones=Array(ones, self.matmul_sums))
+
+    def with_spare_room(self, job: Job) -> "ForwardConfig":
+        # Dropout's matmul lacks some of the weights, and batch invariance needs one way to sum.
+        problem = job.problem
+        can_sum = problem.is_precise and not (
+            problem.dropout_rate or problem.config.batch_invariant
+        )
+        tiles = self.tiles
+        is_tight = tiles.block_q == 192 and job.operands.bias is not None
+        # The sums take the registers of one step of held columns.
+        spare = _spare_registers(job, tiles.block_q, tiles.block_kv) - 4
+        held = min(self.held, memory.HeldColumns.within(job, spare, with_values=False))
+        summing = dataclasses.replace(self, matmul_sums=True, held=held)
+        return summing if can_sum and not is_tight and summing.fits(job) else self
 
 
 def _config(job: Job, tiling: QueryTiling) -> ForwardConfig:

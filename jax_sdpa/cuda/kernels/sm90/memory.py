@@ -42,7 +42,7 @@ def staged_store(job: Job, rows: int, columns: int) -> Type:
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class HeldColumns:
     """Those (sm90/tiles.h) of the two matmuls for scores."""
 
@@ -88,3 +88,9 @@ def is_triangular(job: Job) -> bool:
         return True
     width = job.band_width
     return job.problem.window_right is not None and (width is None or 2 * width > job.sizes.keys)
+
+
+def mean_keys(job: Job) -> float:
+    """About how many keys a query sees."""
+    keys = job.keys_seen()
+    return keys - is_triangular(job) * min(job.sizes.queries, keys) / 2

@@ -105,6 +105,10 @@ class QueryConfig(KernelConfig):
         """The buffer that may leave by TMA, if there is room."""
         return None
 
+    def with_spare_room(self, job: Job) -> "QueryConfig":
+        """With what else helps, as far as it fits the shared memory that is left."""
+        return self
+
     def query_memory(self, job: Job, result_columns: int = 8, **own: Member) -> SharedMemory:
         """That of a forward pass, with the kernel's own members added or put in place."""
         tiles, dim, value_dim = self.tiles, job.sizes.head_dim, job.sizes.value_dim

@@ -25,7 +25,7 @@ def add(
 ) -> None:
     """Adds the kernel's launch, with a ragged call's before it and the merging of parts after."""
     job = builder.job
-    config = _with_staged_result(job, config)
+    config = _with_staged_result(job, config).with_spare_room(job)
     tiles, tokens, count = config.tiles, tiling.tokens, tiling.head_tiles(job)
     used_rows, parts = tiling.used_rows, tiling.most_parts(job)
     schedule = scheduler.query_schedule(
