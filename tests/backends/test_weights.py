@@ -27,7 +27,8 @@ LISTS = {
     "tokens": selected(5, 300, 1, 150, N=64, K=1, H=576, value_dim=512),
     "shared-lists": selected(45, 200, 1, 20, 3, 4, N=6, K=2),
     "blocks": selected(150, 430, 2, 3, 64, N=4, K=2),
-    "tiles": selected(300, 700, 2, 4, 256, 128, N=4, K=1) | {"is_causal": True, "query_offset": 300},
+    "tiles": selected(300, 700, 2, 4, 256, 128, N=4, K=1)
+    | {"is_causal": True, "query_offset": 300},
     "long-blocks": selected(150, 430, 1, 3, 200, 7, N=4, K=2),
 }
 

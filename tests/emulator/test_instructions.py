@@ -43,7 +43,7 @@ def small_integers(seed, *shape):
 @pytest.mark.parametrize("register_a", [False, True])
 @pytest.mark.parametrize("transpose_b", [False, True])
 @pytest.mark.parametrize("transpose_a", [False, True])
-@pytest.mark.parametrize(("element", "columns"), [("bf16", 176), ("f16", 16)])
+@pytest.mark.parametrize(("element", "columns"), [("bf16", 176), ("f16", 8)])
 def test_wgmma(run, element, columns, transpose_a, transpose_b, register_a):
     a, b = small_integers(0, 64, 128), small_integers(1, 128, columns)
     stored = {"a": a.T if transpose_a else a, "b": b if transpose_b else b.T}
@@ -157,10 +157,10 @@ def test_boxes_and_bulk_copies(run, corner):
     terms, copy = np.array([1, -2, 0.5, 7], np.float32), np.full_like(array, 60000)
     outputs = run(
         "boxes",
-        {"array": array, "terms": terms, "sums": np.ones(8, np.float32), "copy": copy},
+        {"array": array, "terms": terms, "sums": np.ones(12, np.float32), "copy": copy},
         {
             "image": ((rows * heads, 64), np.uint16),
-            "sums": ((8,), np.float32),
+            "sums": ((12,), np.float32),
             "copy": (copy.shape, np.uint16),
         },
         threads=32,
@@ -178,7 +178,7 @@ def test_boxes_and_bulk_copies(run, corner):
     chunks = box.reshape(-1, 8, 8)
     swizzled = [line[np.arange(8) ^ number % 8] for number, line in enumerate(chunks)]
     np.testing.assert_array_equal(outputs["image"], np.reshape(swizzled, (-1, 64)))
-    np.testing.assert_array_equal(outputs["sums"], np.tile(terms, 2) + np.r_[5, np.ones(7)])
+    np.testing.assert_array_equal(outputs["sums"], np.tile(terms, 3) + np.r_[5, np.ones(7), terms])
     np.testing.assert_array_equal(outputs["copy"], stored)
 
 

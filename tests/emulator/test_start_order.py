@@ -28,8 +28,12 @@ def test_no_block_waits_for_one_that_cannot_start(call):
 
 @pytest.mark.parametrize(
     "call",
-    [inputs(300) | {"is_causal": True}, inputs(100, 520, B=1, N=3, K=3)],
-    ids=["opening-the-queue", "clearing-ahead"],
+    [
+        inputs(300) | {"is_causal": True},
+        inputs(100, 520, B=1, N=3, K=3),
+        inputs(100, 520, B=1, N=3, K=3) | {"config": Config(deterministic=True)},
+    ],
+    ids=["opening-the-queue", "clearing-ahead", "taking-turns"],
 )
 def test_blocks_may_run_one_after_another(call, monkeypatch):
     """As when another kernel holds all multiprocessors but one."""

@@ -5,6 +5,23 @@ namespace sdpa {
 
 enum class Operand { kQuery, kKey, kValue };
 
+// Adds up so many strips of a sum, `stride` apart.
+template <int kColumns, int kCount>
+DEVICE void add_up(float (&values)[kCount], const Tensor& sum, u32 strip, u32 parts, u32 stride) {
+#pragma unroll
+  for (float& value : values) value = 0;
+#pragma unroll 1
+  for (; parts > 0; --parts, strip += stride) {
+    const float* source = flat_sum_of(sum, strip);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 4) {
+      float4 four = read_sum(source + i / 4 * kSumStep);
+      values[i] += four.x, values[i + 1] += four.y, values[i + 2] += four.z,
+          values[i + 3] += four.w;
+    }
+  }
+}
+
 template <Operand kOperand>
 DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target) {
   constexpr bool kIsQuery = kOperand == Operand::kQuery;
@@ -14,7 +31,8 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
   const Call& call = params.call;
   int strips = kIsQuery ? sum.rows : params.key_strips;
   int heads = kIsQuery ? call.heads : call.key_heads;
-  u32 first = u32(call.batch_size) * heads * strips - strips_in(sum);
+  u32 parts = kIsQuery ? 1 : params.key_parts;
+  u32 first = u32(call.batch_size) * heads * strips - strips_in(sum) / parts;
   for_each_strip<Config::kThreads>(call, strips, heads, [&](const StripItem& item) {
     u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
     if (strip < first) return;
@@ -23,12 +41,11 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     if constexpr (Config::kGathered) {
       read_rows_of_sum(values, sum, batch, item.head, 16 * item.strip);
     } else {
-      const float* source = flat_sum_of(sum, strip - first);
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; i += 4) {
-        float4 four = read_sum(source + i / 4 * kSumStep);
-        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-      }
+      // Where tiles take turns, nothing has written a block that none of them sees.
+      const DqTurns* turns = kIsQuery ? turns_of(params.gradients) : nullptr;
+      bool is_written = !turns || turns[strip / (params.query_block / 16)].added[0] > 0;
+      u32 own = (strip - first - item.strip) * parts + item.strip;
+      add_up<kColumns>(values, sum, own, is_written ? parts : 0, strips);
     }
 
     Visibility visibility = Visibility::of(call, batch);

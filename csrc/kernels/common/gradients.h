@@ -15,7 +15,10 @@ namespace sdpa {
 //   query_sum, key_sum, value_sum
 //                float32 sums, not yet scaled, as [head, strip, 8 columns, lane, 4 values]: the
 //                order of registers. dK and dV have them only when several CTAs add to them.
-//                Where only the last tiles are split, these hold just their strips.
+//                Where only the last tiles are split, these hold just their strips. With
+//                deterministic=True, each split of a head has a sum of its own.
+//   dq_turns     [head, block of queries]: a DqTurns for each, where tiles add to query_sum in
+//                order. Nothing then clears that.
 //   d_scale, d_sinks
 //                [head, position]: each row's part of these gradients.
 //   magnitudes   [key head, Magnitude], in float16 only.
@@ -109,6 +112,16 @@ DEVICE int origin_of(const Tensor& lengths, int live, int block) {
 // live length need, so they stand for the last ones.
 DEVICE int token_at(int position, int origin, int positions) {
   return position + origin + (position + origin < 0 ? positions : 0);
+}
+
+// For each half of a block of dQ's sum, how many tiles' parts are in it (sm90/dq_turns.h).
+// prepare.cu clears it.
+struct alignas(16) DqTurns {
+  u32 added[2];
+};
+
+DEVICE DqTurns* turns_of(const auto& gradients) {
+  return static_cast<DqTurns*>(gradients.dq_turns.data);
 }
 
 // Cards before sm_90 add one float at a time. Their sums swap the last two axes, so that a warp's

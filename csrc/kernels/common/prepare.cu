@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   clear(gradients.query_sum, u32(params.cleared_heads) * gradients.query_sum.rows);
   clear(gradients.key_sum, strips_in(gradients.key_sum));
   clear(gradients.value_sum, strips_in(gradients.value_sum));
-  clear(params.cleared_parts, 1);
+  clear(params.cleared_parts, 1), clear(gradients.dq_turns, strips_in(gradients.dq_turns));
   if (params.tile_queue.data && blockIdx.x == 0 && threadIdx.x == 0) {
     TileQueue<true>::open_ahead(params.tile_queue);
   }

@@ -48,6 +48,14 @@ DEVICE void load_bytes(u32 address, const void* source, u32 bytes, Barrier& barr
       : "memory");
 }
 
+// The reverse of load_bytes. It joins this thread's next committed group.
+DEVICE void store_bytes(void* target, u32 address, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               :
+               : "l"(target), "r"(address), "r"(bytes)
+               : "memory");
+}
+
 // Adds floats in shared memory to floats in global memory, each atomically.
 DEVICE void add_bytes(float* target, u32 address, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
@@ -63,5 +71,8 @@ template <int kPending>
 DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
+
+// Waits until all of them have reached global memory.
+DEVICE void wait_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace sdpa::ptx

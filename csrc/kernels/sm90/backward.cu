@@ -4,7 +4,7 @@
 // Scores are computed transposed, keys by queries, so that P and dS feed
 // dV and dK straight from registers.
 #include "common/capture_sums.h"
-#include "sm90/dq_tiles.h"
+#include "sm90/dq_sender.h"
 #include "sm90/key_loads.h"
 #include "sm90/producer.h"
 #include "sm90/staged_bias.h"
@@ -28,6 +28,7 @@ class Consumer {
 
   DEVICE void run() {
     await_step();
+    if constexpr (Config::kFusedDq) dq_.open();
     while (warp_any(cover_ != Cover::kEmpty)) {
       shared_.key_pipeline.wait(tile_);
       held_keys_.read(keys(tile_));
@@ -42,11 +43,10 @@ class Consumer {
     if constexpr (Config::kFusedDq) {
       if (step_ > 0) {
         dq_.start(step_ - 1, keys(tile_ - 1));
-        dq_.finish<0>(step_ - 1);
+        dq_.finish<0>(call_, step_ - 1);
         ptx::fence_async_shared();
         dq_.hand_in(step_ - 1);
       }
-      dq_.close(step_);
     }
     ping_pong_.close();
     if constexpr (Config::kStagesDk || Config::kStagesDv) finish_staged_stores();
@@ -122,7 +122,7 @@ class Consumer {
     if constexpr (kAnyBefore) dq_.start(step_ - 1, keys(accumulate ? tile_ : tile_ - 1));
     start_dv(accumulate);
     dq_.write_ds(step_, ds_);
-    if constexpr (kAnyBefore) dq_.finish<1>(step_ - 1);
+    if constexpr (kAnyBefore) dq_.finish<1>(call_, step_ - 1);
     start_dk(accumulate);
     // Fences are slow, so this one comes after the last matmul has started.
     ptx::fence_async_shared();
@@ -212,7 +212,7 @@ class Consumer {
           values, {factor, factor}, map, tile.key_head, row, tile.batch);
     } else if (is_split(tile)) {
       add_key_gradient<kOfKeys>(params_, tile, consumer_strip(), values);
-    } else if constexpr (Config::kStagesInDq) {
+    } else if (Config::kStagesInDq && dq_.can_lend(step_ - 1)) {
       float factor = key_gradient_factor<kOfKeys>(call_, tile);
       strip_in_dq<kOfKeys>().store(values, {factor, factor}, map, tile.key_head, row, tile.batch);
     } else {
@@ -289,7 +289,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
         if (warp == 0) {
           produce(shared, JudgedBlocks<Walk>{params}, KeyLoads<Config>(params, shared));
         } else if (warp == 3) {
-          shared.feed.run<Config::kClearsAhead>(
+          shared.feed.run<Config::kOrdersDq || Config::kClearsAhead>(
               params.tile_queue, Walk::tickets(params),
               [&](Tile& tile, int ticket) {
                 describe_and_prefetch<Config>(params, shared, tile, ticket);
@@ -298,7 +298,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
                 if constexpr (Config::kClearsAhead) clear_ahead(params, tile);
               });
         } else if constexpr (Config::kFusedDq) {
-          add_dq_tiles<Config>(params, shared, {warp - 1});
+          if (!ptx::elect_one()) return;
+          warp == 1 ? DqSender<Config, 0>(params, shared).run()
+                    : DqSender<Config, 1>(params, shared).run();
         }
       },
       [&](int group) {

@@ -46,7 +46,7 @@ DEVICE void clear_ahead(const auto& params, const KeyTile<kBlockKV>& tile) {
   if (lane_index() == 0) ptx::add_release(cleared_parts(params, head), 1);
 }
 
-// A warp calls it before its first addition for a tile.
+// A sender calls it before its first addition for a tile.
 DEVICE void await_clearing(const auto& params, const auto& tile) {
   u32 head = flat_head(params, tile);
   if (head < u32(params.clearing.lead)) return;

@@ -1,9 +1,7 @@
 // Fused dQ. A step's sums over the keys of both warpgroups, so their parts of dS meet
-// in shared memory. Each then finds one dQ tile, which is added to the float32 sum in global
-// memory.
+// in shared memory. Each then finds one dQ tile, which sm90/dq_sender.h takes to global memory.
 #pragma once
 
-#include "sm90/dq_clearing.h"
 #include "sm90/key_records.h"
 #include "sm90/staged_store.h"
 
@@ -26,12 +24,20 @@ struct DqTile {
   DEVICE float4* strip_in(float4* dq, int nth) const {
     return dq + ((first_row() / 16 + nth) * (kHeadDim / 8) + first_column() / 8) * 32;
   }
+
+  // The same room, once the strip has been rounded.
+  static DEVICE auto& rounded(float4* strip) {
+    return *reinterpret_cast<StagedStrip<QElement, 64>*>(strip);
+  }
 };
 
 // A consumer's side. Steps are numbered as the producer makes them.
 //
 // A step's dQ waits for the next step, even across tiles. The warpgroups then need not meet, and
 // one's matmuls cover the other's arithmetic.
+//
+// In the pipeline to sm90/dq_sender.h, a step's dQ is item `step + 1`. Each item also tells that
+// the next step's record has come, and item 0 tells only that.
 template <class C>
 class FusedDq {
  public:
@@ -58,13 +64,19 @@ class FusedDq {
                               keys.columns_from(part_.first_column()));
   }
 
-  // Waits until at most kPending matmuls run, and writes the dQ tile for add_dq_tiles.
+  // Waits until at most kPending matmuls run, and writes the dQ tile for the sender.
   template <int kPending>
-  DEVICE void finish(u32 step) {
+  DEVICE void finish(const Call& call, u32 step) {
+    Turn turn = shared_.step(step).turn;
+    bool finishes = C::kFinishesDq && warp_any(turn.finishes());
     finish_matmuls<kPending>(values_);
-    shared_.dq_pipelines[part_.group].wait_until_free(step);
+    pipeline().wait_until_free(step + 1);
     if constexpr (C::kStagesInDq) await_staged_reads();
     float4* strip = part_.strip_in(shared_.dq, consumer_strip() / 16 % 4);
+    if (finishes) {
+      float gain = shared_.tiles[shared_.step(step).tile].gain;
+      return write_gradient(strip, turn, without_gain(call.fixed_scale, gain));
+    }
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
       const float* four = values_ + 4 * run;
@@ -73,60 +85,49 @@ class FusedDq {
     }
   }
 
-  // With kStagesInDq, the warp's 4 KB of the dQ tile, which are free until `finish(step)`.
+  // With kStagesInDq, the warp's 4 KB of the dQ tile are free until `finish(step)`, unless the sum
+  // is loaded there.
+  DEVICE bool can_lend(u32 step) const {
+    return !C::kFinishesDq || !warp_any(shared_.step(step).turn.loads());
+  }
+
   DEVICE u8* lend(u32 step) {
-    shared_.dq_pipelines[part_.group].wait_until_free(step);
+    pipeline().wait_until_free(step + 1);
     return reinterpret_cast<u8*>(part_.strip_in(shared_.dq, uniform(consumer_strip() / 16 % 4)));
   }
 
-  // Call it after a fence_async_shared.
-  DEVICE void hand_in(u32 step) { shared_.dq_pipelines[part_.group].hand_in(step); }
+  // Call it once the first step's record has come.
+  DEVICE void open() { pipeline().hand_in(0); }
 
-  // Wakes the adding warp to find the last, empty step.
-  DEVICE void close(u32 step) {
-    shared_.dq_pipelines[part_.group].wait_until_free(step);
-    shared_.dq_pipelines[part_.group].hand_in(step);
-  }
+  // Call it after a fence_async_shared.
+  DEVICE void hand_in(u32 step) { pipeline().hand_in(step + 1); }
 
  private:
+  DEVICE Pipeline<1>& pipeline() const { return shared_.dq_pipelines[part_.group]; }
+
+  // Replaces the other tiles' sum, if there is one, by the finished gradient.
+  DEVICE void write_gradient(float4* strip, Turn turn, float scale) {
+    // In halves, to save registers. All of the rounded strip lies on the first.
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+      if (first >= part_.runs()) break;
+      float total[16];
+#pragma unroll
+      for (int run = 0; run < 4; ++run) {
+        float4 sum = turn.loads() ? strip[32 * (first + run) + lane_index()] : float4{};
+        const float* own = values_ + 4 * (first + run);
+        float* four = total + 4 * run;
+        four[0] = own[0] + sum.x, four[1] = own[1] + sum.y;
+        four[2] = own[2] + sum.z, four[3] = own[3] + sum.w;
+      }
+      __syncwarp();
+      part_.rounded(strip).write(total, {scale, scale}, 8 * first);
+    }
+  }
+
   KeyShared<C>& shared_;
   DqTile<C::kBlockQ> part_;
   float values_[32];
 };
-
-// A warp for each warpgroup runs this, so that no consumer waits for global memory.
-template <class C>
-DEVICE void add_dq_tiles(const auto& params, KeyShared<C>& shared, DqTile<C::kBlockQ> part) {
-  Pipeline<1>& pipeline = shared.dq_pipelines[part.group];
-  int first_strip = part.first_row() / 16, first_run = part.first_column() / 8;
-  int bytes = part.runs() * kSumStep * sizeof(float);
-  for (u32 index = 0;; ++index) {
-    // A dQ tile comes a step late, so its record is there as soon as the one before came.
-    if (index == 0) pipeline.wait(index);
-    const QueryStep& step = shared.step(index);
-    if (warp_any(step.cover == Cover::kEmpty)) return;
-    const auto& tile = shared.tiles[step.tile];
-    if (C::kClearsAhead && warp_any(index == 0 || shared.step(index - 1).is_last)) {
-      await_clearing(params, tile);
-    }
-    int strip = u32(step.first_query - tile.query_origin) / 16 + first_strip;
-    float* target = Batch(params.call, tile.batch)
-                        .template at<float>(params.gradients.query_sum, step.head, strip);
-    pipeline.wait(index);
-    __syncwarp();
-    if (ptx::elect_one()) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (!bytes) break;
-        ptx::add_bytes(target + first_run * kSumStep + i * 16 * kHeadDim,
-                       ptx::shared_address(part.strip_in(shared.dq, i)), bytes);
-      }
-      ptx::commit_stores();
-      ptx::wait_stores_read<0>();
-      pipeline.empty[0].arrive();
-    }
-    __syncwarp();
-  }
-}
 
 }  // namespace sdpa

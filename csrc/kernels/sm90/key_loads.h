@@ -1,6 +1,7 @@
 // The producer's loads in backward.cu.
 #pragma once
 
+#include "sm90/dq_turns.h"
 #include "sm90/key_gradient.h"
 #include "sm90/key_inputs.h"
 #include "sm90/key_records.h"
@@ -69,8 +70,9 @@ class KeyLoads {
   // Biases and stats travel with the queries.
   DEVICE void load_queries(const Tile& tile, u32 nth, Block block, bool is_last) {
     Visit visit = KeyWalk<C>::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, is_last, u16(nth % shared_.kRecords), visit.head,
-                      tile.query_origin + visit.position};
+    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last,
+                      u8(nth % shared_.kRecords)};
+    if constexpr (C::kOrdersDq) step.turn = turn_of<C>(tile, step);
     constexpr u32 kBytes = sizeof(*shared_.queries) + !kDOutApart<C> * sizeof(*shared_.d_out) +
                            C::kStagesBias * sizeof(*shared_.biases);
     shared_.query_pipeline.fill(

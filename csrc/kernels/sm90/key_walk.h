@@ -27,12 +27,25 @@ struct KeyTile {
   DEVICE Span keys() const { return {first_key(), first_key() + kKeys}; }
 };
 
+// A step's turn at dQ's sum (sm90/dq_turns.h).
+struct Turn {
+  u16 bits;
+
+  static DEVICE Turn of(u32 awaited, bool finishes) { return {u16(2 * awaited + finishes)}; }
+
+  // How many other tiles' parts must be in the sum first.
+  DEVICE u32 awaited() const { return bits / 2; }
+  DEVICE bool finishes() const { return bits % 2; }
+  DEVICE bool loads() const { return finishes() && awaited() > 0; }
+};
+
 // One block of one head's queries for the current tile. An empty cover ends the kernel.
 struct alignas(16) QueryStep {
   Cover cover;
-  u16 is_last;  // of its tile
-  u16 tile;     // its record
   int head, first_query;
+  u8 is_last;  // of its tile
+  u8 tile;     // its record
+  Turn turn;
 };
 
 // The position and head of a tile's nth visit. All its heads visit a block in a row.
@@ -72,7 +85,7 @@ struct KeyWalk {
     tile.position = index.tile * C::kBlockKV;
     if (params.splits.value > 1) {
       part = split_head % params.query_splits;
-      tile.sum_tile = index.batch_head / params.splits * params.head_tiles + index.tile;
+      tile.sum_tile = index.batch_head / params.sharers * params.head_tiles + index.tile;
     }
     return part;
   }

@@ -25,6 +25,15 @@ struct StagedStrip {
   template <class Stored = T, int kCount>
   DEVICE void store(const float (&values)[kCount], const float (&factor)[2], const TensorMap& map,
                     int head, int row, int batch) {
+    write<Stored>(values, factor);
+    ptx::fence_async_shared();
+    __syncwarp();
+    if (ptx::elect_one()) send(map, 0, head, row, batch), ptx::commit_stores();
+  }
+
+  // Its two steps, for a strip that another warp sends.
+  template <class Stored = T, int kCount>
+  DEVICE void write(const float (&values)[kCount], const float (&factor)[2], int column = 0) {
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       u32 words[4];
@@ -34,17 +43,15 @@ struct StagedStrip {
         words[j] =
             ptx::pack<Stored>(values[i] * factor[row_of(i)], values[i + 1] * factor[row_of(i)]);
       }
-      strip.write_square(words, 0, 2 * first);
+      strip.write_square(words, 0, column + 2 * first);
     }
-    ptx::fence_async_shared();
-    __syncwarp();
-    if (ptx::elect_one()) {
+  }
+
+  DEVICE void send(const TensorMap& map, int column, int head, int row, int batch) const {
 #pragma unroll
-      for (int slab = 0; slab < Strip::kSlabs; ++slab) {
-        ptx::store_box(map, slab * Strip::kSlabColumns, head, row, batch,
-                       strip.address() + slab * Strip::kSlabBytes);
-      }
-      ptx::commit_stores();
+    for (int slab = 0; slab < Strip::kSlabs; ++slab) {
+      ptx::store_box(map, column + slab * Strip::kSlabColumns, head, row, batch,
+                     strip.address() + slab * Strip::kSlabBytes);
     }
   }
 };

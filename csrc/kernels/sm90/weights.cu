@@ -55,7 +55,7 @@ class Loads {
 
   DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
     Visit visit = Walk::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, is_last, 0, visit.head, tile.query_origin + visit.position};
+    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last};
     Batch batch(call_, tile.batch);
     auto& pipeline = shared_.query_pipeline;
     pipeline.fill(steps_, sizeof(*shared_.queries), [&](int stage, ptx::Barrier& full) {

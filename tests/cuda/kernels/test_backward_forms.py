@@ -74,18 +74,22 @@ def test_each_form_is_right(backend, name, fused, monkeypatch):
     ("arguments", "kernels"),
     [
         (dense(128, is_causal=True), ["prepare", "backward", "finish"]),
-        (dense(64, B=1, T=256), ["prepare", "backward", "finish"]),
-        (dense(64, B=64, T=256), ["prepare", "backward_dq", "backward_dk_dv"]),
-        (dense(64, B=64, T=512), ["prepare", "backward", "finish"]),
-        (dense(local_window_size=64), ["prepare", "backward_dq", "backward_dk_dv"]),
+        (dense(80, B=1, T=256), ["prepare", "backward", "finish"]),
+        (dense(80, B=64, T=256), ["prepare", "backward_dq", "backward_dk_dv"]),
+        (dense(64, B=64, T=512), ["prepare", "backward"]),
+        (dense(local_window_size=64), ["prepare", "backward"]),
+        (dense(128, config=Config(deterministic=True)), ["prepare", "backward"]),
         (
-            dense(128, config=Config(deterministic=True)),
+            dense(64, mask_mod=lambda b, h, i, j: i >= j, config=Config(deterministic=True)),
             ["prepare", "backward_dq", "backward_dk_dv"],
         ),
         (dense(192, 128), ["prepare", "backward_dq", "backward_dk_dv"]),
         (dense(256), ["prepare", "backward_dq", "backward_dv", "backward_dk"]),
     ],
-    ids=["long", "small", "short", "less-short", "window", "deterministic", "wide", "widest"],
+    ids=[
+        *("long", "small", "short", "short-in-order", "window", "deterministic"),
+        *("deterministic-with-a-mask", "wide", "widest"),
+    ],
 )
 def test_default_form(arguments, kernels):
     call = Call(arguments)

@@ -1,7 +1,8 @@
-"""The fused backward kernel clears dQ's sum as it goes, and splits the tiles of its last round."""
+"""The fused backward kernel's tiles clear dQ's sum or take turns at it, and split the last wave."""
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from jax_sdpa import Config
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.runtime import device
 from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
-from tests.harness import check, inputs
+from tests.harness import assert_identical, check, inputs, jit
+
+ORDERED = {"config": Config(deterministic=True)}
 
 
 def schedule_of(call, target=device.H100):
@@ -31,6 +34,19 @@ CALLS = {
     ),
     "split-by-heads": (lambda: inputs(100, 520, B=1, N=4, K=1), 4, 1, (0, 1)),
     "tail-alone": (lambda: inputs(1000, 100, B=1, N=3, K=3, H=72), 8, None, (3, 2)),
+    "short-rows-in-order": (lambda: inputs(330, 400, B=2, N=2, K=1, H=96), 3, None, (0, 1)),
+    "in-order": (lambda: inputs(900, 650, B=1, N=3, K=3, H=128) | ORDERED, 5, None, (0, 1)),
+    "in-order-and-split": (lambda: inputs(100, 300, B=1, N=4, K=1) | ORDERED, 12, None, (0, 1)),
+    "in-order-with-blocks-that-see-nothing": (
+        lambda: (
+            inputs(600, 1000, B=2, N=2, K=1, H=16)
+            | {"local_window_size": (250, 220), "key_value_seq_lengths": np.int32([777, 100])}
+            | ORDERED
+        ),
+        3,
+        None,
+        (0, 1),
+    ),
 }
 
 
@@ -44,8 +60,34 @@ def test_gradients_are_right(backend, name, monkeypatch):
     monkeypatch.setattr(device, "current_target", lambda: small)
     call = make()
     schedule = schedule_of(call, small)
-    assert (schedule.lead, schedule.tail) == (lead, tail)
+    assert schedule.tiling.fused_dq and (schedule.lead, schedule.tail) == (lead, tail)
+    assert schedule.orders_dq == ("in-order" in name)
+    assert (schedule.tiling.splits > 1) == ("split" in name)
     check(backend, **call)
+
+
+@pytest.mark.backends("sm90")
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("H", [64, 128])
+def test_turns_on_the_whole_card(backend, H, is_causal):
+    """A part that came before its turn would be lost, and one out of order would change bits."""
+    arrays = inputs(2048, B=4, N=18, K=18, H=H)
+
+    def gradients(**options):
+        def of(x):
+            out, pull = jax.vjp(lambda x: backend.attention(**x, is_causal=is_causal, **options), x)
+            return pull(out)[0]
+
+        return jit(of)
+
+    assert schedule_of(arrays | ORDERED, device.current_target()).orders_dq
+    ordered, usual = gradients(**ORDERED), gradients()
+    expected = ordered(arrays)
+    for _ in range(10):
+        assert_identical(ordered(arrays), expected)
+        for name, x in usual(arrays).items():
+            assert jnp.allclose(jnp.float32(x), jnp.float32(expected[name]), 2**-7, 1e-5)
+    check(backend, **inputs(1024, B=1, N=18, K=18, H=H), is_causal=is_causal, **ORDERED)
 
 
 @pytest.mark.backends("sm90")

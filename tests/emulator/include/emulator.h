@@ -63,10 +63,11 @@ void load_box(u32 address, const sdpa::TensorMap& map, int column, int head, int
               u32 barrier);
 void prefetch_box(const sdpa::TensorMap& map);
 void load_bytes(u32 address, const void* source, u32 bytes, u32 barrier);
-void add_bytes(void* target, u32 address, u32 bytes);
+void store_bytes(void* target, u32 address, u32 bytes, bool adds);
 void store_box(const sdpa::TensorMap& map, int column, int head, int row, int batch, u32 address);
 void commit_stores();
 void wait_stores_read(int pending);
+void wait_stores();
 
 void mma(Element element, float* d, const u32* a, u32 b0, u32 b1);
 

@@ -1,5 +1,6 @@
 // Loads one box, and gives its bytes as they lie in shared memory. Then sets the first of `sums`
-// to 5, and adds `terms` to their first half by a bulk reduction, and to the second by add_floats.
+// to 5, and adds `terms` to their first four by a bulk reduction, and to the next by add_floats.
+// The last four get `terms` by a bulk store and then, once that has landed, by add_floats.
 // Last, stores the box at the same corner of `copy`, unless that is before the array.
 #include "ptx/tma.h"
 
@@ -40,4 +41,8 @@ extern "C" __global__ void __launch_bounds__(32)
   ptx::commit_stores();
   ptx::wait_stores_read<0>();
   ptx::add_floats(sums + 4, shared.terms);
+  ptx::store_bytes(sums + 8, terms, 16);
+  ptx::commit_stores();
+  ptx::wait_stores();
+  ptx::add_floats(sums + 8, shared.terms);
 }

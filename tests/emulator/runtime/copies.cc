@@ -129,12 +129,12 @@ void land(const Load& load) {
   std::memcpy(shared_pointer(load.address), load.source, load.bytes);
 }
 
-void add_bytes(void* target, u32 address, u32 bytes) {
+void store_bytes(void* target, u32 address, u32 bytes, bool adds) {
   ENTER();
   check_bulk_size(bytes);
   check_shared(address, bytes, kChunk);
   check_global(target, bytes, kChunk, true);
-  start_store({static_cast<u8*>(target), address, bytes, self->site});
+  start_store({static_cast<u8*>(target), address, bytes, self->site, {}, {}, adds});
 }
 
 void store_box(const sdpa::TensorMap& record, int column, int head, int row, int batch,
@@ -162,13 +162,20 @@ void wait_stores_read(int pending) {
   }
 }
 
+void wait_stores() {
+  wait_stores_read(0);
+  for (u32 i = 0; i < self->stores_read; ++i) write(self->stores[i]);
+}
+
 // Ends a store whose source has been read, unless it has ended.
 void write(Store& store) {
   const std::vector<u8> data = std::move(store.data);
   if (data.empty()) return;
   if (float* const sums = reinterpret_cast<float*>(store.target)) {
     const float* const terms = reinterpret_cast<const float*>(data.data());
-    for (u32 i = 0; i < store.bytes / sizeof(float); ++i) sums[i] += terms[i];
+    for (u32 i = 0; i < store.bytes / sizeof(float); ++i) {
+      sums[i] = store.adds ? sums[i] + terms[i] : terms[i];
+    }
   } else {
     for_each_chunk(store, [&](u32 address, const u8* target, i64 bytes) {
       std::memcpy(const_cast<u8*>(target), &data[address - store.address], bytes);

@@ -90,6 +90,7 @@ struct Store {
   u32 site;
   Map map;
   int corner[4];
+  bool adds;
   std::vector<u8> data;  // once the source has been read
 };
 

@@ -44,7 +44,7 @@ class Loads {
 
   DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
     Visit visit = Walk::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, is_last, 0, visit.head, tile.query_origin + visit.position};
+    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last};
     shared_.step_pipeline.fill(
         steps_++, sizeof(StepData::stats), [&](int stage) { shared_.steps[stage].step = step; },
         [&](int stage, ptx::Barrier& full) {

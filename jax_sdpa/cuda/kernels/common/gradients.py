@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,19 +37,21 @@ class FinishConfig(small_kernels.SmallConfig):
     gathered: bool
 
 
-def struct(builder: Builder, *names: str) -> Struct:
+def struct(builder: Builder, *names: str, without: Collection[str] = ()) -> Struct:
     """The struct `Gradients` (common/gradients.h): what prepare.cu wrote, and these buffers."""
-    prepared = ("row_stats", "stat_terms", "far_row", "magnitudes")
-    return Struct("Gradients", {x: builder.tensor(x) for x in (*prepared, *names)})
+    prepared = ("row_stats", "stat_terms", "far_row", "magnitudes", "dq_turns")
+    tensors = {x: builder.tensor(x) for x in (*prepared, *names)}
+    return Struct("Gradients", tensors | dict.fromkeys(without, Tensor(None)))
 
 
-def add_sum(builder: Builder, side: str, block: int, columns: int) -> None:
+def add_sum(builder: Builder, side: str, block: int, columns: int, parts: int = 1) -> None:
     """Adds the float32 sum of the "query", "key" or "value" gradient, for blocks of tokens.
 
-    `columns` is the head dim, or more if the main kernel writes padding.
+    `columns` is the head dim, or more if the main kernel writes padding. Each head may have
+    several `parts`, which finish.cu adds up in order.
     """
     tokens, heads, _ = map(builder.job.sizes.length, SPECS[side].axes)
-    shape = (heads, round_up(tokens, block) // 16, 16 * columns)
+    shape = (heads * parts, round_up(tokens, block) // 16, 16 * columns)
     builder.output(f"{side}_sum", shape, np.float32, "hrc")
 
 
@@ -57,6 +60,13 @@ def add_stat_terms(builder: Builder, query_block: int) -> None:
     sizes = builder.job.sizes
     shape = (sizes.heads, round_up(sizes.queries, query_block) // 16, 16 * STAT_TERM_BYTES // 4)
     builder.output("stat_terms", shape, np.float32, "hrc")
+
+
+def add_dq_turns(builder: Builder, query_block: int) -> None:
+    """Adds a DqTurns (common/gradients.h) for each block. dQ's sum is then not cleared."""
+    sizes = builder.job.sizes
+    shape = (sizes.heads, ceil_div(sizes.queries, query_block), 4)
+    builder.output("dq_turns", shape, np.uint32, "hrc")
 
 
 def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> None:
@@ -76,26 +86,36 @@ def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> 
             builder.finish_with(gradient, functools.partial(jnp.sum, axis=axes))
     if job.dtype == np.float16:
         builder.zeros("magnitudes", (sizes.key_heads, 3), np.float32, "hc")
+    takes_turns = "dq_turns" in builder.buffers
     members = {
         "gradients": struct(builder, "d_out", "d_residual", *SUMS, *PER_ROW_GRADIENTS),
         "query_block": query_block,
-        "cleared_heads": lead or job.batch_heads * sizes.group,
+        "cleared_heads": 0 if takes_turns else lead or job.batch_heads * sizes.group,
         "cleared_parts": builder.tensor("cleared_parts"),
-        "tile_queue": builder.tile_queue() if lead else Tensor(None),
+        "tile_queue": builder.tile_queue() if lead or takes_turns else Tensor(None),
     }
     small_kernels.launch(builder, PrepareConfig(), members, warps=_strips(builder))
 
 
 def add_finish(
-    builder: Builder, query_block: int, key_block: int, *, shifts_keys: bool = True
+    builder: Builder,
+    query_block: int,
+    key_block: int,
+    *,
+    shifts_keys: bool = True,
+    with_dq: bool = True,
 ) -> None:
     """Adds the kernel that turns the sums into gradients.
 
     Unless `shifts_keys`, blocks of keys start at 0 whatever the live length. A `query_block` of 1
     is for gathered tokens, whose sums are those of common/row_sums.h.
     """
+    names = "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS
+    key_sum = builder.buffers.get("key_sum")
+    heads = builder.job.sizes.key_heads
     members = {
-        "gradients": struct(builder, "d_query", "d_key", "d_value", *SUMS, *PER_ROW_GRADIENTS),
+        "gradients": struct(builder, *names, without=() if with_dq else ("query_sum",)),
+        "key_parts": key_sum.shape[-3] // heads if key_sum and "h" in key_sum.axes else 1,
         "query_block": query_block,
         "key_block": key_block if shifts_keys else 1,
         "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,

@@ -10,7 +10,7 @@ from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import capture_sums, gradients, summaries
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Value
-from jax_sdpa.cuda.kernels.sm90 import backward_dq, key_config, key_tilings, memory
+from jax_sdpa.cuda.kernels.sm90 import backward_dq, dq_order, key_config, key_tilings, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import BLOCK_KV, BackwardConfig, KeyConfig, KeyTiling
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.kernels.tiling import round_up
@@ -34,14 +34,17 @@ def add(builder: Builder, tiling: KeyTiling) -> None:
     if not holds_both:
         _launch(builder, of_dv, with_dk=False, with_dv=True)
     _launch(builder, tiling, with_dk=True, with_dv=holds_both)
-    if tiling.fused_dq or tiling.splits > 1:
-        gradients.add_finish(builder, tiling.block_q, BLOCK_KV)
+    with_dq = tiling.fused_dq and not dq_order.finishes(job)
+    if with_dq or tiling.splits > 1:
+        gradients.add_finish(builder, tiling.block_q, BLOCK_KV, with_dq=with_dq)
 
 
 def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
     sizes, tiling, (tail, _) = builder.job.sizes, schedule.tiling, schedule.tail
     if tiling.fused_dq:
         gradients.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
+    if schedule.orders_dq:
+        gradients.add_dq_turns(builder, tiling.block_q)
     if schedule.lead:
         heads = round_up(
             builder.job.batch_heads * sizes.group, 4
@@ -49,7 +52,7 @@ def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
         builder.scratch("cleared_parts", (heads,), np.uint32, "c")
     for side, columns in (("key", sizes.head_dim), ("value", sizes.value_dim)):
         if tiling.splits > 1:
-            gradients.add_sum(builder, side, BLOCK_KV, columns)
+            gradients.add_sum(builder, side, BLOCK_KV, columns, tiling.splits // schedule.sharers)
         elif tail:
             builder.scratch(f"{side}_sum", (tail * BLOCK_KV // 16, 16 * columns), np.float32, "rc")
 
@@ -78,6 +81,7 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
         f"{name}_map": Map(TensorMap(name, 16) if is_staged or config.stages_in_dq else None)
         for name, is_staged in staged.items()
     }
+    maps["d_query_map"] = Map(TensorMap("d_query", 16) if config.finishes_dq else None)
     members = {"cleared_parts": builder.tensor("cleared_parts"), **maps}
     launch(builder, tiling, config, members | config.captures.members(builder))
 

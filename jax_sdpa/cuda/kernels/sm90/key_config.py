@@ -9,7 +9,7 @@ from jax_sdpa.cuda.kernels.common.capture_sums import CaptureSums
 from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import FLOAT4, Array, SharedMemory, Type
-from jax_sdpa.cuda.kernels.sm90 import memory
+from jax_sdpa.cuda.kernels.sm90 import dq_order, memory
 from jax_sdpa.cuda.kernels.tiling import Tiling, round_up
 
 BLOCK_KV = 128
@@ -43,6 +43,8 @@ class BackwardConfig(KeyConfig):
     source = "sm90/backward"
     key_stages: int
     fused_dq: bool
+    finishes_dq: bool
+    orders_dq: bool
     stages_bias: bool
     folds_stats: bool
     holds_pickers: bool
@@ -77,6 +79,8 @@ class BackwardConfig(KeyConfig):
             list_pack=job.list_pack if job.operands.selection is not None else 1,
             key_stages=tiling.key_stages,
             fused_dq=tiling.fused_dq,
+            finishes_dq=tiling.fused_dq and dq_order.finishes(job),
+            orders_dq=tiling.fused_dq and dq_order.is_fixed(job),
             stages_bias=memory.can_stage_bias(job),
             folds_stats=folds,
             holds_pickers=holds_pickers,

@@ -4,12 +4,12 @@ import dataclasses
 import enum
 
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.sparse.inverted import Inversion
 from jax_sdpa.cuda.kernels.common import scheduler
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, Value, divisor
-from jax_sdpa.cuda.kernels.sm90 import key_tilings, memory
+from jax_sdpa.cuda.kernels.sm90 import dq_order, key_tilings, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import KeyTiling
+from jax_sdpa.cuda.kernels.sparse.inverted import Inversion
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 # In steps: the start and end of a tile that stores its gradients, and of one that adds them to
@@ -18,6 +18,7 @@ _WHOLE_ENDS, _SPLIT_ENDS, _SUM_STEPS = 1.5, 3.0, 0.03
 # Clearing is paced. Where a query sees fewer keys, it would outlast the tile.
 _LEAST_KEYS_TO_CLEAR = 512
 _SMALL_PART_BYTES = 64 << 10
+_ORDERED_BYTES = 32 << 20  # of queries, dO and dQ's sum in a section
 
 
 class Sweep(enum.IntEnum):
@@ -60,7 +61,18 @@ class KeySchedule:
         return self.job.sizes.group * self.query_splits // self.tiling.splits
 
     @property
+    def sharers(self) -> int:
+        """How many splits add to one sum of dK and dV."""
+        return 1 if self.job.problem.config.deterministic else self.tiling.splits
+
+    @property
+    def orders_dq(self) -> bool:
+        return self.tiling.fused_dq and dq_order.is_fixed(self.job)
+
+    @property
     def sweep(self) -> Sweep:
+        if self.orders_dq:  # each tile follows the one before it
+            return Sweep.DOWN
         if memory.is_triangular(self.job):
             return Sweep.DOWN_THEN_UP
         return Sweep.DOWN if self.job.band_width is None else Sweep.AROUND
@@ -68,6 +80,12 @@ class KeySchedule:
     @property
     def width(self) -> int:
         """How many split heads share a section of the tickets (common/scheduler.h)."""
+        if self.orders_dq:
+            # A head's tiles should start well apart, as far as L2 holds the heads between them.
+            sizes = self.job.sizes
+            rows = sizes.queries * sizes.group // self.tiling.splits
+            in_cache = _ORDERED_BYTES // (rows * (6 * sizes.head_dim + 2 * sizes.value_dim))
+            return max(in_cache, 2 * self.job.multiprocessors // self.head_tiles, 1)
         is_paired = self.sweep == Sweep.DOWN_THEN_UP
         return max(2 * self.job.multiprocessors // self.head_tiles, 1) if is_paired else 1
 
@@ -91,7 +109,7 @@ class KeySchedule:
         """
         ctas, tiling = self.job.multiprocessors, self.tiling
         are_alike = self.sweep == Sweep.DOWN and self._is_predictable
-        are_alike &= self.job.operands.selection is None
+        are_alike &= self.job.operands.selection is None and not self.orders_dq
         if not (tiling.fused_dq and tiling.splits == 1 and are_alike):
             return 0, 1
         tiles = self.split_heads * self.head_tiles % ctas
@@ -121,8 +139,8 @@ class KeySchedule:
     def lead(self) -> int | None:
         """How many heads ahead the tiles clear dQ's sum (sm90/dq_clearing.h), if they do."""
         job = self.job
-        is_long = self._is_predictable and key_tilings.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
-        if not (self.tiling.fused_dq and self.query_splits == 1 and is_long):
+        is_long = self._is_predictable and memory.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
+        if not (self.tiling.fused_dq and self.query_splits == 1 and is_long) or self.orders_dq:
             return None
         # A wave ahead, nobody waits. A small part is soon done, and stays in L2 better from
         # half a wave.
@@ -150,6 +168,7 @@ class KeySchedule:
             "tickets": self.tickets,
             "head_tiles": self.head_tiles,
             "splits": divisor(splits),  # that share the rows of a key head
+            "sharers": divisor(self.sharers),
             "query_splits": divisor(self.query_splits),  # of those, that share the same heads
             "split_heads": divisor(self.job.sizes.key_heads * splits),  # in a batch entry
             "heads": divisor(self.heads),

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from jax_sdpa.cuda.kernels.job import Job
-from jax_sdpa.cuda.kernels.sm90 import memory
+from jax_sdpa.cuda.kernels.sm90 import dq_order, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import (
     BLOCK_KV,
     BackwardConfig,
@@ -24,23 +24,34 @@ _BUFFERING = ((3, 2), (2, 2), (2, 1), (1, 1))
 def tilings(job: Job) -> list[KeyTiling]:
     """The tilings that fit, the one expected to be fastest first.
 
-    Fused dQ takes five matmuls a block and not seven. But it adds to a float32 sum in no fixed
-    order, and clearing and converting that sum cost more than they save on many short rows.
+    Fused dQ takes five matmuls a block and not seven, but it needs a float32 sum.
     """
     memory.require_width(job, is_wide=False)
-    sizes = job.sizes
     split = [_fit(job, block_q, fused_dq=False) for block_q in query_blocks(job)]
     fused = []
-    fits_registers = sizes.head_dim <= 128 and gradient_registers(job) <= 128
+    fits_registers = job.sizes.head_dim <= 128 and gradient_registers(job) <= 128
     fits_registers &= holds_dk_and_dv(job, 64)
-    if fits_registers and not job.problem.config.deterministic:
+    is_deterministic = job.problem.config.deterministic
+    if fits_registers and (dq_order.is_possible(job) or not is_deterministic):
         fused = [_fit(job, block_q, fused_dq=True) for block_q in query_blocks(job)]
-    is_short = mean_keys(job) <= _keys_to_fuse(job)
-    is_large = (
-        job.batch_heads * ceil_div(sizes.keys, BLOCK_KV) * query_splits(job, _splits(job))
-        >= 0.9 * job.multiprocessors
-    )
-    return [x for x in (split + fused if is_short and is_large else fused + split) if x]
+    offered = [x for x in (fused + split if _prefers_fused(job) else split + fused) if x]
+    if is_deterministic:  # whose parts take more memory
+        offered += [dataclasses.replace(x, splits=1) for x in offered if x.splits > 1]
+    return offered
+
+
+def _prefers_fused(job: Job) -> bool:
+    sizes, head_tiles = job.sizes, ceil_div(job.sizes.keys, BLOCK_KV)
+    if dq_order.is_fixed(job):
+        # Turns pass along a head's tiles at about a step each, which must not outlast the work.
+        steps = job.batch_heads * sizes.group * ceil_div(sizes.queries, 64)
+        if head_tiles > 4 and steps < 2 * job.multiprocessors:
+            return False
+        if dq_order.finishes(job):
+            return True
+    # Clearing and converting the sum cost more than they save on many short rows.
+    tiles = job.batch_heads * head_tiles * query_splits(job, _splits(job))
+    return memory.mean_keys(job) > _keys_to_fuse(job) or tiles < 0.9 * job.multiprocessors
 
 
 def dv_tiling(job: Job, of_dk: KeyTiling) -> KeyTiling:
@@ -60,12 +71,6 @@ def _keys_to_fuse(job: Job) -> int:
     if folds_stats(job) and job.operands.key_lengths is None:
         return 256 + 3 * job.sizes.head_dim
     return 384 + 4 * job.sizes.head_dim
-
-
-def mean_keys(job: Job) -> float:
-    """About how many keys a query sees."""
-    keys = job.keys_seen()
-    return keys - memory.is_triangular(job) * min(job.sizes.queries, keys) / 2
 
 
 def _fit(job: Job, block_q: int, *, fused_dq: bool, with_dk: bool = True) -> KeyTiling | None:
@@ -90,7 +95,7 @@ def _splits(job: Job) -> int:
     They are shared by heads as far as that goes, and then by queries.
     """
     group = job.sizes.group
-    if job.problem.config.deterministic or job.operands.selection is not None:
+    if job.operands.selection is not None:
         return 1
     tiles = job.batch_heads * ceil_div(job.sizes.keys, BLOCK_KV)
     ctas = job.multiprocessors
@@ -104,5 +109,8 @@ def _splits(job: Job) -> int:
 
     seen_by = min(job.sizes.queries, job.band_width or job.sizes.queries)
     most = min(seen_by // _LEAST_QUERIES, ctas)
+    has_band = job.problem.window_left is not None or job.problem.window_right is not None
+    if dq_order.is_fixed(job) and (has_band or job.operands.band is not None):
+        most = 1  # a tile's part could then wait for a later part of the tile before it
     by_heads = (splits for splits in range(1, group + 1) if group % splits == 0)
     return min((*by_heads, *range(2 * group, most * group + 1, group)), key=time)

@@ -25,8 +25,12 @@ DEVICE void load_bytes(u32 address, const void* source, u32 bytes, Barrier& barr
   emulator::load_bytes(address, source, bytes, shared_address(&barrier));
 }
 
+DEVICE void store_bytes(void* target, u32 address, u32 bytes) {
+  emulator::store_bytes(target, address, bytes, false);
+}
+
 DEVICE void add_bytes(float* target, u32 address, u32 bytes) {
-  emulator::add_bytes(target, address, bytes);
+  emulator::store_bytes(target, address, bytes, true);
 }
 
 DEVICE void commit_stores() { emulator::commit_stores(); }
@@ -35,5 +39,7 @@ template <int kPending>
 DEVICE void wait_stores_read() {
   emulator::wait_stores_read(kPending);
 }
+
+DEVICE void wait_stores() { emulator::wait_stores(); }
 
 }  // namespace sdpa::ptx

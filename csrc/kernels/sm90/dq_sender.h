@@ -1,0 +1,112 @@
+// Takes a warpgroup's dQ tiles (sm90/dq_tiles.h) to global memory: in turn (sm90/dq_turns.h), or
+// else in any order to a sum that has been cleared. One thread of a spare warp runs it, so that no
+// consumer waits for that memory.
+#pragma once
+
+#include "sm90/dq_clearing.h"
+#include "sm90/dq_tiles.h"
+
+namespace sdpa {
+
+template <class C, int kGroup>
+class DqSender {
+ public:
+  DEVICE DqSender(const typename C::Params& params, KeyShared<C>& shared)
+      : params_(params), shared_(shared), pipeline_(shared.dq_pipelines[kGroup]) {}
+
+  DEVICE void run() {
+    for (u32 index = 0;; ++index) {
+      pipeline_.wait(index);
+      if (index > 0) send(shared_.step(index - 1));
+      bool must_report = C::kOrdersDq && index > 0 && !turn_.finishes();
+      u32 sent = block_;
+      bool exists = look_up(shared_.step(index));
+      // The round trips of this load and of what was just sent overlap.
+      bool is_due = exists && has_come();
+      ptx::wait_stores_read<0>();
+      bool frees_at_once = exists && (is_due || !turn_.loads());
+      if (frees_at_once) free_room();
+      // Before any wait, so that the tiles behind this one are not held up too.
+      if (must_report) ptx::wait_stores(), ptx::add_release(added(sent), 1);
+      if (!exists) return;
+      if (!is_due) spin_until([&] { return has_come(); });
+      if (!frees_at_once) free_room();
+      if (C::kClearsAhead && (index == 0 || shared_.step(index - 1).is_last))
+        await_clearing(params_, shared_.tiles[shared_.step(index).tile]);
+    }
+  }
+
+ private:
+  // Moves on to a step. Tells whether it exists.
+  DEVICE bool look_up(QueryStep step) {
+    if (step.cover == Cover::kEmpty) return false;
+    const auto& tile = shared_.tiles[step.tile];
+    u32 head = u32(tile.batch) * params_.call.heads + step.head;
+    block_ = head * (u32(params_.gradients.query_sum.rows) / (C::kBlockQ / 16)) +
+             u32(step.first_query - tile.query_origin) / C::kBlockQ;
+    if constexpr (C::kOrdersDq) turn_ = step.turn;
+    return true;
+  }
+
+  DEVICE u32* added(u32 block) const { return turns_of(params_.gradients)[block].added + kGroup; }
+
+  // Whether the step's turn has come.
+  DEVICE bool has_come() const {
+    if (turn_.awaited() == 0) return true;
+    if (ptx::load_acquire(added(block_)) < turn_.awaited()) return false;
+    ptx::fence_async_global();
+    return true;
+  }
+
+  // Calls `copy(sum, shared address, bytes)` for each strip of the dQ tile.
+  DEVICE void for_each_strip(auto copy) const {
+    if (part_.runs() == 0) return;
+    float4* sum = static_cast<float4*>(params_.gradients.query_sum.data) +
+                  u64(block_) * (C::kBlockQ * kHeadDim / 4);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      copy(&part_.strip_in(sum, i)->x, ptx::shared_address(part_.strip_in(shared_.dq, i)),
+           strip_bytes());
+    }
+  }
+
+  DEVICE u32 strip_bytes() const { return part_.runs() * kSumStep * sizeof(float); }
+
+  // Gives the consumers the room for the step's dQ, with the sum in it if they need that.
+  DEVICE void free_room() {
+    ptx::Barrier& freed = pipeline_.empty[0];
+    if (!C::kFinishesDq || !turn_.loads()) return freed.arrive();
+    freed.arrive_expecting(4 * strip_bytes());
+    for_each_strip([&](const float* sum, u32 address, u32 bytes) {
+      ptx::load_bytes(address, sum, bytes, freed);
+    });
+  }
+
+  DEVICE void send(const QueryStep& step) const {
+    if (C::kFinishesDq && turn_.finishes()) {
+      int head = step.head, row = step.first_query, batch = shared_.tiles[step.tile].batch;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (part_.runs() == 0) break;
+        part_.rounded(part_.strip_in(shared_.dq, i))
+            .send(params_.d_query_map, part_.first_column(), head, row + part_.first_row() + 16 * i,
+                  batch);
+      }
+    } else if (C::kOrdersDq && turn_.awaited() == 0) {
+      for_each_strip([](auto... strip) { ptx::store_bytes(strip...); });
+    } else {
+      for_each_strip([](auto... strip) { ptx::add_bytes(strip...); });
+    }
+    ptx::commit_stores();
+  }
+
+  const typename C::Params& params_;
+  KeyShared<C>& shared_;
+  Pipeline<1>& pipeline_;
+  DqTile<C::kBlockQ> part_ = {kGroup};
+  // Of the current step. Shared memory answers slowly beside the matmuls, so they are found ahead.
+  Turn turn_ = {};
+  u32 block_ = 0;  // of queries, numbered through the heads and the batch
+};
+
+}  // namespace sdpa
