@@ -14,11 +14,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sdpa.api import checks, jax_nn
-from jax_sdpa.api.arguments import Arguments, to_operands
-from jax_sdpa.api.attention import Implementation, attention
+from jax_sdpa.api.arguments import Arguments
+from jax_sdpa.api.attention import Implementation, attention, results_of
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core import dropout
 from jax_sdpa.core.config import Config
+from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.primitives import autodiff
 
@@ -169,7 +170,9 @@ def _attend(layer: Mapping[str, Any], options: Mapping[str, Any]) -> jax.Array:
     keywords["return_weights"] = None if layer["module"] is None else "all"
     with _matmul_precision(layer["precision"]):
         if layer["broadcast_dropout"] and keywords["dropout_rate"]:
-            results = _with_one_dropout_pattern(*check_call(query, key, value, **keywords))
+            results = _with_one_dropout_pattern(
+                fills_rows, *check_call(query, key, value, **keywords)
+            )
         else:
             results = attention(query, key, value, **keywords)
     out, *others = jax.tree.leaves(results)
@@ -263,12 +266,13 @@ def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision(highest.name.lower())
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _with_one_dropout_pattern(problem: Problem, arguments: Arguments) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _with_one_dropout_pattern(return_residual: bool, problem: Problem, arguments: Arguments) -> Any:
     """Flax's default: every example and head drops the same elements, so they share their seeds."""
-    operands = to_operands(problem, arguments)
-    seeds = dropout.make_seeds(arguments.dropout_key, (), 1)
-    shared = jnp.broadcast_to(seeds, operands.dropout_seeds.shape)
-    returned = autodiff.attend(problem, operands._replace(dropout_seeds=shared))
-    added = returned[0].ndim - arguments.arrays.query.ndim
-    return tuple(x.reshape(x.shape[added:]) for x in returned)
+
+    def attend(problem: Problem, operands: Operands) -> autodiff.Returned:
+        seeds = dropout.make_seeds(arguments.dropout_key, (), 1)
+        shared = jnp.broadcast_to(seeds, operands.dropout_seeds.shape)
+        return autodiff.attend(problem, operands._replace(dropout_seeds=shared))
+
+    return results_of(attend, problem, return_residual, arguments)

@@ -57,8 +57,8 @@ def check(selection: Any, sizes: Sizes, shards: int) -> tuple[Shaped, dict[str, 
             f"divide the {sizes.heads} query heads, got {describe(indices)}"
         )
     return indices, {
-        "selection_block": _at_most(block, sizes.keys * shards),
-        "selection_rows": _at_most(rows, sizes.queries),
+        "selection_block": at_most(block, sizes.keys * shards),
+        "selection_rows": at_most(rows, sizes.queries),
     }
 
 
@@ -81,6 +81,6 @@ def check_size(name: str, size: Any) -> int:
     return int(size)
 
 
-def _at_most(size: int, length: Any) -> int:
+def at_most(size: int, length: Any) -> int:
     """A block that is longer than its axis means the same as one that is as long."""
     return min(size, max(length, 1) if isinstance(length, int) else FAR)

@@ -14,11 +14,11 @@ from jax_sdpa.api.arguments import Arguments, padded_shape, to_operands
 from jax_sdpa.api.attention import Implementation, MaskMod, Vectors
 from jax_sdpa.api.checks import describe
 from jax_sdpa.api.paged import check_paged_call
-from jax_sdpa.api.selection import check_size
+from jax_sdpa.api.selection import at_most, check_size
 from jax_sdpa.api.validation import check_call
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.problem import FAR, Problem, accumulator_dtype, product_dtype
+from jax_sdpa.core.problem import Problem, accumulator_dtype, product_dtype
 from jax_sdpa.primitives import top
 
 
@@ -97,7 +97,7 @@ def top_keys(
     problem = dataclasses.replace(
         problem,
         top_k=k,
-        top_block=_at_most_all(block_size, arguments.arrays),
+        top_block=at_most(block_size, _capacity(arguments.arrays)),
         top_relu=activation == "relu",
     )
     if head_weights is not None:
@@ -117,11 +117,10 @@ def _check_beside_pages(query_offset: Any, segment_ids: Any) -> None:
         )
 
 
-def _at_most_all(block_size: int, arrays: Operands) -> int:
-    """A block that is longer than the keys means the same as one that is as long."""
+def _capacity(arrays: Operands) -> Any:
+    """How many keys a sequence can have."""
     keys = padded_shape(arrays.key, 3)[-3]
-    keys *= 1 if arrays.page_table is None else arrays.page_table.shape[-1]
-    return min(block_size, max(keys, 1) if isinstance(keys, int) else FAR)
+    return keys * (1 if arrays.page_table is None else arrays.page_table.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=0)

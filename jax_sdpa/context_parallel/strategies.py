@@ -70,12 +70,10 @@ def _on_shards(
         results = weights.forward(
             functools.partial(_on_shards, ranks, shards, run_pass), problem, arrays
         )
-        return (
-            results
-            if plan.keys == "ring"
-            else map_present(
-                lambda name, x: ranks.sum(x) if name in WeightSums._fields else x, results
-            )
+        if plan.keys == "ring":
+            return results
+        return map_present(
+            lambda name, x: ranks.sum(x) if name in WeightSums._fields else x, results
         )
     traders, runs = dataclasses.replace(ranks, is_zigzag=shards.is_zigzag).split(plan.traders)
     problem, refined = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))

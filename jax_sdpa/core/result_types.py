@@ -37,8 +37,9 @@ def of_weights(problem: Problem, inputs: Any) -> WeightSums:
     (rows, heads, _), is_paged = query.sharding.spec[-3:], operands.page_table is not None
     batch = sizes.result_batch
     if problem.weights == "all":
-        has_all_keys = not shards or shards.split == "rows" or is_paged
-        keys = sizes.keys * (1 if has_all_keys or not shards else shards.count)
+        keys = sizes.keys
+        if shards and shards.split != "rows" and not is_paged:
+            keys *= shards.count
         name, shape, own = "all", (sizes.heads, sizes.queries, keys), (heads, rows, None)
     elif problem.weights == "keys":
         batch, along_keys = sizes.batch, None if is_paged else operands.key.sharding.spec[-3]

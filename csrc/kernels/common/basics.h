@@ -79,6 +79,17 @@ DEVICE void spin_until(Done is_done) {
 #endif
 }
 
+// The sum of `own` over the lanes before this one.
+DEVICE int sum_before(int own) {
+  int through = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    int before = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += before;
+  }
+  return through - own;
+}
+
 // A quad is the four lanes that share a row of an accumulator.
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));

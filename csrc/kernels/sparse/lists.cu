@@ -62,18 +62,13 @@ DEVICE int emit(Shared& shared, int* target, int first_block, int& later) {
     words[i] = shared.bitmap[threadIdx.x * Config::kOwnWords + i];
     own += __popc(words[i]);
   }
-  int through = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    int before = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += before;
-  }
+  int place = sum_before(own);
   later = __reduce_min_sync(kAllLanes, later);
   if (lane_index() == 31)
-    shared.counts[threadIdx.x / 32] = through, shared.later[threadIdx.x / 32] = later;
+    shared.counts[threadIdx.x / 32] = place + own, shared.later[threadIdx.x / 32] = later;
   __syncthreads();
 
-  int place = through - own, count = 0;
+  int count = 0;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
     if (warp < int(threadIdx.x / 32)) place += shared.counts[warp];

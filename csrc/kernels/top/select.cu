@@ -65,17 +65,6 @@ DEVICE void rank_blocks(const Row& row, auto sees) {
   }
 }
 
-// The sum of `own` over the lanes before this one.
-DEVICE int sum_before(int own) {
-  int through = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    int before = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += before;
-  }
-  return through - own;
-}
-
 DEVICE int sum_of_warps(const int (&counts)[kWarps], int warps) {
   return __reduce_add_sync(kAllLanes, lane_index() < warps ? counts[lane_index()] : 0);
 }

@@ -5,7 +5,6 @@
 
 namespace sdpa {
 
-constexpr bool kWantsLists = !Config::kWantsAll && !Config::kWantsKeys;
 using Step = RowStep<Config::kBlockQ>;
 
 struct Records {
@@ -38,16 +37,12 @@ DEVICE void run_step(const Params& params, Shared& shared, const Step& step, aut
   int row = 16 * warp_index();
   ScoreSite<false, kListed> site = {params.call, run.batch,
                                     step.rows.fragment(row, shared.keys->positions)};
-  float sums[2] = {};
-  find_weights<Config>(run, site, cover_of(site, run, *shared.keys), queries, row, *shared.stages,
-                       step.residuals(row), [&](const float (&weights)[Config::kBlockKV / 2]) {
-                         if constexpr (!kWantsLists)
-                           return scatter_weights<Config>(params.weights, site, weights);
+  float weights[Config::kBlockKV / 2] = {}, sums[2] = {};
+  find_weights<Config>(weights, run, site, cover_of(site, run, *shared.keys), queries, row,
+                       *shared.stages, step.residuals(row));
+  if constexpr (!Config::kWantsLists) return scatter_weights<Config>(params.weights, site, weights);
 #pragma unroll
-                         for (int i = 0; i < Config::kBlockKV / 2; ++i)
-                           sums[row_of(i)] += weights[i];
-                       });
-  if constexpr (!kWantsLists) return;
+  for (int i = 0; i < Config::kBlockKV / 2; ++i) sums[row_of(i)] += weights[i];
   for_both_rows([&](int r) {
     float sum = quad_sum(sums[r]);
     int part = step.rows.parts[row + strip_row(r)];
@@ -59,7 +54,8 @@ DEVICE void run_rows(const Params& params, Shared& shared) {
   const Call& call = params.call;
   const Run<Config>& run = shared.run;
   if (warp_any(run.keys.empty())) {
-    for (int i = threadIdx.x; kWantsLists && i < run.rows.size(); i += Config::kThreads + 32)
+    for (int i = threadIdx.x; Config::kWantsLists && i < run.rows.size();
+         i += Config::kThreads + 32)
       static_cast<float*>(params.weights.data)[run.row_at(call, params.inverted, 0, i).part] = 0;
     return;
   }

@@ -6,7 +6,6 @@
 namespace sdpa {
 
 constexpr int kKeys = Config::kBlockKV, kWarps = Config::kThreads / 32;
-constexpr bool kWantsLists = !Config::kWantsAll && !Config::kWantsKeys;
 using Tile = QueryTile<Config, Config::kUsedRows, kListed>;
 
 struct Records {
@@ -37,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   // A step's sums are complete at the next one's barrier.
   auto store_step = [&](int step) {
     int nth = tile.keys.begin + step * kKeys + threadIdx.x;
-    if (!kWantsLists || step < 0 || threadIdx.x >= kKeys || nth >= tile.keys.end) return;
+    if (!Config::kWantsLists || step < 0 || threadIdx.x >= kKeys || nth >= tile.keys.end) return;
     float total = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp)
@@ -57,20 +56,19 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
         store_step(done++ - 1);
         ScoreSite<false, kListed> site = {call, tile.batch,
                                           shared.rows.fragment(row, keys.positions)};
-        find_weights<Config>(
-            tile, site, cover_of(site, tile, keys), shared.queries, row, shared.stages[stage],
-            residuals, [&](const float (&weights)[kKeys / 2]) {
-              if constexpr (kWantsLists) {
-                float* own = shared.sums + (stage * kWarps + row / 16) * kKeys;
-                sum_columns<kKeys>(
-                    [&](int slot) {
-                      return weights[2 * slot - slot % 2] + weights[2 * slot - slot % 2 + 2];
-                    },
-                    [&](int column, float sum) { own[column] = sum; });
-              } else {
-                scatter_weights<Config>(params.weights, site, weights, tile.first_row);
-              }
-            });
+        float weights[kKeys / 2] = {};
+        find_weights<Config>(weights, tile, site, cover_of(site, tile, keys), shared.queries, row,
+                             shared.stages[stage], residuals);
+        if constexpr (Config::kWantsLists) {
+          float* own = shared.sums + (stage * kWarps + row / 16) * kKeys;
+          sum_columns<kKeys>(
+              [&](int slot) {
+                return weights[2 * slot - slot % 2] + weights[2 * slot - slot % 2 + 2];
+              },
+              [&](int column, float sum) { own[column] = sum; });
+        } else {
+          scatter_weights<Config>(params.weights, site, weights, tile.first_row);
+        }
       });
   __syncthreads();
   store_step(done - 1);

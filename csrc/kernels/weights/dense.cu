@@ -73,16 +73,15 @@ DEVICE void add_steps(const Params& params, Shared& shared, Sums& sums) {
         call,
         item.batch,
         {{rows.row[0], rows.row[1]}, {rows.head[0], rows.head[1]}, item.first_key + part * kKeys}};
-    find_weights<Config>(item, site, step.cover, queries, row, shared.stages[part],
-                         step.residuals(row), [&](const float (&weights)[kCount]) {
-                           if constexpr (Config::kWantsAll) {
-                             scatter_weights<Config>(params.weights, site, weights, item.first_row);
-                           } else {
+    float weights[kCount] = {};
+    find_weights<Config>(weights, item, site, step.cover, queries, row, shared.stages[part],
+                         step.residuals(row));
+    if constexpr (Config::kWantsAll) {
+      scatter_weights<Config>(params.weights, site, weights, item.first_row);
+    } else {
 #pragma unroll
-                             for (int i = 0; i < kCount; ++i)
-                               sums[row_of(i) % kSumRows][slot_of(i)] += weights[i];
-                           }
-                         });
+      for (int i = 0; i < kCount; ++i) sums[row_of(i) % kSumRows][slot_of(i)] += weights[i];
+    }
   });
 }
 

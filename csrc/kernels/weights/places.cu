@@ -1,5 +1,6 @@
-// Takes the weights of a list's keys, which by_query.cu found in the order of common/selection.h,
-// to the places of its entries. Of equal entries the first gets the sum. A CTA takes one list.
+// Takes the weights of a list's keys, which by_query.cu or kept.cu found in the order of
+// common/selection.h, to the places of its entries. Of equal entries the first gets the sum. A CTA
+// takes one list.
 #include "common/selection.h"
 
 namespace sdpa {

@@ -26,15 +26,14 @@ struct Residuals {
   }
 };
 
-// Calls `take(weights)`. The warp's rows start at `row` of `queries`.
+// The warp's rows start at `row` of `queries`.
 template <class C, int kAlignment>
-DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& site, Cover cover,
-                         auto& queries, int row, auto& stage, const Residuals& residuals,
-                         auto take) {
+DEVICE void find_weights(float (&values)[C::kBlockKV / 2], const auto& item,
+                         const ScoreSite<false, kAlignment>& site, Cover cover, auto& queries,
+                         int row, auto& stage, const Residuals& residuals) {
   constexpr int kCount = C::kBlockKV / 2;
   const Call& call = site.call;
-  float strips[1][kCount] = {};
-  auto& values = strips[0];
+  auto& strips = reinterpret_cast<float (&)[1][kCount]>(values);
   if constexpr (C::kWgmma) {
     dot_rows<kHeadDim>(strips, queries, row, stage.keys);
   } else {
@@ -65,7 +64,6 @@ DEVICE void find_weights(const auto& item, const ScoreSite<false, kAlignment>& s
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     values[i] = ptx::exp2(fmaf(values[i], factor, offsets[row_of(i)]));
-  take(values);
 }
 
 // Calls `put(column, sum)`, in some lane, for each column of a warp's strip. `value(slot)` is the

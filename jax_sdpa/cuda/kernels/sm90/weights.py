@@ -76,7 +76,7 @@ def tilings(job: Job) -> list[KeyTiling]:
         for block_q, block_kv in shapes
         for stages in (4, 3, 2)
     )
-    fitting = {}
+    fitting: dict[tuple[int, int], KeyTiling] = {}
     for tiling in offered:
         if _config(job, tiling).fits(job):
             fitting.setdefault((tiling.block_q, tiling.block_kv), tiling)

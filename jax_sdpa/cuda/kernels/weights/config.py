@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
+from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import mma_tiles
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Array, Struct, Type
@@ -15,6 +18,7 @@ class WeightsConfig(ctas.WarpConfig):
 
     pack: int
     wgmma: bool
+    wants_lists: bool
     wants_all: bool
     wants_keys: bool
     latent: bool = True  # a stage has no values to load
@@ -45,6 +49,7 @@ def fields_of(job: Job, tiling: Any) -> dict[str, Any]:
     return {
         **{name: getattr(tiling, name) for name in ("threads", "block_q", "block_kv", "pack")},
         "wgmma": tiling.block_q % 64 == 0 and mma_tiles.has_wgmma(job),
+        "wants_lists": job.problem.weights == "selection",
         "wants_all": job.problem.weights == "all",
         "wants_keys": job.problem.weights == "keys",
     }
@@ -53,3 +58,11 @@ def fields_of(job: Job, tiling: Any) -> dict[str, Any]:
 def widest_block(job: Job) -> int:
     """The keys that a warp can hold the scores of."""
     return 128 if ctas.accumulators(job) >= 192 and not job.has_mods else 64
+
+
+def add_all_weights(builder: Builder) -> str:
+    """Adds the result of "all", of which the kernels write what is visible, and names it."""
+    sizes = builder.job.sizes
+    shape = (sizes.heads, sizes.queries, sizes.keys)
+    builder.zeros("all_weights", shape, np.float32, "hrc", sizes.result_batch)
+    return "all_weights"

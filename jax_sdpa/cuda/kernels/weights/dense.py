@@ -80,8 +80,7 @@ def add(builder: Builder, tiling: DenseTiling) -> None:
     steps = ceil_div(sizes.queries, tiling.block_q // tiling.pack)
     splits = max(min(_CTAS * job.multiprocessors // tiles, steps // _LEAST_STEPS), 1)
     if job.problem.weights == "all":
-        name, shape = "all_weights", (sizes.heads, sizes.queries, sizes.keys)
-        builder.zeros(name, shape, np.float32, "hrc", sizes.result_batch)
+        name = config.add_all_weights(builder)
     else:
         name = "key_weights"
         builder.output(name, (splits, sizes.keys, sizes.heads), np.float32, "crh")

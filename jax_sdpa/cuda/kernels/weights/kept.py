@@ -39,14 +39,12 @@ def _strips(job: Job, tiling: Tiling) -> int:
     return _blocks(job, tiling) * ceil_div(tiling.used_rows, 16)
 
 
-def _tiles(job: Job, tiling: Tiling) -> int:
-    tokens, packs = tiling.used_rows // tiling.pack, job.sizes.group // tiling.pack
-    return job.batch_heads * packs * ceil_div(job.sizes.queries, tokens)
-
-
 def rounds(job: Job, tiling: Tiling) -> list[range]:
     """The tiles of each."""
-    tiles, most = _tiles(job, tiling), SCRATCH_BYTES // (4 * _STRIP_WORDS * _strips(job, tiling))
+    tiles, most = (
+        tiling.query_tiles(job),
+        SCRATCH_BYTES // (4 * _STRIP_WORDS * _strips(job, tiling)),
+    )
     each = ceil_div(tiles, ceil_div(tiles, max(most, 1)))
     return [range(first, min(first + each, tiles)) for first in range(0, tiles, each)]
 

@@ -82,9 +82,7 @@ def _add_sums(builder: Builder) -> Tensor:
     if builder.job.problem.weights == "keys":
         builder.zeros("key_weights", (sizes.keys, sizes.heads), np.float32, "rh")
         return Tensor("key_weights")
-    shape = (sizes.heads, sizes.queries, sizes.keys)
-    builder.zeros("all_weights", shape, np.float32, "hrc", sizes.result_batch)
-    return Tensor("all_weights")
+    return Tensor(config.add_all_weights(builder))
 
 
 def add_by_query(builder: Builder, tiling: ListTiling) -> None:
