@@ -1,7 +1,7 @@
 // What the kernels of a backward pass share: prepare.cu, a family's main kernel, and finish.cu.
 #pragma once
 
-#include "common/row_max.h"
+#include "common/scores.h"
 
 namespace sdpa {
 
@@ -32,19 +32,6 @@ namespace sdpa {
 // The shift is 0 where the logsumexp is small enough to be a part of the offset, which saves an
 // instruction for each score. In a far row, or with kHugeLogits, the shift is the logsumexp.
 enum Stat { kOffset, kDelta, kShift, kStats };
-
-// Those two stats of a row. One that saw nothing gets no weight.
-struct Normaliser {
-  bool is_shifted;
-  float offset, shift;
-
-  DEVICE Normaliser(float lse, float error) {
-    bool is_empty = lse == -infinity();
-    is_shifted = !is_empty && (kHugeLogits || is_far(lse, kLog2E));
-    offset = is_empty ? -infinity() : -(is_shifted ? error : lse) * kLog2E;
-    shift = is_shifted ? lse : 0;
-  }
-};
 
 template <class Position>
 DEVICE constexpr Position stat_index(Position position, Stat which) {

@@ -1,4 +1,5 @@
-// The first kernel of a backward pass: it writes each query's stats and clears the sums.
+// The first kernel of a backward pass: it writes each query's stats and clears the sums. Without
+// kWithDelta it serves a pass that only finds the probabilities again.
 #include "common/gradients.h"
 #include "common/softmax.h"
 #include "common/tile_queue.h"
@@ -117,7 +118,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   }
   float delta = 0, square = 0;
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
+  for (int r = 0; r < 2 * Config::kWithDelta; ++r) {
     u32 query = origin + 16 * item.strip + strip_row(r);
     const OutElement* d_out = batch.at<OutElement>(gradients.d_out, item.head, query);
     bool is_live = query < u32(live);
@@ -125,27 +126,27 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
     float own = kHasGain ? quad_sum(partial_dot(d_out, d_out, is_live)) : 0;
     if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }
-  Normaliser row(lse, error);
   bool is_empty = lse == -infinity();
   if (is_empty) lse = infinity(), delta = square = error = 0;
-  if constexpr (kHasGain) {
+  if constexpr (kHasGain && Config::kWithDelta) {
     raise(params, batch, item.head / call.group, kOutGradientSquared, square);
     raise(params, batch, item.head / call.group, kLargestDelta, fabsf(delta));
   }
   if (!has_row) return;
 
+  bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
   float* stats = batch.at<float>(gradients.row_stats, item.head);
   auto stat = [&](Stat which) { return stats + stat_index(position, which); };
-  *stat(kOffset) = row.offset;
+  *stat(kOffset) = -(is_shifted ? error : lse) * kLog2E;
   *stat(kDelta) = delta;
-  *stat(kShift) = row.shift;
+  *stat(kShift) = is_shifted ? lse : 0;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
     float offset = is_empty ? -1e38f : -lse * kLog2E / call.scale_log2;
     float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
     reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
   }
-  if (!kHugeLogits && row.is_shifted) {
+  if (!kHugeLogits && is_shifted) {
     u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
     *static_cast<u64*>(gradients.far_row.data) = before + position;
   }
@@ -173,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   const Call& call = params.call;
   for_each_strip<Config::kThreads>(call, params.gradients.row_stats.rows, call.heads,
                                    [&](const StripItem& item) { write_stats(params, item); });
-  if constexpr (kHasGain) {
+  if constexpr (kHasGain && Config::kWithDelta) {
     for_each_strip<Config::kThreads>(call, ceil_div(call.keys, 16), call.key_heads,
                                      [&](const StripItem& item) { measure_values(params, item); });
   }

@@ -6,6 +6,7 @@
 #include "common/score_gradient.h"
 #include "sm90/key_inputs.h"
 #include "sm90/producer.h"
+#include "sm90/stat_source.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
@@ -17,7 +18,6 @@ constexpr int kGroups = Config::kBlockKV / 64, kScores = Config::kBlockQ / 2;
 struct Step {
   QueryStep queries;
   u32 place;  // with a selection, among all visits of all entries
-  int has_far_rows;
 };
 
 struct Records : TileRecords<Tile> {
@@ -56,59 +56,32 @@ class Loads {
   DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
     Visit visit = Walk::visit_of(params_, tile, block.index);
     QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last};
-    Batch batch(call_, tile.batch);
-    auto& pipeline = shared_.query_pipeline;
-    pipeline.fill(steps_, sizeof(*shared_.queries), [&](int stage, ptx::Barrier& full) {
-      shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
-                                  batch.map_index(call_.query), full);
-    });
-    bool has_far_rows = write_stats(shared_.stats[pipeline.stage(steps_)], tile, batch, step);
-    if (lane_index() == 0) {
-      u32 place = visit.entry * Walk::kEntryVisits + u32(block.index) % Walk::kEntryVisits;
-      shared_.steps[pipeline.stage(steps_)] = {step, place, has_far_rows};
-    }
-    pipeline.hand_in(steps_++);
+    u32 place = visit.entry * Walk::kEntryVisits + u32(block.index) % Walk::kEntryVisits;
+    StatSource<Config::kBlockQ> stats(params_.gradients.row_stats);
+    shared_.query_pipeline.fill(
+        steps_++, sizeof(*shared_.queries) + sizeof(*shared_.stats),
+        [&](int stage) { shared_.steps[stage] = {step, place}; },
+        [&](int stage, ptx::Barrier& full) {
+          shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
+                                      Batch(call_, tile.batch).map_index(call_.query), full);
+          stats.load(params_, &shared_.stats[stage], tile, step, full);
+        });
   }
 
   DEVICE void close() {
     shared_.query_pipeline.fill(
         steps_, 0, [&](int stage) { shared_.steps[stage].queries.cover = Cover::kEmpty; },
         [](int, ptx::Barrier&) {});
-    shared_.query_pipeline.hand_in(steps_);
   }
 
  private:
-  // Tells whether any of the rows is far.
-  DEVICE bool write_stats(BlockStats<Config::kBlockQ>& stats, const Tile& tile, const Batch& batch,
-                          const QueryStep& step) const {
-    constexpr int kOwn = Config::kBlockQ / 32;
-    float lse[kOwn], error[kOwn];
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      lse[i] = -infinity(), error[i] = 0;
-      if (u32 query = step.first_query + 32 * i + lane_index();
-          query < u32(tile.visibility.queries)) {
-        lse[i] = __ldg(batch.at<const float>(call_.residual, step.head, query));
-        error[i] = __ldg(batch.at<const float>(call_.residual_error, step.head, query));
-      }
-    }
-    bool has_far_rows = false;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      Normaliser row(lse[i], error[i]);
-      stats.values[stat_index(32 * i + lane_index(), kOffset)] = row.offset;
-      stats.values[stat_index(32 * i + lane_index(), kShift)] = row.shift;
-      has_far_rows |= row.is_shifted;
-    }
-    return warp_any(has_far_rows);
-  }
-
   const Params& params_;
   const Call& call_;
   Shared& shared_;
   u32 steps_ = 0;
 };
 
+template <bool kFarRows>
 class Consumer {
  public:
   DEVICE Consumer(const Params& params, Shared& shared, int group)
@@ -150,26 +123,20 @@ class Consumer {
     bool is_partial = warp_any(cover != Cover::kFull), is_last = warp_any(step_.queries.is_last);
     Bits<kScores> visible;
     if (is_partial) {
-      visible = tile().visibility.visible<kScores>(call_, site.batch, site.fragment, cover);
+      visible =
+          tile().visibility.template visible<kScores>(call_, site.batch, site.fragment, cover);
     }
     finish_matmuls<0>(weights);
-    auto add_up = [&](auto far, bool hides) {
-      ScoreGradient<kScores, Wanted::kProductsAndP, decltype(far)::kIsSet>().to_probabilities(
-          weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
-          [&](Stat which, int i) { return shared_.stats[stage()].of_slot(which, slot_of(i)); });
-      if (hides) visible.fill_unset(weights, 0);
-      float own[2] = {};
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) own[row_of(i)] += weights[i];
-      sums_[0] += own[0], sums_[1] += own[1];
-    };
-    // With no branch after the exponentials, the sums can run between them.
-    if (!kHugeLogits && warp_any(is_partial || step_.has_far_rows)) {
-      with_far_rows(step_.has_far_rows, [&](auto far) { add_up(far, is_partial); });
-    } else {
-      add_up(Flag<false>(), kHugeLogits && is_partial);
-    }
+    ScoreGradient<kScores, Wanted::kProductsAndP, kFarRows>().to_probabilities(
+        weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
+        [&](Stat which, int i) { return shared_.stats[stage()].of_slot(which, slot_of(i)); });
+    // This branch also keeps the sums behind the exponentials, which would otherwise wait for them.
+    if (is_partial) visible.fill_unset(weights, 0);
     shared_.query_pipeline.release(steps_++);
+    float parts[4] = {};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) parts[i % 4] += weights[i];
+    sums_[0] += parts[0] + parts[1], sums_[1] += parts[2] + parts[3];
     if constexpr (kSelection) store_step();
     await_step();
     return is_last;
@@ -205,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
   if (threadIdx.x == 0) {
     shared.feed.pipeline.init(1);
     shared.key_pipeline.init(4 * kGroups);
-    shared.query_pipeline.init(4 * kGroups, 2);
+    shared.query_pipeline.init(4 * kGroups);
     ptx::fence_async_shared();
   }
   __syncthreads();
@@ -220,5 +187,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
               [](const Tile&) {});
         }
       },
-      [&](int group) { Consumer(params, shared, group).run(); });
+      [&](int group) {
+        with_far_rows(has_far_rows(params.call, params.gradients), [&](auto far) {
+          Consumer<decltype(far)::kIsSet>(params, shared, group).run();
+        });
+      });
 }

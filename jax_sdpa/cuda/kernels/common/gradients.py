@@ -28,6 +28,7 @@ class PrepareConfig(small_kernels.SmallConfig):
     source = "common/prepare"
     features = ("huge_logits", "out_error")
     stats: int = STATS
+    with_delta: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,12 +80,13 @@ def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> 
     builder.stats_block, positions = query_block, round_up(sizes.queries, max(query_block, 16))
     builder.output("row_stats", (sizes.heads, positions // 16, 16 * STATS), np.float32, "hrc")
     builder.scratch("far_row", (2,), np.uint32, "c")
+    with_delta = "d_out" in builder.buffers
     for name, gradient in zip(PER_ROW, PER_ROW_GRADIENTS, strict=True):
-        if getattr(job.operands, name) is not None:
+        if with_delta and getattr(job.operands, name) is not None:
             builder.output(gradient, (sizes.heads, positions), np.float32, "hr")
             axes = -1 if "N" in SPECS[name].axes else (-2, -1)
             builder.finish_with(gradient, functools.partial(jnp.sum, axis=axes))
-    if job.dtype == np.float16:
+    if with_delta and job.dtype == np.float16:
         builder.zeros("magnitudes", (sizes.key_heads, 3), np.float32, "hc")
     takes_turns = "dq_turns" in builder.buffers
     members = {
@@ -94,7 +96,9 @@ def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> 
         "cleared_parts": builder.tensor("cleared_parts"),
         "tile_queue": builder.tile_queue() if lead or takes_turns else Tensor(None),
     }
-    small_kernels.launch(builder, PrepareConfig(), members, warps=_strips(builder))
+    small_kernels.launch(
+        builder, PrepareConfig(with_delta=with_delta), members, warps=_strips(builder)
+    )
 
 
 def add_finish(

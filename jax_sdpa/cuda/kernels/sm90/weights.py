@@ -94,6 +94,7 @@ def defers(job: Job) -> str | None:
 def add(builder: Builder, tiling: KeyTiling) -> None:
     job, sizes, schedule = builder.job, builder.job.sizes, KeySchedule(builder.job, tiling)
     summaries.add(builder, transposed=True)
+    gradients.add_prepare(builder, tiling.block_q)
     if job.operands.selection is None:
         builder.output("key_weights", (sizes.keys, sizes.heads), np.float32, "rh")
         weights = Tensor("key_weights")
@@ -103,6 +104,7 @@ def add(builder: Builder, tiling: KeyTiling) -> None:
         "query_map": Map(TensorMap("query", tiling.block_q)),
         "key_map": Map(TensorMap("key", tiling.block_kv)),
         "weights": weights,
+        "gradients": gradients.struct(builder),
         **schedule.add(builder),
     }
     builder.launch(_config(job, tiling), members, max_ctas=job.persistent_ctas(schedule.tickets))
