@@ -1,7 +1,6 @@
 // The producer's loads in backward.cu.
 #pragma once
 
-#include "sm90/dq_turns.h"
 #include "sm90/key_gradient.h"
 #include "sm90/key_inputs.h"
 #include "sm90/key_records.h"
@@ -72,7 +71,7 @@ class KeyLoads {
     Visit visit = KeyWalk<C>::visit_of(params_, tile, block.index);
     QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last,
                       u8(nth % shared_.kRecords)};
-    if constexpr (C::kOrdersDq) step.turn = turn_of<C>(tile, step);
+    if constexpr (C::kOrdersDq) step.turn = turn_of<C>(params_, tile, visit.position);
     constexpr u32 kBytes = sizeof(*shared_.queries) + !kDOutApart<C> * sizeof(*shared_.d_out) +
                            C::kStagesBias * sizeof(*shared_.biases);
     shared_.query_pipeline.fill(

@@ -3,6 +3,7 @@
 
 #include "common/gradients.h"
 #include "common/scheduler.h"
+#include "sm90/dq_turns.h"
 #include "sparse/inverted.h"
 
 namespace sdpa {
@@ -27,18 +28,6 @@ struct KeyTile {
   DEVICE Span keys() const { return {first_key(), first_key() + kKeys}; }
 };
 
-// A step's turn at dQ's sum (sm90/dq_turns.h).
-struct Turn {
-  u16 bits;
-
-  static DEVICE Turn of(u32 awaited, bool finishes) { return {u16(2 * awaited + finishes)}; }
-
-  // How many other tiles' parts must be in the sum first.
-  DEVICE u32 awaited() const { return bits / 2; }
-  DEVICE bool finishes() const { return bits % 2; }
-  DEVICE bool loads() const { return finishes() && awaited() > 0; }
-};
-
 // One block of one head's queries for the current tile. An empty cover ends the kernel.
 struct alignas(16) QueryStep {
   Cover cover;
@@ -55,8 +44,8 @@ struct Visit {
   u32 entry;       // its Entry::number
 };
 
-// C has kBlockQ, kBlockKV, kColumnAlignment and kListPack. cuda/kernels/sm90/key_schedule.py
-// declares what it reads of the Params.
+// C has kBlockQ, kBlockKV, kColumnAlignment, kListPack and kOrdersDq.
+// cuda/kernels/sm90/key_schedule.py declares what it reads of the Params.
 template <class C>
 struct KeyWalk {
   using Params = typename C::Params;
@@ -150,8 +139,14 @@ struct KeyWalk {
         rows = {min(one.position, other.position), max(one.position, other.position) + C::kBlockQ};
       }
       rows = {tile.query_origin + rows.begin, tile.query_origin + rows.end};
-      return tile.visibility.cover(params.call, Batch(params.call, tile.batch), heads, rows,
-                                   tile.keys());
+      Cover cover = tile.visibility.cover(params.call, Batch(params.call, tile.batch), heads, rows,
+                                          tile.keys());
+      if constexpr (C::kOrdersDq && kSegments) {
+        static_assert(!kSkipsStretches);
+        bool has_turn = takers_of<C>(params, tile, one.position).holds(tile.position / C::kBlockKV);
+        if (has_turn && cover == Cover::kEmpty) return Cover::kLookup;
+      }
+      return cover;
     });
   }
 

@@ -36,6 +36,21 @@ CALLS = {
     "tail-alone": (lambda: inputs(1000, 100, B=1, N=3, K=3, H=72), 8, None, (3, 2)),
     "short-rows-in-order": (lambda: inputs(330, 400, B=2, N=2, K=1, H=96), 3, None, (0, 1)),
     "in-order": (lambda: inputs(900, 650, B=1, N=3, K=3, H=128) | ORDERED, 5, None, (0, 1)),
+    "segments-in-order": (
+        # Some tiles between two that a block sees are hidden, and the last queries see nothing.
+        lambda: (
+            inputs(600, 700, B=1, N=2, K=1)
+            | {
+                "segment_ids": (
+                    np.int32([np.arange(600) // 130]),
+                    np.int32([np.arange(700) // 140 % 3]),
+                )
+            }
+        ),
+        3,
+        None,
+        (0, 1),
+    ),
     "in-order-and-split": (lambda: inputs(100, 300, B=1, N=4, K=1) | ORDERED, 12, None, (0, 1)),
     "in-order-with-blocks-that-see-nothing": (
         lambda: (

@@ -63,13 +63,6 @@ def add_stat_terms(builder: Builder, query_block: int) -> None:
     builder.output("stat_terms", shape, np.float32, "hrc")
 
 
-def add_dq_turns(builder: Builder, query_block: int) -> None:
-    """Adds a DqTurns (common/gradients.h) for each block. dQ's sum is then not cleared."""
-    sizes = builder.job.sizes
-    shape = (sizes.heads, ceil_div(sizes.queries, query_block), 4)
-    builder.output("dq_turns", shape, np.uint32, "hrc")
-
-
 def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> None:
     """Adds the kernel that writes the row stats and clears the sums added so far.
 

@@ -44,7 +44,7 @@ def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
     if tiling.fused_dq:
         gradients.add_sum(builder, "query", tiling.block_q, sizes.head_dim)
     if schedule.orders_dq:
-        gradients.add_dq_turns(builder, tiling.block_q)
+        dq_order.add(builder, tiling)
     if schedule.lead:
         heads = round_up(
             builder.job.batch_heads * sizes.group, 4
@@ -82,7 +82,7 @@ def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool
         for name, is_staged in staged.items()
     }
     maps["d_query_map"] = Map(TensorMap("d_query", 16) if config.finishes_dq else None)
-    members = {"cleared_parts": builder.tensor("cleared_parts"), **maps}
+    members = {name: builder.tensor(name) for name in ("cleared_parts", "ranges")} | maps
     launch(builder, tiling, config, members | config.captures.members(builder))
 
 

@@ -1,25 +1,58 @@
 """When the tiles of fused dQ add to its sum in a fixed order (sm90/dq_turns.h).
 
 That spares the clearing of the sum and often its conversion, but each tile must trail the one
-before it. So it pays on short rows, and otherwise only serves `deterministic`.
+before it. So it pays on short rows, which segments are likely to be, and otherwise only serves
+`deterministic`.
 """
 
+import dataclasses
+import math
+
+import numpy as np
+
+from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.common import small_kernels
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.sm90 import memory
+from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div
 
 _MOST_KEYS = 1 << 21  # so that a Turn (sm90/key_walk.h) can count their tiles
 _SHORT_ROW = 512  # keys
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RangesConfig(small_kernels.SmallConfig):
+    source = "sm90/dq_ranges"
+    features = ("query_segments", "key_segments", "band")
+    reads_vectors = False
+    block_q: int
+    block_kv: int
+
+
 def is_possible(job: Job) -> bool:
-    """A tile must know from the band alone which others see a block."""
-    skips_blocks = job.has_lookups or job.problem.mask_mod or job.operands.selection is not None
-    return not skips_blocks and job.sizes.keys <= _MOST_KEYS
+    """A tile must know which others see a block: from the band, or from a range for each block."""
+    operands = job.operands
+    has_mask = job.problem.mask_mod or operands.mask is not None or operands.selection is not None
+    return not (has_mask or job.has_long_segments) and job.sizes.keys <= _MOST_KEYS
 
 
 def is_fixed(job: Job) -> bool:
-    is_worth_it = memory.mean_keys(job) <= _SHORT_ROW and _can_finish(job)
-    return is_possible(job) and (is_worth_it or job.problem.config.deterministic)
+    is_short = memory.mean_keys(job) <= _SHORT_ROW or job.operands.query_segments is not None
+    return is_possible(job) and (
+        job.problem.config.deterministic or (is_short and _can_finish(job))
+    )
+
+
+def add(builder: Builder, tiling: Tiling) -> None:
+    """Adds what the turns need, after the summaries and before prepare.cu."""
+    job, blocks = builder.job, ceil_div(builder.job.sizes.queries, tiling.block_q)
+    # A DqTurns (common/gradients.h) for each block. With it, prepare.cu does not clear dQ's sum.
+    builder.output("dq_turns", (job.sizes.heads, blocks, 4), np.uint32, "hrc")
+    if job.operands.query_segments is not None:
+        builder.output("ranges", (blocks, 2), np.int32, "rc")
+        config = RangesConfig(block_q=tiling.block_q, block_kv=tiling.block_kv)
+        warps = math.prod(job.sizes.batch) * blocks
+        small_kernels.launch(builder, config, {"ranges": builder.tensor("ranges")}, warps=warps)
 
 
 def finishes(job: Job) -> bool:

@@ -36,6 +36,7 @@ class KeyConfig(KernelConfig):
     with_dv: bool
     producer_registers: int
     list_pack: int = 1
+    orders_dq: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,6 @@ class BackwardConfig(KeyConfig):
     key_stages: int
     fused_dq: bool
     finishes_dq: bool
-    orders_dq: bool
     stages_bias: bool
     folds_stats: bool
     holds_pickers: bool
