@@ -24,7 +24,7 @@ struct alignas(8) RowSums {
 //   kWeightsInWord               2, or 4 for weights in eight bits
 //   kIsOptimistic                whether to try the weights first, and move only if `accepts` fails
 //
-// With kSumsLate, the kernel itself finds the sums of the rounded weights, after each update.
+// With kSumsLate, the kernel itself keeps the sums of the rounded weights, and calls `correct`.
 template <class RowMax, bool kSumsLate = false>
 class Softmax {
  public:
@@ -84,22 +84,18 @@ class Softmax {
   // A further factor of the row's output, which makes it an exact mean of the values by the rounded
   // weights. Without it, rounding a peak's weight moves the output by more than all other keys do.
   DEVICE float own_correction() const {
-    return kSumsRoundedWeights && !kSumsLate ? correction() : 1;
+    return kSumsRoundedWeights && !kSumsLate ? correction(rounded_sum_) : 1;
   }
 
-  // With kSumsLate, these two stand for that. The first takes the thread's parts of a block's sums.
-  DEVICE void add_rounded(float upper, float lower) {
-    rounded_sum_[0] += upper, rounded_sum_[1] += lower;
-  }
-
-  DEVICE void correct(float (&factor)[2]) const {
-    float own = correction();
+  // Applies it to both rows, given the thread's parts of those sums.
+  DEVICE void correct(float (&factor)[2], float2 rounded) const {
+    float own = correction({rounded.x, rounded.y});
     for_both_rows([&](int r) { factor[r] *= __shfl_sync(kAllLanes, own, r, 4); });
   }
 
  private:
-  DEVICE float correction() const {
-    float rounded = own_sum(rounded_sum_), exact = own_sum(sum_);
+  DEVICE float correction(const float (&parts)[2]) const {
+    float rounded = own_sum(parts), exact = own_sum(sum_);
     return rounded > 0 ? exact / rounded : 1;  // a padded query may be NaN
   }
 

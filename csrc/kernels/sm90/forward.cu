@@ -50,7 +50,7 @@ class Consumer : QueryConsumer<Config> {
       if constexpr (!Config::kStagesBias) ptx::pin(softmax_.row_max.offset);
       look_ahead();
       finish_both();
-      if (softmax_step<false>()) scale_rows(output(), factor_);
+      if (softmax_step<false>()) scale_rows(products_, factor_);
     }
     await_step();
     ++tile_;
@@ -103,11 +103,7 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void finish_output() {
     finish_matmuls<0>(products_, p_);
-    if constexpr (Config::kMatmulSums) {
-      float* sums = products_ + kOutputs;
-      softmax_.add_rounded(sums[0] + sums[1], sums[2] + sums[3]);
-      for (int i = 0; i < 4 * (kOutputs % 32 == 0); ++i) sums[i] *= 0;
-    }
+    if constexpr (Config::kMatmulSums) move_sums(products_);
   }
 
   // What can be done for a block before its scores arrive.
@@ -162,7 +158,7 @@ class Consumer : QueryConsumer<Config> {
   }
 
   DEVICE void store(Epilogue epilogue) {
-    if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor);
+    if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor, sums_in(products_));
     if (ended().is_part()) {
       auto factor = [&](int r) { return kSumsRoundedWeights ? epilogue.factor[r] : 1; };
       write_values(own_part(), ended().rows(call_) - consumer_strip(), output(),
