@@ -90,7 +90,8 @@ class Softmax {
   // Applies it to both rows, given the thread's parts of those sums.
   DEVICE void correct(float (&factor)[2], float2 rounded) const {
     float own = correction({rounded.x, rounded.y});
-    for_both_rows([&](int r) { factor[r] *= __shfl_sync(kAllLanes, own, r, 4); });
+    float other = __shfl_xor_sync(kAllLanes, own, 1);
+    for_both_rows([&](int r) { factor[r] *= lane_index() % 2 == r ? own : other; });
   }
 
  private:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import summaries
 from jax_sdpa.cuda.kernels.job import Job
@@ -34,9 +36,9 @@ class ForwardConfig(QueryConfig):
             problem.dropout_rate or problem.config.batch_invariant
         )
         tiles = self.tiles
-        is_tight = tiles.block_q == 192 and job.operands.bias is not None
         # The sums take the registers of one step of held columns.
         spare = _spare_registers(job, tiles.block_q, tiles.block_kv) - 4
+        is_tight = spare < 0 and (job.operands.bias is not None or job.dtype == np.float16)
         held = min(self.held, memory.HeldColumns.within(job, spare, with_values=False))
         summing = dataclasses.replace(self, matmul_sums=True, held=held)
         return summing if can_sum and not is_tight and summing.fits(job) else self
