@@ -127,19 +127,30 @@ class Consumer {
           tile().visibility.template visible<kScores>(call_, site.batch, site.fragment, cover);
     }
     finish_matmuls<0>(weights);
+    // With no branch after the exponentials, the sums run between them. That stalls a warp on each
+    // exponential, so it pays only where other warps fill the gaps.
+    if (kGroups > 2 && !is_partial) {
+      add_up(weights, site, [] {});
+    } else {
+      add_up(weights, site, [&] {
+        if (is_partial) visible.fill_unset(weights, 0);
+      });
+    }
+    shared_.query_pipeline.release(steps_++);
+    if constexpr (kSelection) store_step();
+    await_step();
+    return is_last;
+  }
+
+  DEVICE void add_up(float (&weights)[kScores], const auto& site, auto hide) {
     ScoreGradient<kScores, Wanted::kProductsAndP, kFarRows>().to_probabilities(
         weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
         [&](Stat which, int i) { return shared_.stats[stage()].of_slot(which, slot_of(i)); });
-    // This branch also keeps the sums behind the exponentials, which would otherwise wait for them.
-    if (is_partial) visible.fill_unset(weights, 0);
-    shared_.query_pipeline.release(steps_++);
+    hide();
     float parts[4] = {};
 #pragma unroll
     for (int i = 0; i < kScores; ++i) parts[i % 4] += weights[i];
     sums_[0] += parts[0] + parts[1], sums_[1] += parts[2] + parts[3];
-    if constexpr (kSelection) store_step();
-    await_step();
-    return is_last;
   }
 
   DEVICE void store_step() {
