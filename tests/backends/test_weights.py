@@ -106,6 +106,23 @@ def test_beside_every_other_feature(backend, name, form):
     assert_weights(weights_of(backend, call, form), form, **call)
 
 
+@pytest.mark.backends("sm90", "emulated-sm90")
+@pytest.mark.parametrize("size", [1, 64], ids=["usual", "far-rows"])
+def test_keys_of_many_rows_on_hopper(backend, size):
+    """Whole blocks have a path of their own, on which a NaN must not be lost either."""
+    call = inputs(256, 600, B=2, N=36, K=18)
+    call["query"] = (size * np.sign(call["query"])).astype(jnp.bfloat16)
+    call["key"] = np.sign(call["key"])
+    explained = jax_sdpa.explain(**call, return_weights="keys", config=Config(target="H100"))
+    assert "sm90" in str(explained.details["weights"])
+    if backend.kind == "emulated":
+        call = {name: x[:1, :, :2] for name, x in call.items()}
+    found, exact = weights_of(backend, call, "keys"), oracle.weights("keys", **call)
+    np.testing.assert_allclose(found, exact, rtol=2e-4, atol=1e-30)
+    call["query"][0, 9, 0, 0] = np.nan
+    assert np.isnan(weights_of(backend, call, "keys")[0, :, 0]).all()
+
+
 def test_mods(backend):
     call, (i, j) = inputs(200, N=2, K=2), np.ogrid[:200, :200]
     mods = {"score_mod": lambda s, b, h, i, j: s + (i - j) / 64}

@@ -105,9 +105,10 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   int live = Visibility::of(call, batch).queries;
   int origin = origin_of(call.query_lengths, live, params.query_block);
 
-  // Lane r of each quad goes on with the quad's row r.
-  bool has_row = lane_index() % 4 < 2;
-  u32 position = 16 * item.strip + strip_row(lane_index() % 2);
+  // Lane r of each quad goes on with the quad's row r. With no delta, a warp has two strips.
+  bool has_row = !Config::kWithDelta || lane_index() % 4 < 2;
+  u32 position = Config::kWithDelta ? 16 * item.strip + strip_row(lane_index() % 2)
+                                    : 32 * item.strip + lane_index();
   float lse = -infinity(), error = 0, d_lse = 0;
   if (u32 query = origin + position; has_row && query < u32(live)) {
     auto read = [&](const Tensor& rows) {
@@ -172,8 +173,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
-  for_each_strip<Config::kThreads>(call, params.gradients.row_stats.rows, call.heads,
-                                   [&](const StripItem& item) { write_stats(params, item); });
+  for_each_strip<Config::kThreads>(
+      call, params.gradients.row_stats.rows / (Config::kWithDelta ? 1 : 2), call.heads,
+      [&](const StripItem& item) { write_stats(params, item); });
   if constexpr (kHasGain && Config::kWithDelta) {
     for_each_strip<Config::kThreads>(call, ceil_div(call.keys, 16), call.key_heads,
                                      [&](const StripItem& item) { measure_values(params, item); });

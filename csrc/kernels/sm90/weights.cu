@@ -35,6 +35,16 @@ DEVICE void store_key_weight(const Params& params, const Tile& tile, int row, fl
     *Batch(call, tile.batch).at<float>(params.weights, tile.first_head, key) = sum;
 }
 
+// Adds 2^x, for an x below 128, to within 3e-6 and without the special function unit.
+DEVICE float add_exp2_by_polynomial(float sum, float x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
+  x = x < -127 ? -127 : x;
+  float rounded = x + kRounder, rest = x - (rounded - kRounder);
+  float power = fmaf(fmaf(0.0095701021f, rest, 0.055917863f), rest, 0.24024745f);
+  power = fmaf(fmaf(power, rest, 0.69312181f), rest, 0.99999926f);
+  return fmaf(power, __uint_as_float(__float_as_uint(rounded) << 23), sum);
+}
+
 // The `loads` of sm90/producer.h.
 class Loads {
  public:
@@ -102,9 +112,12 @@ class Consumer {
       }
       shared_.key_pipeline.release(tile_);
     }
+    ping_pong_.close();
   }
 
  private:
+  static constexpr bool kHasFastPath = kGroups > 2 && !kFarRows && !kHugeLogits;
+
   DEVICE const Tile& tile() const { return shared_.tile(tile_); }
   DEVICE int stage() const { return shared_.query_pipeline.stage(steps_); }
 
@@ -116,6 +129,7 @@ class Consumer {
   // Tells whether the step was its tile's last.
   DEVICE bool run_step() {
     float weights[kScores];
+    ping_pong_.take();
     start_matmul<kHeadDim>(weights, shared_.keys[tile_ % 2].rows_from(64 * group_),
                            shared_.queries[stage()].rows_from(0));
     auto site = Walk::site(call_, tile(), step_.queries, consumer_strip());
@@ -127,30 +141,40 @@ class Consumer {
           tile().visibility.template visible<kScores>(call_, site.batch, site.fragment, cover);
     }
     finish_matmuls<0>(weights);
-    // With no branch after the exponentials, the sums run between them. That stalls a warp on each
-    // exponential, so it pays only where other warps fill the gaps.
-    if (kGroups > 2 && !is_partial) {
-      add_up(weights, site, [] {});
+    ping_pong_.pass();
+    float parts[4] = {};
+    if (kHasFastPath && !is_partial) {
+      add_all(parts, weights, site);
     } else {
-      add_up(weights, site, [&] {
-        if (is_partial) visible.fill_unset(weights, 0);
-      });
+      ScoreGradient<kScores, Wanted::kProductsAndP, kFarRows>().to_probabilities(
+          weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
+          [&](Stat which, int i) { return stat(which, i); });
+      if (is_partial) visible.fill_unset(weights, 0);
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) parts[i % 4] += weights[i];
     }
+    sums_[0] += parts[0] + parts[1], sums_[1] += parts[2] + parts[3];
     shared_.query_pipeline.release(steps_++);
     if constexpr (kSelection) store_step();
     await_step();
     return is_last;
   }
 
-  DEVICE void add_up(float (&weights)[kScores], const auto& site, auto hide) {
-    ScoreGradient<kScores, Wanted::kProductsAndP, kFarRows>().to_probabilities(
-        weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
-        [&](Stat which, int i) { return shared_.stats[stage()].of_slot(which, slot_of(i)); });
-    hide();
-    float parts[4] = {};
+  // The exponentials bound a block that hides nothing, so some take a polynomial. The sums run
+  // between them, which stalls a warp, and pays only where several others fill the gaps.
+  DEVICE void add_all(float (&parts)[4], float (&values)[kScores], const auto& site) const {
+    constexpr int kPolynomialEvery = 7;
+    Scores::of(call_, site.batch).apply(values, site, BiasReader(site, tile().visibility));
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) parts[i % 4] += weights[i];
-    sums_[0] += parts[0] + parts[1], sums_[1] += parts[2] + parts[3];
+    for (int i = 0; i < kScores; ++i) {
+      float x = fmaf(values[i], Scores::scale_log2_of(call_), stat(kOffset, i));
+      float& part = parts[i % 4];
+      part = (i + 1) % kPolynomialEvery ? part + ptx::exp2(x) : add_exp2_by_polynomial(part, x);
+    }
+  }
+
+  DEVICE float stat(Stat which, int i) const {
+    return shared_.stats[stage()].of_slot(which, slot_of(i));
   }
 
   DEVICE void store_step() {
@@ -170,6 +194,7 @@ class Consumer {
   Shared& shared_;
   int group_;
   u32 tile_ = 0, steps_ = 0;
+  PingPong<(kGroups > 2 ? kGroups : 1)> ping_pong_{group_};
   Step step_;
   float sums_[2];
 };

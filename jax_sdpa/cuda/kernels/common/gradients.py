@@ -89,9 +89,8 @@ def add_prepare(builder: Builder, query_block: int, lead: int | None = None) -> 
         "cleared_parts": builder.tensor("cleared_parts"),
         "tile_queue": builder.tile_queue() if lead or takes_turns else Tensor(None),
     }
-    small_kernels.launch(
-        builder, PrepareConfig(with_delta=with_delta), members, warps=_strips(builder)
-    )
+    warps = ceil_div(_strips(builder), 1 if with_delta else 2)
+    small_kernels.launch(builder, PrepareConfig(with_delta=with_delta), members, warps=warps)
 
 
 def add_finish(
