@@ -34,7 +34,7 @@ def add(builder: Builder, tiling: KeyTiling) -> None:
     if not holds_both:
         _launch(builder, of_dv, with_dk=False, with_dv=True)
     _launch(builder, tiling, with_dk=True, with_dv=holds_both)
-    with_dq = tiling.fused_dq and not dq_order.finishes(job)
+    with_dq = tiling.fused_dq and not dq_order.finishes(job, tiling.splits)
     if with_dq or tiling.splits > 1:
         gradients.add_finish(builder, tiling.block_q, BLOCK_KV, with_dq=with_dq)
 

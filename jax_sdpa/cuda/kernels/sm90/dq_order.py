@@ -29,18 +29,22 @@ class RangesConfig(small_kernels.SmallConfig):
     block_kv: int
 
 
-def is_possible(job: Job) -> bool:
+def is_possible(job: Job, splits: int) -> bool:
     """A tile must know which others see a block: from the band, or from a range for each block."""
-    operands = job.operands
-    has_mask = job.problem.mask_mod or operands.mask is not None or operands.selection is not None
-    return not (has_mask or job.has_long_segments) and job.sizes.keys <= _MOST_KEYS
-
-
-def is_fixed(job: Job) -> bool:
-    is_short = memory.mean_keys(job) <= _SHORT_ROW or job.operands.query_segments is not None
-    return is_possible(job) and (
-        job.problem.config.deterministic or (is_short and _can_finish(job))
+    operands, problem = job.operands, job.problem
+    has_mask = problem.mask_mod or operands.mask is not None or operands.selection is not None
+    has_band = any(
+        x is not None for x in (problem.window_left, problem.window_right, operands.band)
     )
+    # In a band, a part of a tile's queries could wait for a later part of the tile before it.
+    cuts_band = has_band and job.sizes.group % splits != 0
+    return not (has_mask or job.has_long_segments or cuts_band) and job.sizes.keys <= _MOST_KEYS
+
+
+def is_fixed(job: Job, splits: int) -> bool:
+    is_short = memory.mean_keys(job) <= _SHORT_ROW or job.operands.query_segments is not None
+    is_wanted = job.problem.config.deterministic or (is_short and _can_finish(job))
+    return is_wanted and is_possible(job, splits)
 
 
 def add(builder: Builder, tiling: Tiling) -> None:
@@ -55,9 +59,9 @@ def add(builder: Builder, tiling: Tiling) -> None:
         small_kernels.launch(builder, config, {"ranges": builder.tensor("ranges")}, warps=warps)
 
 
-def finishes(job: Job) -> bool:
+def finishes(job: Job, splits: int) -> bool:
     """Whether the last tile at each block writes the gradient itself."""
-    return is_fixed(job) and _can_finish(job)
+    return is_fixed(job, splits) and _can_finish(job)
 
 
 def _can_finish(job: Job) -> bool:

@@ -67,7 +67,7 @@ class KeySchedule:
 
     @property
     def orders_dq(self) -> bool:
-        return self.tiling.fused_dq and dq_order.is_fixed(self.job)
+        return self.tiling.fused_dq and dq_order.is_fixed(self.job, self.tiling.splits)
 
     @property
     def sweep(self) -> Sweep:

@@ -31,26 +31,27 @@ def tilings(job: Job) -> list[KeyTiling]:
     fused = []
     fits_registers = job.sizes.head_dim <= 128 and gradient_registers(job) <= 128
     fits_registers &= holds_dk_and_dv(job, 64)
-    is_deterministic = job.problem.config.deterministic
-    if fits_registers and (dq_order.is_possible(job) or not is_deterministic):
+    if fits_registers:
         fused = [_fit(job, block_q, fused_dq=True) for block_q in query_blocks(job)]
     offered = [x for x in (fused + split if _prefers_fused(job) else split + fused) if x]
-    if is_deterministic:  # whose parts take more memory
-        offered += [dataclasses.replace(x, splits=1) for x in offered if x.splits > 1]
-    return offered
+    if not job.problem.config.deterministic:
+        return offered
+    # Each split then has sums of its own, and the memory for those may cost more than it gains.
+    offered += [dataclasses.replace(x, splits=1) for x in offered if x.splits > 1]
+    return [x for x in offered if not x.fused_dq or dq_order.is_possible(job, x.splits)]
 
 
 def _prefers_fused(job: Job) -> bool:
-    sizes, head_tiles = job.sizes, ceil_div(job.sizes.keys, BLOCK_KV)
-    if dq_order.is_fixed(job):
+    sizes, head_tiles, splits = job.sizes, ceil_div(job.sizes.keys, BLOCK_KV), _splits(job)
+    if dq_order.is_fixed(job, splits):
         # Turns pass along a head's tiles at about a step each, which must not outlast the work.
         steps = job.batch_heads * sizes.group * ceil_div(sizes.queries, 64)
         if head_tiles > 4 and steps < 2 * job.multiprocessors:
             return False
-        if dq_order.finishes(job):
+        if dq_order.finishes(job, splits):
             return True
     # Clearing and converting the sum cost more than they save on many short rows.
-    tiles = job.batch_heads * head_tiles * query_splits(job, _splits(job))
+    tiles = job.batch_heads * head_tiles * query_splits(job, splits)
     return memory.mean_keys(job) > _keys_to_fuse(job) or tiles < 0.9 * job.multiprocessors
 
 
@@ -109,8 +110,5 @@ def _splits(job: Job) -> int:
 
     seen_by = min(job.sizes.queries, job.band_width or job.sizes.queries)
     most = min(seen_by // _LEAST_QUERIES, ctas)
-    has_band = job.problem.window_left is not None or job.problem.window_right is not None
-    if dq_order.is_fixed(job) and (has_band or job.operands.band is not None):
-        most = 1  # a tile's part could then wait for a later part of the tile before it
     by_heads = (splits for splits in range(1, group + 1) if group % splits == 0)
     return min((*by_heads, *range(2 * group, most * group + 1, group)), key=time)
