@@ -119,7 +119,7 @@ def test_keys_of_many_rows_on_hopper(backend, size):
         call = {name: x[:1, :, :2] for name, x in call.items()}
     found, exact = weights_of(backend, call, "keys"), oracle.weights("keys", **call)
     np.testing.assert_allclose(found, exact, rtol=2e-4, atol=1e-30)
-    call["query"][0, 9, 0, 0] = np.nan
+    call["query"][0, 16, 0, 0] = np.nan  # its exponential is the polynomial's for some keys
     assert np.isnan(weights_of(backend, call, "keys")[0, :, 0]).all()
 
 

@@ -160,16 +160,16 @@ class Consumer {
     return is_last;
   }
 
-  // The exponentials bound a block that hides nothing, so some take a polynomial. The sums run
-  // between them, which stalls a warp, and pays only where several others fill the gaps.
+  // For a block that hides nothing. The sums run between the exponentials, which stalls a warp, and
+  // pays only where several others fill the gaps. At narrow heads the exponentials set the pace, so
+  // some take a polynomial.
   DEVICE void add_all(float (&parts)[4], float (&values)[kScores], const auto& site) const {
-    constexpr int kPolynomialEvery = 7;
     Scores::of(call_, site.batch).apply(values, site, BiasReader(site, tile().visibility));
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       float x = fmaf(values[i], Scores::scale_log2_of(call_), stat(kOffset, i));
       float& part = parts[i % 4];
-      part = (i + 1) % kPolynomialEvery ? part + ptx::exp2(x) : add_exp2_by_polynomial(part, x);
+      part = kHeadDim <= 64 && i % 9 == 8 ? add_exp2_by_polynomial(part, x) : part + ptx::exp2(x);
     }
   }
 
