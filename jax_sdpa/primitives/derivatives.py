@@ -1,27 +1,31 @@
-"""The JVP and transpose rules of the passes, which give forward mode and second derivatives.
+"""The JVP and transpose rules of the passes, which give forward mode and derivatives of any order.
 
-    pass        its JVP                 its transpose
-    Forward     Tangent
-    Tangent     Tangent + Curvature     Backward
-    Backward    Backward + Hessian      Tangent
-    Curvature                           Hessian
-    Hessian                             Hessian
+The passes form two series, by the number of directions that they differentiate along:
 
-A pass's `results` are those of its operands, so the rules differentiate through the operands alone.
-In a table of tangents or cotangents, None is zero.
+    directions    0           1          2 or more
+    F             Forward     Tangent    Curvature
+    B             Backward    Hessian    BackwardCurvature
+
+Each is linear in each direction and symmetric in them all, and B is linear in its cotangents. So
+the JVP of one is a sum of its like and of the next in its series. F(n) transposes to B(n - 1), and
+B(n) to itself in a direction and to F(n + 1) in its cotangents. Hessian also takes the tangents of
+the cotangents, which saves a backward pass.
+
+A pass's `results` are those of its operands, and its `result_tangents` those of its tangents, so
+the rules differentiate through neither. In a table of tangents or cotangents, None is zero.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_sdpa.core import residuals
+from jax_sdpa.core import passes, residuals
 from jax_sdpa.core.operands import (
     DIFFERENTIABLE,
     Operands,
@@ -30,7 +34,7 @@ from jax_sdpa.core.operands import (
     obstacle_to_derivatives,
     present,
 )
-from jax_sdpa.core.passes import Backward, Curvature, Forward, Hessian, Tangent
+from jax_sdpa.core.passes import Backward, BackwardCurvature, Curvature, Forward, Hessian, Tangent
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.primitives.definitions import PRIMITIVES, run
 
@@ -75,23 +79,75 @@ def _with_out(cotangents: Results, like: Any) -> Results:
 
 
 def _push_forward(
-    problem: Problem, operands: Operands, results: Results, tangents: Operands
+    problem: Problem,
+    operands: Operands,
+    results: Results,
+    tangents: Operands,
+    *,
+    is_precise: bool = False,
 ) -> Results:
-    """The tangent pass, for any problem. `tangents` may have one of residual_out."""
+    """The tangent pass, for any problem. `tangents` may have one of residual_out.
+
+    With `is_precise`, the outputs are fit to be a Hessian's `result_tangents`.
+    """
     buffer, tangents = tangents.residual_out, _differentiable(tangents)
     if _is_zero(tangents):
         rows = Results(residual=jnp.zeros_like(residuals.unbuffered(problem, results).residual))
     else:
         own = operands._replace(residual_out=None), residuals.unbuffered(problem, results), tangents
-        rows = run(residuals.plain(problem), Tangent(*own))
+        plain = dataclasses.replace(residuals.plain(problem), precise_tangent=is_precise)
+        rows = run(plain, Tangent(*own))
     if problem.residual_start is None:
         return rows
     buffer = jnp.zeros_like(results.residual) if buffer is None else buffer
     return rows._replace(residual=residuals.store(problem, rows.residual, buffer))
 
 
-def _second_order(problem: Problem) -> Problem:
-    return dataclasses.replace(residuals.plain(problem), implementation="xla")
+def _of_forward(
+    problem: Problem, operands: Operands, results: Results, directions: Sequence[Operands]
+) -> Results:
+    """F along one or more directions, for a problem with no residual_out."""
+    if len(directions) == 1:
+        return _push_forward(problem, operands, results, directions[0])
+    arrays = passes.with_directions(Curvature, (operands, results), directions)
+    return run(problem.of_derivative(), arrays)
+
+
+def _of_backward(
+    problem: Problem,
+    operands: Operands,
+    results: Results,
+    cotangents: Results,
+    directions: Sequence[Operands],
+) -> Operands:
+    """B along any number of directions, for a problem with no residual_out."""
+    problem = problem.of_derivative()
+    fixed = operands, results, _with_out(Results(*cotangents[:2]), results.out)
+    if not directions:
+        return run(problem, Backward(*fixed))
+    if len(directions) > 1:
+        return run(problem, passes.with_directions(BackwardCurvature, fixed, directions))
+    moved = _result_tangents(problem, operands, results, directions[0])
+    return run(problem, Hessian(*fixed, directions[0], moved, Results()))
+
+
+def _result_tangents(
+    problem: Problem, operands: Operands, results: Results, tangents: Operands
+) -> Results:
+    problem = problem.wanting(())
+    return _push_forward(problem, operands, results, tangents, is_precise=problem.is_precise)
+
+
+def _directions(arrays: Any) -> list[Operands]:
+    return [table for table in arrays[1:] if isinstance(table, Operands)]
+
+
+def _moved_directions(arrays: Any, moved: Any) -> list[list[Operands]]:
+    """The directions of each term of a pass's JVP, where its cotangents stand still."""
+    own = _directions(arrays)
+    terms = [[*own[:i], x, *own[i + 1 :]] for i, x in enumerate(_directions(moved))]
+    terms.append([*own, _differentiable(moved.operands)])
+    return [term for term in terms if not any(map(_is_zero, term))]
 
 
 def _differentiable(tangents: Operands) -> Operands:
@@ -113,72 +169,105 @@ def _forward_jvp(problem: Problem, arrays: Forward, moved: Forward) -> tuple[Res
     results = named_for_checkpoints(run(saving, arrays))
     types = jax.tree.map(jax.typeof, arrays).output_types(problem)
     asked = map_present(lambda name, _: getattr(results, name), types)
-    return asked, _push_forward(saving, arrays.operands, results, moved.operands)
-
-
-def _tangent_jvp(problem: Problem, arrays: Tangent, moved: Tangent) -> tuple[Results, Results]:
-    terms = []
-    if not _is_zero(moved.tangents):
-        terms.append(run(problem, arrays._replace(tangents=moved.tangents)))
-    if not _is_zero(others := _differentiable(moved.operands)):
-        terms.append(
-            run(_second_order(problem), Curvature(arrays.operands, arrays.tangents, others))
-        )
-    return run(problem, arrays), _total(terms, Results())
+    # Results that were already saved for a derivative are moving for a second one.
+    return asked, _push_forward(
+        saving, arrays.operands, results, moved.operands, is_precise=problem.is_precise
+    )
 
 
 def _backward_jvp(problem: Problem, arrays: Backward, moved: Backward) -> tuple[Operands, Operands]:
     operands, results, cotangents = arrays
-    terms = []
-    if not _is_zero(moved.cotangents):
+    gradients, tangents = run(problem, arrays), _differentiable(moved.operands)
+    if _is_zero(tangents):
+        if _is_zero(moved.cotangents):
+            return gradients, Operands()
         wanted = problem.gradients(operands)
-        terms.append(pull_back(problem, operands, results, moved.cotangents, wanted))
-    if not _is_zero(tangents := _differentiable(moved.operands)):
-        hessian = Hessian(operands, residuals.unbuffered(problem, cotangents), tangents)
-        terms.append(run(_second_order(problem), hessian))
-    return run(problem, arrays), _total(terms, Operands())
+        return gradients, pull_back(problem, operands, results, moved.cotangents, wanted)
+
+    def unbuffered(table: Results) -> Results:
+        return residuals.unbuffered(problem, table._replace(out=results.out))._replace(
+            out=table.out
+        )
+
+    hessian = Hessian(
+        operands,
+        unbuffered(results),
+        unbuffered(cotangents),
+        tangents,
+        unbuffered(moved.results._replace(residual_error=None)),
+        unbuffered(moved.cotangents),
+    )
+    return gradients, run(residuals.plain(problem), hessian)
 
 
-def _third_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("jax_sdpa has first and second derivatives, but no third derivative.")
+def _jvp_of_forward_series(problem: Problem, arrays: Any, moved: Any) -> tuple[Results, Results]:
+    terms = [_of_forward(problem, *arrays[:2], x) for x in _moved_directions(arrays, moved)]
+    return run(problem, arrays), _total(terms, Results())
 
 
-def _tangent_transpose(
-    problem: Problem, known: Tangent, linear: Tangent, given: Results
-) -> Tangent:
-    wanted = dict(present(linear.tangents))
-    gradients = pull_back(problem, known.operands, known.results, given, wanted)
-    return linear._replace(tangents=to_cotangents(gradients, linear.tangents))
+def _jvp_of_backward_series(problem: Problem, arrays: Any, moved: Any) -> tuple[Operands, Operands]:
+    terms = [(arrays.cotangents, x) for x in _moved_directions(arrays, moved)]
+    terms.append((moved.cotangents, _directions(arrays)))
+    if isinstance(arrays, Hessian):
+        terms.append((moved.cotangent_tangents, []))
+        terms.append((arrays.cotangent_tangents, [_differentiable(moved.operands)]))
+    found = [
+        _of_backward(problem, *arrays[:2], cotangents, directions)
+        for cotangents, directions in terms
+        if not any(map(_is_zero, (cotangents, *directions)))
+    ]
+    return run(problem, arrays), _total(found, Operands())
 
 
 def _backward_transpose(
     problem: Problem, known: Backward, linear: Backward, given: Operands
-) -> Backward:
-    return linear._replace(cotangents=_push_forward(problem, known.operands, known.results, given))
-
-
-def _hessian_product(problem: Problem, arrays: Hessian, like: Operands) -> Operands:
-    gradients = run(_second_order(problem).wanting(dict(present(like))), arrays)
-    return to_cotangents(gradients, like)
+) -> dict[str, Any]:
+    return {"cotangents": _push_forward(problem, known.operands, known.results, given)}
 
 
 def _hessian_transpose(
     problem: Problem, known: Hessian, linear: Hessian, given: Operands
-) -> Hessian:
+) -> dict[str, Any]:
     if not _is_zero(linear.cotangents):
-        curvature = Curvature(known.operands, known.tangents, given)
-        return linear._replace(cotangents=run(problem, curvature))
-    arrays = known._replace(tangents=given)
-    return linear._replace(tangents=_hessian_product(problem, arrays, linear.tangents))
+        return _transpose_of_backward_series(problem, known, linear, given)
+    # One tangent pass serves both.
+    moved = _result_tangents(problem, known.operands, known.results, given)
+    found: dict[str, Any] = {"cotangent_tangents": moved}
+    if wanted := dict(present(linear.tangents)):
+        arrays = Hessian(*known[:3], given, moved, Results())
+        found["tangents"] = to_cotangents(run(problem.wanting(wanted), arrays), linear.tangents)
+    return found
 
 
-def _curvature_transpose(
-    problem: Problem, known: Curvature, linear: Curvature, given: Results
-) -> Curvature:
-    free, fixed = ("tangents", "others") if _is_zero(linear.others) else ("others", "tangents")
-    out = jax.tree.map(jax.typeof, known).output_types(problem).out
-    arrays = Hessian(known.operands, _with_out(given, out), getattr(known, fixed))
-    return linear._replace(**{free: _hessian_product(problem, arrays, getattr(linear, free))})
+def _transpose_of_forward_series(
+    problem: Problem, known: Any, linear: Any, given: Results
+) -> dict[str, Any]:
+    return _to_direction(problem, known, linear, given, [])
+
+
+def _transpose_of_backward_series(
+    problem: Problem, known: Any, linear: Any, given: Operands
+) -> dict[str, Any]:
+    if _is_zero(linear.cotangents):
+        return _to_direction(problem, known, linear, known.cotangents, [given])
+    directions = [*_directions(known), given]
+    return {"cotangents": _of_forward(problem.wanting(()), *known[:2], directions)}
+
+
+def _to_direction(
+    problem: Problem, known: Any, linear: Any, cotangents: Results, more: list[Operands]
+) -> dict[str, Any]:
+    """The cotangent of the direction that is linear: B along the others, and along `more`."""
+    names = [name for name in known._fields[1:] if isinstance(getattr(known, name), Operands)]
+    (free,) = (name for name in names if not _is_zero(getattr(linear, name)))
+    directions, like = (
+        [getattr(known, name) for name in names if name != free],
+        getattr(linear, free),
+    )
+    problem = problem.wanting(dict(present(like)))
+    return {
+        free: to_cotangents(_of_backward(problem, *known[:2], cotangents, directions + more), like)
+    }
 
 
 def _flat_jvp(
@@ -195,7 +284,10 @@ def _flat_jvp(
 def _flat_transpose(
     rule: Callable[..., Any], cotangents: Any, *arrays: Any, problem: Problem, tree: Any, **_: Any
 ) -> list[Any]:
-    """The rule gets the known arrays, the types of the linear ones, and the outputs' cotangents."""
+    """The rule gets the known arrays, the types of the linear ones, and the outputs' cotangents.
+
+    It gives tables of cotangents, by their names in the pass.
+    """
     is_linear = [ad.is_undefined_primal(x) for x in arrays]
     pairs = list(zip(arrays, is_linear, strict=True))
     types = [x.aval if linear else jax.typeof(x) for x, linear in pairs]
@@ -205,7 +297,8 @@ def _flat_transpose(
         return [None] * len(arrays)
     known = tree.unflatten([None if linear else x for x, linear in pairs])
     unknown = tree.unflatten([x.aval if linear else None for x, linear in pairs])
-    found = dict(jax.tree.leaves_with_path(rule(problem, known, unknown, given)))
+    empty = type(known)(*(type(table)() for table in known))
+    found = dict(jax.tree.leaves_with_path(empty._replace(**rule(problem, known, unknown, given))))
     paths = jax.tree.leaves_with_path(tree.unflatten(is_linear))
     return [found.get(path) if linear else None for path, linear in paths]
 
@@ -216,10 +309,11 @@ def _nonzero(values: Sequence[Any]) -> list[Any]:
 
 _RULES: dict[str, tuple[Any, Any]] = {
     "forward": (_forward_jvp, None),
-    "tangent": (_tangent_jvp, _tangent_transpose),
+    "tangent": (_jvp_of_forward_series, _transpose_of_forward_series),
+    "curvature": (_jvp_of_forward_series, _transpose_of_forward_series),
     "backward": (_backward_jvp, _backward_transpose),
-    "curvature": (_third_derivative, _curvature_transpose),
-    "hessian": (_third_derivative, _hessian_transpose),
+    "hessian": (_jvp_of_backward_series, _hessian_transpose),
+    "backwardcurvature": (_jvp_of_backward_series, _transpose_of_backward_series),
 }
 for _name, (_jvp, _transpose) in _RULES.items():
     ad.primitive_jvps[PRIMITIVES[_name]] = functools.partial(_flat_jvp, _jvp)

@@ -4,13 +4,16 @@ tracing -> steps -> translate (scalars, arrays, reductions, widths, custom_rules
         -> limits -> program.Mod
 Mod -> interpreter (branches, loops, rounding)                           for the XLA path
 Mod -> derivatives (branches) -> cuda (cuda_values, cuda_bounds, loops)  for the kernels
+Mod -> tangents -> derivatives -> cuda                                   for second derivatives
 A function that has no program -> opaque -> replay (rounding)            for the XLA path alone
 """
 
 from jax_sdpa.trace.builder import MAX_OPERATIONS as MAX_OPERATIONS
 from jax_sdpa.trace.costs import Cost as Cost
 from jax_sdpa.trace.costs import cost as cost
+from jax_sdpa.trace.costs import tangent_sites as tangent_sites
 from jax_sdpa.trace.cuda import cuda_source as cuda_source
+from jax_sdpa.trace.cuda import cuda_tangents as cuda_tangents
 from jax_sdpa.trace.cuda_bounds import bounded_captures as bounded_captures
 from jax_sdpa.trace.interpreter import evaluate as evaluate
 from jax_sdpa.trace.program import Capture as Capture

@@ -53,7 +53,8 @@ class TooLong(Unsupported):
 class Builder:
     """`builder("add", x, y)` gives the position of a node with that value."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_bounded: bool = True) -> None:
+        self._is_bounded = is_bounded
         self.nodes: list[Node] = []
         self.ranges: list[Range] = []  # meaningless for floats
         self.counters: list[frozenset[int]] = []  # those that each node depends on
@@ -65,8 +66,9 @@ class Builder:
     def argument(self, name: str) -> int:
         return self._add(Node(name, ARGUMENTS[name]), ranges.ARGUMENT_RANGES.get(name, ANY))
 
-    def cotangent(self) -> int:
-        return self._add(Node("cotangent", FLOAT), ANY)
+    def given(self, name: str) -> int:
+        """A float that a derivative takes beside the function's own arguments."""
+        return self._add(Node(name, FLOAT), ANY)
 
     def counter(self, length: int, depth: int) -> int:
         return self._add(Node("counter", INT, (self.integer(length),), depth), (0, length - 1))
@@ -133,7 +135,7 @@ class Builder:
 
     def _add(self, node: Node, known: Range) -> int:
         if node not in self._positions:
-            if len(self.nodes) == _MOST_NODES:
+            if self._is_bounded and len(self.nodes) == _MOST_NODES:
                 raise TooLong
             self._positions[node] = len(self.nodes)
             self.nodes.append(node)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 
+from jax_sdpa.trace import tangents
 from jax_sdpa.trace.cuda_flat import deciders
-from jax_sdpa.trace.derivatives import differentiate, without_gradients
+from jax_sdpa.trace.derivatives import Derivatives, differentiate, without_gradients
 from jax_sdpa.trace.loops import Loops
 from jax_sdpa.trace.program import FLOAT, REDUCTIONS, Mod, dependencies, needed
 
@@ -48,11 +49,19 @@ def cost(mod: Mod) -> Cost:
     if mod.nodes[-1].type != FLOAT:
         return Cost(operations, loads, False, ())
     found = differentiate(mod)
+    flatness = frozenset().union(*(plain_uses[x] for x in deciders(mod)))
+    has_slope = bool(found.build.value_of(found.slope) != 1)
+    return Cost(operations, loads, has_slope, _sites(found), flatness)
+
+
+def tangent_sites(mod: Mod, captures_move: bool) -> tuple[Site, ...]:
+    """The loads to whose gradients' tangents a Hessian-vector product adds."""
+    return _sites(tangents.gradient_tangents(mod, captures_move))
+
+
+def _sites(found: Derivatives) -> tuple[Site, ...]:
     uses = dependencies(found.build.nodes)
-    sites = tuple(
+    return tuple(
         Site(found.build.nodes[x].value, uses[x], "score" in uses[x] | uses[change])
         for x, change in found.loads.items()
     )
-    flatness = frozenset().union(*(plain_uses[x] for x in deciders(mod)))
-    has_slope = bool(found.build.value_of(found.slope) != 1)
-    return Cost(operations, loads, has_slope, sites, flatness)

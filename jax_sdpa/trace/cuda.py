@@ -4,7 +4,7 @@ They read captures through `captures.data<T>(n)`, and stay in bounds for any `q`
 and `kv` from 0 to 2**30 - 1.
 """
 
-from jax_sdpa.trace import cuda_bounds, cuda_flat
+from jax_sdpa.trace import cuda_bounds, cuda_flat, tangents
 from jax_sdpa.trace.cuda_values import Writer, loop
 from jax_sdpa.trace.derivatives import Derivatives, differentiate, without_gradients
 from jax_sdpa.trace.program import Mod
@@ -30,6 +30,33 @@ def cuda_source(score: Mod | None, mask: Mod | None) -> str:
     return "\n".join([*lines, "}  // namespace sdpa", ""])
 
 
+def cuda_tangents(mod: Mod, captures_move: bool) -> str:
+    """A `score_mod`'s functions for second derivatives (tangents.py). They follow `cuda_source`."""
+    parameters = f"float score, {_INDICES}, float score_tangent"
+    build, plain = without_gradients(tangents.tangent(mod, captures_move))
+    found = tangents.gradient_tangents(mod, captures_move)
+    writer = Writer(found.build, found.value)
+    of_gradient = f"{parameters}, float gradient, float gradient_tangent"
+    lines = [
+        "namespace sdpa {",
+        *_function(
+            "float score_mod_tangent", parameters, _giving(Writer(build, plain[-1]), plain[-1])
+        ),
+        *_function("float score_mod_gradient_tangent", of_gradient, _giving(writer, found.slope)),
+        *_function(
+            "void score_mod_capture_tangents",
+            f"{of_gradient}, Add&& add",
+            ["[[maybe_unused]] const float cotangent = 1;", *_capture_gradients(found, writer)],
+            ", class Add",
+        ),
+    ]
+    return "\n".join([*lines, "}  // namespace sdpa", ""])
+
+
+def _giving(writer: Writer, result: int) -> list[str]:
+    return [*writer.statements([result]), f"return {writer.name(result)};"]
+
+
 def _function(head: str, parameters: str, body: list[str], types: str = "") -> list[str]:
     return [
         f"template <class Captures{types}>",
@@ -43,10 +70,9 @@ def _score_functions(mod: Mod) -> list[str]:
     found = differentiate(mod)
     writer = Writer(found.build, found.value)
     parameters = f"float score, {_INDICES}"
-    give_value = f"return {writer.name(found.value)};"
-    value = [*writer.statements([found.value]), give_value]
+    value = _giving(writer, found.value)
     slope = writer.statements([found.value, found.slope])
-    slope += [f"slope = {writer.name(found.slope)};", give_value]
+    slope += [f"slope = {writer.name(found.slope)};", value[-1]]
     flat = []
     if cuda_flat.deciders(mod):
         flat = _function("bool score_mod_is_flat", _INTERVALS, cuda_flat.statements(mod))

@@ -35,8 +35,13 @@ class Derivatives:
 
 def without_gradients(mod: Mod) -> tuple[Builder, list[int]]:
     """The program with no operation that only steers derivatives, and where each node went."""
+    return copied(mod, keeps_gradients=False)
+
+
+def copied(mod: Mod, *, keeps_gradients: bool) -> tuple[Builder, list[int]]:
+    """The program in a builder, and where each node went."""
     mod.require_program()
-    build = Builder()
+    build = Builder(is_bounded=False)
     plain: list[int] = []
     for node in mod.nodes:
         operands = [plain[x] for x in node.operands]
@@ -49,6 +54,10 @@ def without_gradients(mod: Mod) -> tuple[Builder, list[int]]:
             plain.append(build.load(node.value, node.type, size, operands[0]))
         elif node.op == "counter":
             plain.append(build.counter(length(mod.nodes, len(plain)), node.value))
+        elif not operands:
+            plain.append(build.given(node.op))
+        elif keeps_gradients:
+            plain.append(build(node.op, *operands))
         elif node.op in ("stop_gradient", "custom_slope"):
             plain.append(operands[0])
         else:
@@ -70,25 +79,11 @@ def differentiate(mod: Mod) -> Derivatives:
         sums[key] = build("add", sums[key], term) if key in sums else term
 
     # Forwards for the slope: then `where(c, score + x, score)` is seen to have slope 1.
-    slopes: dict[int, int] = {}
-    for position, node in enumerate(mod.nodes):
-        if node.op == "score":
-            slopes[position] = build.real(1)
-        elif node.op in _CHOICES and not slopes.keys().isdisjoint(node.operands):
-            condition, *cases = node.operands
-            slopes[position] = build(
-                "select", plain[condition], *(slopes.get(x, zero) for x in cases)
-            )
-        elif node.op == "reduce_add" and node.operands[1] in slopes:
-            counter, element = node.operands
-            slopes[position] = build("reduce_add", plain[counter], slopes[element])
-        else:
-            for number, x in _sources(node):
-                if x in slopes:
-                    accumulate(slopes, position, through(position, number, slopes[x]))
+    seeds = {x: build.real(1) for x, node in enumerate(mod.nodes) if node.op == "score"}
+    slope = push_forward(mod, build, plain, seeds, keeps_gradients=False)
 
     last = len(mod.nodes) - 1
-    cotangents = {last: build.cotangent()}
+    cotangents = {last: build.given("cotangent")}
     loads: dict[int, int] = {}
     branches = Branches(mod.nodes, plain.__getitem__, build)
     at_risk = _at_risk(mod)
@@ -113,7 +108,28 @@ def differentiate(mod: Mod) -> Derivatives:
                 change = build("select", branches.taken(position), change, zero)
             # An operand that is the same at every step of a loop gets the sum over the steps.
             accumulate(cotangents, x, summed(change, steps - counters[x]))
-    return Derivatives(build, plain[last], slopes.get(last, zero), dict(sorted(loads.items())))
+    return Derivatives(build, plain[last], slope, dict(sorted(loads.items())))
+
+
+def push_forward(
+    mod: Mod, build: Builder, copies: list[int], seeds: dict[int, int], *, keeps_gradients: bool
+) -> int:
+    """The tangent of the result, in the builder that `copied` gave, from those of some nodes."""
+    zero, moved = build.real(0), dict(seeds)
+    for position, node in enumerate(mod.nodes):
+        operands = [copies[x] for x in node.operands]
+        if node.op in _CHOICES and not moved.keys().isdisjoint(node.operands):
+            cases = (moved.get(x, zero) for x in node.operands[1:])
+            moved[position] = build(node.op if keeps_gradients else "select", operands[0], *cases)
+        elif node.op == "reduce_add" and node.operands[1] in moved:
+            moved[position] = build("reduce_add", operands[0], moved[node.operands[1]])
+        elif terms := [
+            _through(build, node.op, operands, copies[position], number, moved[x])
+            for number, x in _sources(node)
+            if x in moved
+        ]:
+            moved[position] = functools.reduce(functools.partial(build, "add"), terms)
+    return moved.get(len(mod.nodes) - 1, zero)
 
 
 def _at_risk(mod: Mod) -> set[tuple[int, int]]:

@@ -14,9 +14,10 @@ from jax_sdpa.xla import blocks, derivatives, ragged, selected, top, weights
 _PASSES: dict[str, Any] = {
     "forward": selected.forward,
     "backward": selected.backward,
-    "tangent": derivatives.tangent,
-    "curvature": derivatives.curvature,
+    "tangent": derivatives.of_forward,
     "hessian": derivatives.hessian,
+    "curvature": derivatives.of_forward,
+    "backwardcurvature": derivatives.of_backward,
     "weights": weights.find,
     "top": top.forward,
     "topbackward": top.backward,
@@ -35,6 +36,7 @@ _FEATURES = frozenset(
         *("bool_captures", "capture_bounds", "batch_ids", "head_ids", "query_origin", "key_origin"),
         *("precise_gradients", "residual_cotangent", "bias_gradient", "capture_gradient"),
         *(*(f"{name}_tangent" for name in DIFFERENTIABLE), "bias_tangent_through_mod"),
+        "precise_tangent",
         # It is always deterministic, and the tuning fields of a Config are for the kernels.
         *("deterministic", "block_q", "block_kv", "pack_gqa", "num_splits"),
     }

@@ -1,71 +1,96 @@
-"""The passes that JAX's forward mode derives from the first two, loop for loop."""
+"""The passes that JAX's forward mode derives from the first two, loop for loop.
+
+Each finds the results again, unrounded.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_sdpa.core.merging import split_out
 from jax_sdpa.core.operands import Operands, Results, map_present, present
 from jax_sdpa.core.problem import Problem, accumulator_dtype
 from jax_sdpa.xla.selected import backward, forward
 
 
-def tangent(
-    problem: Problem, on_accelerator: bool, operands: Operands, results: Results, tangents: Operands
+def of_forward(
+    problem: Problem,
+    on_accelerator: bool,
+    operands: Operands,
+    results: Results,
+    *directions: Operands,
 ) -> Results:
-    """It finds the results again, unrounded."""
-    return _rounded(_derivative(_outputs(problem, on_accelerator), tangents)(operands), operands)
+    is_full = problem.full_precision or problem.is_precise
+    plain = dataclasses.replace(problem, residual_error_layout=None, full_precision=is_full)
+    function = functools.partial(forward, plain, on_accelerator)
+    found = functools.reduce(_derivative, directions, function)(operands)
+    dtype = operands.query.dtype
+    return split_out(found, dtype, problem.precise_tangent and dtype.itemsize == 2)
 
 
-def curvature(
-    problem: Problem, on_accelerator: bool, operands: Operands, tangents: Operands, others: Operands
-) -> Results:
-    first = _derivative(_outputs(problem, on_accelerator), tangents)
-    return _rounded(_derivative(first, others)(operands), operands)
+def of_backward(
+    problem: Problem,
+    on_accelerator: bool,
+    operands: Operands,
+    results: Results,
+    cotangents: Results,
+    *directions: Operands,
+) -> Operands:
+    function = functools.partial(_gradients, problem, on_accelerator)
+    return _rounded(
+        functools.reduce(_derivative, directions, function)(operands, cotangents), operands
+    )
 
 
 def hessian(
     problem: Problem,
     on_accelerator: bool,
     operands: Operands,
+    results: Results,
     cotangents: Results,
     tangents: Operands,
+    result_tangents: Results,
+    cotangent_tangents: Results,
 ) -> Operands:
-    def gradients(point: Operands) -> Operands:
-        return backward(
-            problem, on_accelerator, point, forward(problem, on_accelerator, point), cotangents
-        )
-
-    products = _derivative(gradients, tangents)(operands)
-    return map_present(lambda name, x: x.astype(getattr(operands, name).dtype), products)
+    function = functools.partial(_gradients, problem, on_accelerator)
+    return _rounded(
+        _derivative(function, tangents, cotangent_tangents)(operands, cotangents), operands
+    )
 
 
-def _outputs(problem: Problem, on_accelerator: bool) -> Callable[[Operands], Results]:
-    is_full = problem.full_precision or problem.is_precise
-    plain = dataclasses.replace(problem, residual_error_layout=None, full_precision=is_full)
-    return lambda point: forward(plain, on_accelerator, point)
+def _gradients(
+    problem: Problem, on_accelerator: bool, operands: Operands, cotangents: Results
+) -> Operands:
+    results = forward(problem, on_accelerator, operands)
+    return backward(problem, on_accelerator, operands, results, cotangents)
 
 
-def _rounded(results: Results, operands: Operands) -> Results:
-    return results._replace(out=results.out.astype(operands.query.dtype))
+def _rounded(gradients: Operands, operands: Operands) -> Operands:
+    return map_present(lambda name, x: x.astype(getattr(operands, name).dtype), gradients)
 
 
-def _derivative(
-    function: Callable[[Operands], Any], tangents: Operands
-) -> Callable[[Operands], Any]:
-    """Along `tangents`. The function gets wide queries, so that it rounds nothing to 16 bits."""
+def _derivative(function: Callable[..., Any], *tangents: Any) -> Callable[..., Any]:
+    """As its first tables move along `tangents`. The function gets wide queries, so that it rounds
+    nothing to 16 bits."""
 
-    def derivative(operands: Operands) -> Any:
+    def derivative(*tables: Any) -> Any:
         point, direction = {}, {}
-        for name, x in present(tangents):
-            point[name], direction[name] = jnp.broadcast_arrays(getattr(operands, name), x)
+        for number, table in enumerate(tangents):
+            for name, x in present(table):
+                own, x = jnp.broadcast_arrays(getattr(tables[number], name), x)
+                point[number, name], direction[number, name] = own, x.astype(own.dtype)
 
-        def at(point: dict[str, jax.Array]) -> Any:
-            moved = operands._replace(**point)
-            wide = moved.query.astype(accumulator_dtype(moved.query.dtype))
-            return function(moved._replace(query=wide))
+        def at(point: dict[tuple[int, str], jax.Array]) -> Any:
+            moved = list(tables)
+            for (number, name), x in point.items():
+                moved[number] = moved[number]._replace(**{name: x})
+            operands, *others = moved
+            wide = operands.query.astype(accumulator_dtype(operands.query.dtype))
+            return function(operands._replace(query=wide), *others)
 
         return jax.jvp(at, (point,), (direction,))[1]
 

@@ -23,8 +23,7 @@ from tests.harness import (
 )
 
 FORWARD_MODE = jax_sdpa.Config(forward_mode=True)
-# The sm80 family leaves tangents to the XLA path; test_second_derivatives.py runs that.
-pytestmark = pytest.mark.backends("xla", "sm90", "emulated-sm90")
+pytestmark = pytest.mark.usefixtures("derivatives_on_kernels")
 
 IDS = np.sort(np.random.default_rng(0).integers(0, 3, (2, 200)))
 CALLS = {
@@ -48,6 +47,12 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_tangents(backend, name):
     check_tangents(backend, **CALLS[name])
+
+
+@pytest.mark.memcheck
+@pytest.mark.backends("xla", "sm80", "emulated-sm80")
+def test_float32(backend):
+    check_tangents(backend, **inputs(150, H=32, dtype=np.float32), is_causal=True)
 
 
 @pytest.mark.backends("gpu")

@@ -1,0 +1,80 @@
+// What the kernels of a Hessian-vector product know of each query. prepare.cu writes it.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace sdpa {
+
+// A query's logsumexp, in the two parts that its probabilities need.
+struct Normalizer {
+  float shift, offset;
+
+  // A row that is not live, or sees nothing, has no weights, even if its logits are NaN.
+  static DEVICE Normalizer of(const Call& call, const Batch& batch, int head, int query,
+                              bool is_live) {
+    auto read = [&](const Tensor& rows) { return __ldg(batch.at<const float>(rows, head, query)); };
+    float lse = is_live ? read(call.residual) : -infinity();
+    if (lse == -infinity()) return {infinity(), -infinity()};
+    return {lse, -read(call.residual_error) * kLog2E};
+  }
+
+  DEVICE bool is_empty() const { return shift == infinity(); }
+
+  // The logit is rounded first, as the forward pass does in a far row.
+  DEVICE float probability(float logit) const {
+    return ptx::exp2(fmaf(fminf(logit - shift, 0), kLog2E, offset));
+  }
+
+  DEVICE float of_sink(const Call& call, const Batch& batch, int head) const {
+    return call.sinks.data ? probability(batch.value_or(call.sinks, 0.f, head)) : 0;
+  }
+};
+
+struct QueryStats {
+  Normalizer normalizer;
+  float lse_tangent, delta, delta_tangent;
+};
+
+// Those of 16 positions. A position is a query's index minus `stats_origin`.
+struct alignas(16) StatStrip {
+  float shift[16], offset[16], lse_tangent[16], delta[16], delta_tangent[16];
+
+  DEVICE void put(int i, const QueryStats& stats) {
+    shift[i] = stats.normalizer.shift, offset[i] = stats.normalizer.offset;
+    lse_tangent[i] = stats.lse_tangent;
+    delta[i] = stats.delta, delta_tangent[i] = stats.delta_tangent;
+  }
+
+  DEVICE QueryStats at(int i) const {
+    return {{shift[i], offset[i]}, lse_tangent[i], delta[i], delta_tangent[i]};
+  }
+
+  // Those of a thread's four columns, by slot.
+  DEVICE void read_columns(QueryStats (&stats)[4]) const {
+#pragma unroll
+    for (int slot = 0; slot < 4; slot += 2) {
+      auto read = [&](const float* all, float& even, float& odd) {
+        float2 pair = *reinterpret_cast<const float2*>(all + strip_column(slot));
+        even = pair.x, odd = pair.y;
+      };
+      QueryStats &even = stats[slot], &odd = stats[slot + 1];
+      read(shift, even.normalizer.shift, odd.normalizer.shift);
+      read(offset, even.normalizer.offset, odd.normalizer.offset);
+      read(lse_tangent, even.lse_tangent, odd.lse_tangent);
+      read(delta, even.delta, odd.delta);
+      read(delta_tangent, even.delta_tangent, odd.delta_tangent);
+    }
+  }
+};
+
+// The last strip ends at the last live query, so that no block reaches the padding. Blocks may then
+// start before query 0, and so many positions with no weight come first.
+constexpr int kLeadingPositions = 64;
+
+DEVICE int stats_origin(int live) { return live - round_up(live, 16) - kLeadingPositions; }
+
+DEVICE StatStrip* strip_at(const Tensor& stats, const Batch& batch, int head, u32 position) {
+  return reinterpret_cast<StatStrip*>(batch.at<float>(stats, head, position / 16));
+}
+
+}  // namespace sdpa

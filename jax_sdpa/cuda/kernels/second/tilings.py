@@ -1,0 +1,125 @@
+"""Chooses the launches of a tangent and of a Hessian-vector product, and the tiles of each."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from jax_sdpa import trace
+from jax_sdpa.core.entry import Unsupported
+from jax_sdpa.cuda.kernels import registers
+from jax_sdpa.cuda.kernels.common import gradients, mma_tiles
+from jax_sdpa.cuda.kernels.common.capture_sums import CaptureSums
+from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.second import config
+from jax_sdpa.cuda.kernels.second.config import Moves, Role, SweepConfig
+from jax_sdpa.cuda.kernels.tiling import Tiling, round_up
+
+MAX_HEAD_DIM = 128
+LEADING_POSITIONS = 64  # of the stats, and so the widest block of queries (second/stats.h)
+_OPERANDS = 192  # of a thread's registers, for the matmuls of a call with no features
+_MOST_STAGES = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepTiling(Tiling):
+    """The tile of the pass's first launch, where only the queries, keys and values move."""
+
+    kernel = "second"
+
+
+def of_tangent(job: Job) -> list[SweepTiling]:
+    return _offer(job, (config.TANGENT,), 2 * MAX_HEAD_DIM)
+
+
+def of_hessian(job: Job) -> list[SweepTiling]:
+    sizes = job.sizes
+    if job.problem.bias_gradient and job.problem.config.deterministic:
+        scores = math.prod((*sizes.batch, sizes.heads, sizes.queries, sizes.keys))
+        if math.prod(gradients.bias_shape(job)) != scores:
+            raise Unsupported("it adds to the gradient of a broadcast bias in no fixed order")
+    return _offer(job, (config.DQ, config.DK, config.DV), MAX_HEAD_DIM)
+
+
+def _offer(job: Job, roles: tuple[Role, ...], widest: int) -> list[SweepTiling]:
+    if (dim := max(job.sizes.head_dim, job.sizes.value_dim)) > widest:
+        raise Unsupported(f"it takes head dims up to {widest}, not {dim}")
+    if not all(best(job, role, Moves(cotangent_tangent=True)) for role in roles):
+        return []
+    first = best(job, roles[0], Moves())
+    assert first
+    return [SweepTiling(block_q=first.rows, block_kv=first.columns, stages=first.stages)]
+
+
+def hessian_launches(job: Job, moves: Moves) -> list[SweepConfig]:
+    """dV' has a launch of its own where both sums would leave too few registers for a block."""
+    both = best(job, config.DK_AND_DV, moves)
+    is_wide = both and both.columns >= (32 if both.wgmma else 16)
+    is_wide = is_wide and _room(job, config.DK_AND_DV, moves) >= 32
+    roles = (config.DK_AND_DV,) if is_wide else (config.DK, config.DV)
+    found = [best(job, role, moves) for role in (config.DQ, *roles)]
+    return [x for x in found if x]
+
+
+def best(job: Job, role: Role, moves: Moves) -> SweepConfig | None:
+    """The tallest tile that fits, with the widest block and then the most stages."""
+    return next((x for x in _candidates(job, role, moves) if x.fits(job)), None)
+
+
+def _candidates(job: Job, role: Role, moves: Moves) -> Iterator[SweepConfig]:
+    base, sizes = _base(job, role, moves), job.sizes
+    own, other = (sizes.keys, sizes.queries) if role.owns_keys else (sizes.queries, sizes.keys)
+    arrays = 4 if role.finds_front else 2  # of scores, each half a register for a column
+    widest = LEADING_POSITIONS if role.owns_keys or not base.wgmma else 128
+    widest = min(widest, 2 * _room(job, role, moves) // arrays // 16 * 16, round_up(other, 16))
+    if registers.has_long_mod(job):
+        widest = 16
+    heights = (128, 64) if base.wgmma else (128, 64, 32, 16)
+    for rows in (x for x in heights if x < 2 * own or x == heights[-1]):
+        for columns in range(max(widest, 16), 0, -16):
+            threads = 2 * rows + 128 * base.wgmma
+            tiled = dataclasses.replace(base, rows=rows, columns=columns, threads=threads)
+            if base.wgmma:
+                for own_stages, stages in ((2, 4), (2, 3), (1, 4), (1, 3), (1, 2)):
+                    yield dataclasses.replace(tiled, own_stages=own_stages, stages=stages)
+            else:
+                yield tiled
+
+
+def _room(job: Job, role: Role, moves: Moves) -> int:
+    """The registers that are left for a block's scores."""
+    sizes, cost = job.sizes, registers.cost(job, stages_bias=False)
+    sums = role.finds_front * round_up(sizes.head_dim, 16)
+    sums += role.finds_back * round_up(sizes.value_dim, 16)
+    of_features = cost.scores + cost.slopes + cost.masking + cost.addresses
+    of_features += registers.STEP * (moves.bias_tangent + (job.dtype.name == "float16"))
+    of_features += registers.STEP * (not mma_tiles.has_wgmma(job))
+    return _OPERANDS - sums // 2 - of_features
+
+
+def _base(job: Job, role: Role, moves: Moves) -> SweepConfig:
+    """All but its tiles."""
+    problem, wgmma = job.problem, mma_tiles.has_wgmma(job)
+    of_queries = 0 if role.is_tangent else 1 + moves.cotangent_tangent
+    of_keys = 0 if role == config.DV else 2
+    base = SweepConfig(
+        threads=0,
+        rows=0,
+        columns=0,
+        role=role,
+        moves=moves,
+        wgmma=wgmma,
+        own_backs=of_keys if role.owns_keys else of_queries,
+        block_backs=of_queries if role.owns_keys else of_keys,
+        producer_registers=40 + 16 * bool(registers.cost(job, stages_bias=False).producer),
+        bias_gradient=role == config.DQ and problem.bias_gradient,
+        scale_gradient=role == config.DQ and job.operands.scale is not None,
+        score_captures=len(problem.score_mod.captures) if problem.score_mod else 0,
+    )
+    if not (problem.capture_gradient and problem.score_mod and role.finds_front):
+        return base
+    sites = trace.tangent_sites(problem.score_mod, moves.capture_tangent)
+    by_keys = [i for i, site in enumerate(sites[:31]) if site.uses & {"q", "kv"} == {"kv"}]
+    if not (by_keys if role.owns_keys else len(by_keys) < len(sites)):
+        return base
+    sums = CaptureSums(True, problem.config.deterministic, 2 * len(sites))
+    return dataclasses.replace(base, capture_sums=sums, key_sites=sum(1 << i for i in by_keys))
