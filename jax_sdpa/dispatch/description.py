@@ -7,7 +7,7 @@ import jax
 from jax_sdpa.core import weights
 from jax_sdpa.core.entry import Choice
 from jax_sdpa.core.operands import Operands, Results, obstacle_to_derivatives
-from jax_sdpa.core.passes import Backward, Forward, Pass, Tangent
+from jax_sdpa.core.passes import Backward, Forward, Hessian, Pass, Tangent
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Placement, Task
 from jax_sdpa.dispatch.choice import choose, keeps_weights
@@ -42,6 +42,7 @@ def describe(
                 "the XLA path" if of_tangent.is_xla else of_tangent.plan.tiling.kernel
             )
             refusals |= of_tangent.refusals
+        facts["second_derivatives"] = _second_derivatives(backward)
     return chosen.is_xla, facts | {"why": chosen.reason, "refusals": refusals}
 
 
@@ -58,6 +59,20 @@ def backward_task(forward: Task) -> Task:
     results = jax.tree.map(plain, types.output_types(problem))
     arrays = Backward(operands, results, Results(results.out))
     return dataclasses.replace(forward, problem=problem, arrays=arrays)
+
+
+def _second_derivatives(backward: Task) -> str:
+    assert isinstance(backward.arrays, Backward)
+    operands, results, _ = backward.arrays
+    arrays = Hessian(*backward.arrays, Operands(*operands[:3]), Results(*results[:2]), Results())
+    task = dataclasses.replace(backward, arrays=arrays)
+    if (chosen := choose(task)).is_xla:
+        return f"the XLA path, since {chosen.reason}"
+    if operands.bias is not None:
+        with_bias = choose(dataclasses.replace(task, problem=task.problem.wanting(["bias"])))
+        if with_bias.is_xla:
+            return f"{chosen.entry.name}, but in the bias the XLA path, since {with_bias.reason}"
+    return chosen.entry.name
 
 
 def _choice_for_weights(forward: Task) -> Choice:

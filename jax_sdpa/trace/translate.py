@@ -292,8 +292,8 @@ class _Translator:
         if build.value_of(inputs[number].at(())) is not None:
             return
         rule = custom_rules.pullback(step.equation, number)
-        (general,) = self._call(rule, [*inputs, _scalar(build.cotangent(), output.dtype)], 0)
-        if not custom_rules.is_linear(build, general.at(()), build.cotangent()):
+        (general,) = self._call(rule, [*inputs, _scalar(build.given("cotangent"), output.dtype)], 0)
+        if not custom_rules.is_linear(build, general.at(()), build.given("cotangent")):
             raise Unsupported("a custom_vjp that is not linear in its cotangent")
         slopes = self._call(rule, [*inputs, _scalar(build.real(1), output.dtype)], orders)
         yield inputs[number].at, slopes

@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_sdpa import trace
 from jax_sdpa.trace import program
+from tests.trace import generated
 
 TABLE = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
 _random = np.random.default_rng(1)
@@ -138,6 +139,57 @@ def check_generated_code(run, cases):
             close(sum(np.tensordot(x, y, 1) for x, y in pairs), by_table, name)
         else:
             assert not by_table.any()
+
+
+def test_generated_tangents(run):
+    names = ("two loads", "stopped", "softplus", "powers", "switch", "undefined branch")
+    check_generated_tangents(run, {name: CASES[name] for name in names})
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_generated_tangents_of_every_case(run):
+    check_generated_tangents(run, FUNCTIONS | CASES)
+
+
+@jax.default_matmul_precision("highest")
+def check_generated_tangents(run, cases):
+    """Against JAX's derivatives of `evaluate`, which the other tests hold to the function."""
+    programs = [traced(case) for case in cases.values()]
+    moves = [[np.cos(np.float32(x)).astype(x.dtype) for x in own] for _, own in programs]
+    moving = [(mod, [*own, *x]) for (mod, own), x in zip(programs, moves, strict=True)]
+    results = run(moving, SCORE, *INDICES, moving=True)
+    for name, (mod, captures), own, found in zip(cases, programs, moves, results, strict=True):
+        floats = [n for n, x in enumerate(mod.captures) if x.type == program.FLOAT]
+        with jax.default_device(jax.devices("cpu")[0]):
+            tangent, (by_score, by_captures) = tangents_by_jax(mod, floats, captures, own)
+        # Second derivatives are larger, and the fast functions' errors with them.
+        compare = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=1e-4, err_msg=name)
+        compare(found.tangent, tangent)
+        compare(found.of_score_gradient, by_score)
+        for n, expected in zip(floats, by_captures, strict=True):
+            compare(found.of_gradients[n], expected.reshape(len(SCORE), -1))
+
+
+def tangents_by_jax(mod, floats, captures, moves):
+    captures = jax.device_get(captures)
+
+    def at(point):
+        def function(score, own):
+            arrays = [own[floats.index(n)] if n in floats else x for n, x in enumerate(captures)]
+            indices = (x.reshape(1, 1, 1) for x in (score, *point[1:]))
+            return trace.evaluate(mod, arrays, *indices).reshape(())
+
+        def weighed(*primals):
+            direction = np.float32(generated.SCORE_TANGENT), [moves[n] for n in floats]
+            value, tangent = jax.jvp(function, primals, direction)
+            return generated.GRADIENT_TANGENT * value + generated.GRADIENT * tangent, tangent
+
+        return jax.grad(weighed, (0, 1), has_aux=True)(point[0], [captures[n] for n in floats])[
+            ::-1
+        ]
+
+    return jax.jit(lambda *points: lax.map(at, points))(SCORE, *INDICES)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -14,10 +14,9 @@ from jax_sdpa.cuda.kernels.second import config
 from jax_sdpa.cuda.kernels.second.config import Moves, Role, SweepConfig
 from jax_sdpa.cuda.kernels.tiling import Tiling, round_up
 
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 256
 LEADING_POSITIONS = 64  # of the stats, and so the widest block of queries (second/stats.h)
 _OPERANDS = 192  # of a thread's registers, for the matmuls of a call with no features
-_MOST_STAGES = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class SweepTiling(Tiling):
 
 
 def of_tangent(job: Job) -> list[SweepTiling]:
-    return _offer(job, (config.TANGENT,), 2 * MAX_HEAD_DIM)
+    return _offer(job, (config.TANGENT,))
 
 
 def of_hessian(job: Job) -> list[SweepTiling]:
@@ -36,13 +35,15 @@ def of_hessian(job: Job) -> list[SweepTiling]:
     if job.problem.bias_gradient and job.problem.config.deterministic:
         scores = math.prod((*sizes.batch, sizes.heads, sizes.queries, sizes.keys))
         if math.prod(gradients.bias_shape(job)) != scores:
-            raise Unsupported("it adds to the gradient of a broadcast bias in no fixed order")
-    return _offer(job, (config.DQ, config.DK, config.DV), MAX_HEAD_DIM)
+            raise Unsupported("the kernel adds to a broadcast bias's gradient in no fixed order")
+    return _offer(job, (config.DQ, config.DK, config.DV))
 
 
-def _offer(job: Job, roles: tuple[Role, ...], widest: int) -> list[SweepTiling]:
-    if (dim := max(job.sizes.head_dim, job.sizes.value_dim)) > widest:
-        raise Unsupported(f"it takes head dims up to {widest}, not {dim}")
+def _offer(job: Job, roles: tuple[Role, ...]) -> list[SweepTiling]:
+    if (dim := max(job.sizes.head_dim, job.sizes.value_dim)) > MAX_HEAD_DIM:
+        raise Unsupported(
+            f"the kernels of this pass take head dims up to {MAX_HEAD_DIM}, not {dim}"
+        )
     if not all(best(job, role, Moves(cotangent_tangent=True)) for role in roles):
         return []
     first = best(job, roles[0], Moves())
