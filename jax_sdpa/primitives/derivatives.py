@@ -103,39 +103,30 @@ def _push_forward(
     return rows._replace(residual=residuals.store(problem, rows.residual, buffer))
 
 
-def _of_forward(
-    problem: Problem, operands: Operands, results: Results, directions: Sequence[Operands]
-) -> Results:
-    """F along one or more directions, for a problem with no residual_out."""
+def _of_forward(problem: Problem, at: Any, directions: Sequence[Operands]) -> Results:
+    """F along one or more directions, at the operands of another pass that has some."""
     if len(directions) == 1:
-        return _push_forward(problem, operands, results, directions[0])
-    arrays = passes.with_directions(Curvature, (operands, results), directions)
-    return run(problem.of_derivative(), arrays)
+        return _push_forward(problem, at.operands, at.results, directions[0])
+    return run(problem.of_derivative(), passes.with_directions(Curvature, at[:2], directions))
 
 
 def _of_backward(
-    problem: Problem,
-    operands: Operands,
-    results: Results,
-    cotangents: Results,
-    directions: Sequence[Operands],
+    problem: Problem, at: Any, cotangents: Results, directions: Sequence[Operands]
 ) -> Operands:
-    """B along any number of directions, for a problem with no residual_out."""
+    """The same for B, along any number of directions."""
     problem = problem.of_derivative()
-    fixed = operands, results, _with_out(Results(*cotangents[:2]), results.out)
+    fixed = at.operands, at.results, _with_out(Results(*cotangents[:2]), at.results.out)
     if not directions:
         return run(problem, Backward(*fixed))
     if len(directions) > 1:
         return run(problem, passes.with_directions(BackwardCurvature, fixed, directions))
-    moved = _result_tangents(problem, operands, results, directions[0])
+    moved = _result_tangents(problem, at, directions[0])
     return run(problem, Hessian(*fixed, directions[0], moved, Results()))
 
 
-def _result_tangents(
-    problem: Problem, operands: Operands, results: Results, tangents: Operands
-) -> Results:
+def _result_tangents(problem: Problem, at: Any, tangents: Operands) -> Results:
     problem = problem.wanting(())
-    return _push_forward(problem, operands, results, tangents, is_precise=problem.is_precise)
+    return _push_forward(problem, at.operands, at.results, tangents, is_precise=problem.is_precise)
 
 
 def _directions(arrays: Any) -> list[Operands]:
@@ -201,7 +192,7 @@ def _backward_jvp(problem: Problem, arrays: Backward, moved: Backward) -> tuple[
 
 
 def _jvp_of_forward_series(problem: Problem, arrays: Any, moved: Any) -> tuple[Results, Results]:
-    terms = [_of_forward(problem, *arrays[:2], x) for x in _moved_directions(arrays, moved)]
+    terms = [_of_forward(problem, arrays, x) for x in _moved_directions(arrays, moved)]
     return run(problem, arrays), _total(terms, Results())
 
 
@@ -212,7 +203,7 @@ def _jvp_of_backward_series(problem: Problem, arrays: Any, moved: Any) -> tuple[
         terms.append((moved.cotangent_tangents, []))
         terms.append((arrays.cotangent_tangents, [_differentiable(moved.operands)]))
     found = [
-        _of_backward(problem, *arrays[:2], cotangents, directions)
+        _of_backward(problem, arrays, cotangents, directions)
         for cotangents, directions in terms
         if not any(map(_is_zero, (cotangents, *directions)))
     ]
@@ -231,7 +222,7 @@ def _hessian_transpose(
     if not _is_zero(linear.cotangents):
         return _transpose_of_backward_series(problem, known, linear, given)
     # One tangent pass serves both.
-    moved = _result_tangents(problem, known.operands, known.results, given)
+    moved = _result_tangents(problem, known, given)
     found: dict[str, Any] = {"cotangent_tangents": moved}
     if wanted := dict(present(linear.tangents)):
         arrays = Hessian(*known[:3], given, moved, Results())
@@ -251,7 +242,7 @@ def _transpose_of_backward_series(
     if _is_zero(linear.cotangents):
         return _to_direction(problem, known, linear, known.cotangents, [given])
     directions = [*_directions(known), given]
-    return {"cotangents": _of_forward(problem.wanting(()), *known[:2], directions)}
+    return {"cotangents": _of_forward(problem.wanting(()), known, directions)}
 
 
 def _to_direction(
@@ -260,14 +251,10 @@ def _to_direction(
     """The cotangent of the direction that is linear: B along the others, and along `more`."""
     names = [name for name in known._fields[1:] if isinstance(getattr(known, name), Operands)]
     (free,) = (name for name in names if not _is_zero(getattr(linear, name)))
-    directions, like = (
-        [getattr(known, name) for name in names if name != free],
-        getattr(linear, free),
-    )
-    problem = problem.wanting(dict(present(like)))
-    return {
-        free: to_cotangents(_of_backward(problem, *known[:2], cotangents, directions + more), like)
-    }
+    directions = [*(getattr(known, name) for name in names if name != free), *more]
+    like = getattr(linear, free)
+    gradients = _of_backward(problem.wanting(dict(present(like))), known, cotangents, directions)
+    return {free: to_cotangents(gradients, like)}
 
 
 def _flat_jvp(

@@ -26,7 +26,7 @@ def of_forward(
 ) -> Results:
     is_full = problem.full_precision or problem.is_precise
     plain = dataclasses.replace(problem, residual_error_layout=None, full_precision=is_full)
-    function = functools.partial(forward, plain, on_accelerator)
+    function: Any = functools.partial(forward, plain, on_accelerator)
     found = functools.reduce(_derivative, directions, function)(operands)
     dtype = operands.query.dtype
     return split_out(found, dtype, problem.precise_tangent and dtype.itemsize == 2)
@@ -40,7 +40,7 @@ def of_backward(
     cotangents: Results,
     *directions: Operands,
 ) -> Operands:
-    function = functools.partial(_gradients, problem, on_accelerator)
+    function: Any = functools.partial(_gradients, problem, on_accelerator)
     return _rounded(
         functools.reduce(_derivative, directions, function)(operands, cotangents), operands
     )

@@ -1,5 +1,6 @@
 """Derivatives of derivatives, against central differences of the float64 oracle."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,9 +10,11 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_sdpa
+from jax_sdpa.cuda.runtime import device
 from tests import oracle
 from tests.backends import test_score_mods as score_mods
 from tests.backends.test_precise_gradients import with_sink
+from tests.cuda.calls import array, dense, programs, selected
 from tests.harness import (
     assert_identical,
     coin,
@@ -101,6 +104,7 @@ CALLS = {
     "dense": inputs(200, 300),
     "d128-causal-gqa": inputs(300, B=1, N=6, K=2, H=128) | {"is_causal": True},
     "d96-few-keys": inputs(700, 20, B=1, N=3, K=1, H=96),
+    "d256-192": inputs(100, B=1, N=2, K=1, H=256, V=192),
     "odd-dims": inputs(70, H=20, V=36) | {"residual_layout": "NBT"},
     "one-query": inputs(1, 500),
     "float16-window": inputs(200, dtype=jnp.float16) | {"local_window_size": (40, 3)},
@@ -133,7 +137,7 @@ def split(call):
     return point, {name: x for name, x in call.items() if name not in point}
 
 
-def second_derivatives(attention, call, order, given, direction):
+def second_derivatives(attention, call, order, given, direction, wrap=jit):
     """The tangents of the gradients, or their cotangents' gradients in the operands and in dO."""
     point, options = split(call)
     axes = np.argsort(layout_axes(call.get("residual_layout", "BTN"), call["query"].ndim - 3))
@@ -153,7 +157,7 @@ def second_derivatives(attention, call, order, given, direction):
         found, pull_back = jax.vjp(gradients, point)
         return pull_back({name: direction[name] for name in found})[0]
 
-    return jit(forward if order == "jvp-of-grad" else reverse)(point | given, direction)
+    return wrap(forward if order == "jvp-of-grad" else reverse)(point | given, direction)
 
 
 def exact_second_derivatives(call, order, given, direction):
@@ -341,6 +345,93 @@ def test_deterministic(backend):
     both_passes = functools.partial(score_mods.both_passes, attend)
     product = jit(lambda x: jax.jvp(both_passes, (x,), (x,))[1])
     assert_identical(product(point), product(point))
+
+
+def two_layers(attention, wrap, point):
+    """A loss through a scan, whose rules turn symbolic zeros into arrays."""
+
+    def layer(query, _):
+        return query + attention(query, point["key"], point["value"], is_causal=True), None
+
+    return half_square(jax.lax.scan(wrap(layer), point["query"], length=2)[0])
+
+
+@pytest.mark.parametrize("order", ["grad-of-grad", "jvp-of-grad"])
+def test_through_a_scan_of_checkpoints(backend, order):
+    call = inputs(200, 300)
+    direction = random_tangents(call)
+    policy = jax.checkpoint_policies.save_only_these_names(*jax_sdpa.CHECKPOINT_NAMES)
+
+    def product(attention, wrap, point, direction):
+        gradient = jax.grad(functools.partial(two_layers, attention, wrap))
+        if order == "jvp-of-grad":
+            return jax.jvp(gradient, (point,), (direction,))[1]
+        return jax.vjp(gradient, point)[1](direction)[0]
+
+    wrap = functools.partial(jax.checkpoint, policy=policy)
+    found = jit(functools.partial(product, backend.attention, wrap))(call, direction)
+    plain = functools.partial(product, jax.nn.dot_product_attention, lambda f: f)
+    exact = score_mods.exactly(plain, call, direction)
+    assert max(relative_errors(found, exact).values()) < 2 * TOLERANCES["bfloat16"]
+
+
+@pytest.mark.parametrize("mapped", ["query", "key", "d_out"])
+def test_vmap_over_one_input(backend, mapped):
+    call = inputs(40)
+    given, direction = random_direction(call)
+    like = (call | given)[mapped]
+    stack = np.stack([normal(like.shape, seed=seed) for seed in (7, 8)])
+
+    def with_one(x):
+        return tuple(y | {mapped: x} if mapped in y else y for y in (call, given))
+
+    def product(x):
+        own, cotangents = with_one(x)
+        return second_derivatives(
+            backend.attention, own, "grad-of-grad", cotangents, direction, lambda f: f
+        )
+
+    found = jit(jax.vmap(product))(stack)
+    own, given = with_one(stack[1])
+    exact = exact_second_derivatives(own, "grad-of-grad", given, direction)
+    errors = relative_errors({name: x[1] for name, x in found.items()}, exact)
+    assert max(errors.values()) < TOLERANCES["bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (dense(128, sinks=array(16), bias=array(4096)), "second/hessian"),
+        (dense(64, dtype=np.float32), "second/hessian"),
+        (
+            dense(512),
+            "the XLA path, since the kernels of this pass take head dims up to 256, not 512",
+        ),
+        (selected(dense(128), 16, 8, 128), "the XLA path, since it does not take a selection"),
+        (
+            dense(64, bias=array(4096), config=jax_sdpa.Config(deterministic=True)),
+            "second/hessian, but in the bias the XLA path, since the kernel adds to a broadcast "
+            "bias's gradient in no fixed order",
+        ),
+    ],
+    ids=["bias", "float32", "wide", "selection", "deterministic"],
+)
+def test_explain_says_what_runs_them(call, words):
+    config = dataclasses.replace(call.get("config", jax_sdpa.Config()), target="H100")
+    assert jax_sdpa.explain(**call | {"config": config}).details["second_derivatives"] == words
+
+
+def test_a_gradient_penalty_takes_one_pass_of_each_kind():
+    def penalty(point):
+        attend = functools.partial(jax_sdpa.attention, implementation="cuda")
+        gradients = jax.vjp(attend, point["query"], point["key"], point["value"])[1](point["d_out"])
+        return sum(map(half_square, gradients))
+
+    point = dense(64) | {"d_out": dense(64)["query"]}
+    found = programs(jax.grad(penalty), point, device.H100)
+    kernels = [x.launches[-1].kernel.name for x in found]
+    assert len(kernels) == 4, kernels
+    assert "second_tangent" in kernels[2] and "second_dk_dv" in kernels[3]
 
 
 def test_a_whole_hessian(backend):

@@ -21,7 +21,7 @@ class HessianSweep : Sweep<C> {
   using Base::kCount, Base::kPart;
 
  public:
-  using Base::Base;
+  using Base::Base, Base::find_masks;
 
   DEVICE void begin(const SweepTile& tile) {
     Base::begin(tile);
@@ -51,15 +51,13 @@ class HessianSweep : Sweep<C> {
     }
   }
 
-  // `stats` are those of a block of queries. `meanwhile` runs once the tile's own rows have been
-  // read.
-  DEVICE void weigh(const SweepStep& step, const StatStrip* stats, auto meanwhile) {
-    this->find_masks(step);
-    if constexpr (C::kWgmma) {
-      finish_matmuls<0>(scores_[0], score_tangents_[0]);
-      if constexpr (C::kFindsFront) ptx::pin(dp_[0]), ptx::pin(dp_tangents_[0]);
-    }
-    meanwhile();
+  DEVICE void finish_dots() {
+    finish_matmuls<0>(scores_[0], score_tangents_[0]);
+    if constexpr (C::kFindsFront) ptx::pin(dp_[0]), ptx::pin(dp_tangents_[0]);
+  }
+
+  // `stats` are those of a block of queries.
+  DEVICE void weigh(const SweepStep& step, const StatStrip* stats) {
 #pragma unroll
     for (int first = 0; first < kCount; first += kPart) {
       MovingScores<C> part = this->moving_scores(step, first);
@@ -79,16 +77,11 @@ class HessianSweep : Sweep<C> {
     }
   }
 
-  DEVICE void start_sums(auto& block) {
+  DEVICE void add(auto& block) {
     if constexpr (C::kFindsFront) front_.start(block.front);
     if constexpr (C::kFindsBack) back_.start(block.back);
-  }
-
-  template <int kPending>
-  DEVICE void finish_sums() {
-    ptx::wgmma_wait<kPending>();
-    if constexpr (C::kFindsFront) front_.pin();
-    if constexpr (C::kFindsBack) back_.pin();
+    if constexpr (C::kFindsFront) front_.finish();
+    if constexpr (C::kFindsBack) back_.finish();
   }
 
   DEVICE void store() {

@@ -90,11 +90,7 @@ class SweepConsumer {
     for (await_step(); warp_any(step_.cover != Cover::kEmpty); await_step()) {
       body_.begin(shared_.tile(tile_));
       shared_.own_pipeline.wait(tile_);
-      if constexpr (C::kOverlaps) {
-        run_overlapped();
-      } else {
-        while (!run_step()) await_step();
-      }
+      while (!run_step()) await_step();
       body_.store();
       ++tile_;
     }
@@ -107,55 +103,25 @@ class SweepConsumer {
     step_ = shared_.steps[block_ % C::kStages];
   }
 
-  DEVICE auto& own() const { return shared_.own[tile_ % C::kOwnStages]; }
-  DEVICE auto& block(int back = 0) const { return shared_.blocks[(block_ - back) % C::kStages]; }
-
   // Tells whether the step was its tile's last.
   DEVICE bool run_step() {
+    int stage = block_ % C::kStages;
     ping_pong_.take();
-    body_.start_dots(own(), block());
+    body_.start_dots(shared_.own[tile_ % C::kOwnStages], shared_.blocks[stage]);
     ping_pong_.pass();
-    bool is_last = weigh();
-    add_block();
-    return is_last;
-  }
-
-  // A turn has a block's sums and the next one's dot products, which takes more registers.
-  DEVICE void run_overlapped() {
-    ping_pong_.take();
-    body_.start_dots(own(), block());
-    ping_pong_.pass();
-    for (bool is_last = weigh(); !is_last;) {
-      ++block_;
-      await_step();
-      ping_pong_.take();
-      body_.start_sums(block(1));
-      body_.start_dots(own(), block());
-      ping_pong_.pass();
-      body_.template finish_sums<C::kFindsFront ? 4 + (C::kOwnBacks + C::kBlockBacks - 2) : 3>();
-      shared_.block_pipeline.release(block_ - 1);
-      is_last = weigh();
-    }
-    add_block();
-  }
-
-  DEVICE bool weigh() {
     bool is_last = warp_any(step_.is_last);
-    body_.weigh(step_, shared_.stats + block_ % C::kStages * SweepWalk<C>::kStatStrips, [&] {
-      if (is_last) shared_.own_pipeline.release(tile_);
-    });
-    return is_last;
-  }
-
-  DEVICE void add_block() {
-    body_.start_sums(block());
-    body_.template finish_sums<0>();
+    body_.find_masks(step_);
+    body_.finish_dots();
+    if (is_last) shared_.own_pipeline.release(tile_);
+    body_.weigh(step_, shared_.stats + stage * SweepWalk<C>::kStatStrips);
+    body_.add(shared_.blocks[stage]);
     shared_.block_pipeline.release(block_++);
+    return is_last;
   }
 
   SweepShared<C>& shared_;
   Body body_;
-  PingPong<C::kPingPong ? C::kRows / 64 : 1> ping_pong_;
+  PingPong<C::kRows / 64> ping_pong_;
   u32 tile_ = 0, block_ = 0;
   SweepStep step_;
 };

@@ -27,7 +27,6 @@ struct PackedWeights {
 
   DEVICE void pack(const float (&values)[1][kCount]) { held = from_values<QElement>(values); }
   DEVICE void start_sum(auto& sum, auto& block) { multiply(sum, held, columns_of(block)); }
-  DEVICE void pin() {}
 };
 
 template <int kCount>
@@ -38,7 +37,6 @@ struct PackedWeights<true, kCount> {
   DEVICE void start_sum(auto& sum, auto& block) {
     start_matmul(sum[0], words, block.columns_from(0), true);
   }
-  DEVICE void pin() { ptx::pin(words); }
 };
 
 // A sum over the blocks of the tangent of `weights block`, for a strip that is kWidth wide.
@@ -94,11 +92,12 @@ class TangentSum {
     if constexpr (kBlockMoves) weights_.start_sum(values, block[1]);
   }
 
-  // After the wait for the matmuls.
-  DEVICE void pin() {
-    if constexpr (kWgmma) ptx::pin(values[0]);
-    tangents_.pin();
-    if constexpr (kBlockMoves) weights_.pin();
+  // It waits for all the warpgroup's matmuls.
+  DEVICE void finish() {
+    if constexpr (kWgmma) {
+      finish_matmuls<0>(values[0], tangents_.words);
+      if constexpr (kBlockMoves) ptx::pin(weights_.words);
+    }
   }
 
  private:

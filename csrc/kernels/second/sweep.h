@@ -14,10 +14,11 @@ namespace sdpa {
 // C has the fields of SweepConfig (cuda/kernels/second/config.py). For each tile, a CTA calls
 //
 //   begin(tile)
-//   start_dots(own, block), weigh(step, stats), start_sums(block), finish_sums()   for each block
+//   start_dots(own, block), find_masks(step), finish_dots(), weigh(step, stats), add(block)
 //   store()
 //
-// of a class that derives from this one.
+// of a class that derives from this one, the second line once for each block. Only wgmma needs
+// `finish_dots`.
 template <class C>
 class Sweep {
  public:
@@ -26,6 +27,16 @@ class Sweep {
   // The warp's rows start at the tile's row `strip`.
   DEVICE Sweep(const Params& params, int strip)
       : params_(params), call_(params.call), strip_(strip) {}
+
+  // This needs no scores, so it can run while their matmuls do.
+  DEVICE void find_masks(const SweepStep& step) {
+    visible_ = {{~0u, ~0u}};
+    if (warp_any(step.cover != Cover::kFull)) {
+      visible_ = tile_->visibility.template visible<kCount>(call_, tile_->batch,
+                                                            site(step).fragment, step.cover);
+    }
+    if constexpr (kDropout) kept_ = kept_by_dropout<kCount>(site(step));
+  }
 
  protected:
   static constexpr int kCount = C::kColumns / 2, kPart = MovingScores<C>::kCount;
@@ -55,16 +66,6 @@ class Sweep {
     constexpr int kFirst = C::kOwnsKeys;
     start_dots<kHeadDim>(score_tangents_, own.front[1 - kFirst], strip_, block.front[kFirst]);
     start_dots<kHeadDim>(score_tangents_, own.front[kFirst], strip_, block.front[1 - kFirst], true);
-  }
-
-  // This needs no scores, so it can run while their matmuls do.
-  DEVICE void find_masks(const SweepStep& step) {
-    visible_ = {{~0u, ~0u}};
-    if (warp_any(step.cover != Cover::kFull)) {
-      visible_ = tile_->visibility.template visible<kCount>(call_, tile_->batch,
-                                                            site(step).fragment, step.cover);
-    }
-    if constexpr (kDropout) kept_ = kept_by_dropout<kCount>(site(step));
   }
 
   // Of the values from `first` on.

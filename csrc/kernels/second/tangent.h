@@ -17,7 +17,7 @@ class TangentSweep : Sweep<C> {
   using Base::kCount, Base::kPart;
 
  public:
-  using Base::Base;
+  using Base::Base, Base::find_masks;
 
   DEVICE void begin(const SweepTile& tile) {
     Base::begin(tile);
@@ -31,11 +31,9 @@ class TangentSweep : Sweep<C> {
 
   DEVICE void start_dots(auto& own, auto& block) { this->start_scores(own, block); }
 
-  // `meanwhile` runs once the tile's own rows have been read.
-  DEVICE void weigh(const SweepStep& step, const StatStrip*, auto meanwhile) {
-    this->find_masks(step);
-    if constexpr (C::kWgmma) finish_matmuls<0>(scores_[0], score_tangents_[0]);
-    meanwhile();
+  DEVICE void finish_dots() { finish_matmuls<0>(scores_[0], score_tangents_[0]); }
+
+  DEVICE void weigh(const SweepStep& step, const StatStrip*) {
     float (&p)[kCount] = scores_[0], (&w)[kCount] = score_tangents_[0];
 #pragma unroll
     for (int first = 0; first < kCount; first += kPart) {
@@ -61,12 +59,9 @@ class TangentSweep : Sweep<C> {
     out_.pack(scores_, score_tangents_);
   }
 
-  DEVICE void start_sums(auto& block) { out_.start(block.back); }
-
-  template <int kPending>
-  DEVICE void finish_sums() {
-    ptx::wgmma_wait<kPending>();
-    out_.pin();
+  DEVICE void add(auto& block) {
+    out_.start(block.back);
+    out_.finish();
   }
 
   DEVICE void store() {

@@ -64,8 +64,9 @@ DEVICE void run_warp_cta(const typename C::Params& params) {
     __syncthreads();
     if (next.cover != Cover::kEmpty) load_block(stage ^ 1, next);
     body.start_dots(*shared.own, block);
-    body.weigh(step, stats_of(stage), [] {});
-    body.start_sums(block);
+    body.find_masks(step);
+    body.weigh(step, stats_of(stage));
+    body.add(block);
     step = next;
   }
   body.store();

@@ -47,7 +47,6 @@ class SweepConfig(KernelConfig):
 
     Attributes:
       own_backs: How many of the back and its tangent a tile holds, and `block_backs` a block.
-      overlaps: Whether a block's sums run in one turn with the next one's dot products.
       key_sites: A bit for each load of a capture whose gradient the tiles of keys add up.
       result: The type that it writes gradients in.
     """
@@ -62,8 +61,6 @@ class SweepConfig(KernelConfig):
     block_backs: int
     stages: int = 2
     own_stages: int = 1
-    overlaps: bool = False
-    ping_pong: bool = True
     producer_registers: int = 40
     saves_error: bool = False
     bias_gradient: bool = False

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from jax_sdpa import trace
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels import registers
@@ -52,13 +54,12 @@ def _offer(job: Job, roles: tuple[Role, ...]) -> list[SweepTiling]:
 
 
 def hessian_launches(job: Job, moves: Moves) -> list[SweepConfig]:
-    """dV' has a launch of its own where both sums would leave too few registers for a block."""
-    both = best(job, config.DK_AND_DV, moves)
-    is_wide = both and both.columns >= (32 if both.wgmma else 16)
-    is_wide = is_wide and _room(job, config.DK_AND_DV, moves) >= 32
-    roles = (config.DK_AND_DV,) if is_wide else (config.DK, config.DV)
-    found = [best(job, role, moves) for role in (config.DQ, *roles)]
-    return [x for x in found if x]
+    """That of dQ' first. dV' has its own where two sums leave room only for the narrowest block."""
+    roles = (config.DQ, config.DK, config.DV, config.DK_AND_DV)
+    dq, dk, dv, both = (best(job, role, moves) for role in roles)
+    assert dq and dk and dv and both, "of_hessian has seen them fit"
+    has_room = _widest_in_registers(job, config.DK_AND_DV, moves) >= min(dk.columns, 32)
+    return [dq, both] if has_room else [dq, dk, dv]
 
 
 def best(job: Job, role: Role, moves: Moves) -> SweepConfig | None:
@@ -69,9 +70,8 @@ def best(job: Job, role: Role, moves: Moves) -> SweepConfig | None:
 def _candidates(job: Job, role: Role, moves: Moves) -> Iterator[SweepConfig]:
     base, sizes = _base(job, role, moves), job.sizes
     own, other = (sizes.keys, sizes.queries) if role.owns_keys else (sizes.queries, sizes.keys)
-    arrays = 4 if role.finds_front else 2  # of scores, each half a register for a column
     widest = LEADING_POSITIONS if role.owns_keys or not base.wgmma else 128
-    widest = min(widest, 2 * _room(job, role, moves) // arrays // 16 * 16, round_up(other, 16))
+    widest = min(widest, _widest_in_registers(job, role, moves), round_up(other, 16))
     if registers.has_long_mod(job):
         widest = 16
     heights = (128, 64) if base.wgmma else (128, 64, 32, 16)
@@ -86,15 +86,17 @@ def _candidates(job: Job, role: Role, moves: Moves) -> Iterator[SweepConfig]:
                 yield tiled
 
 
-def _room(job: Job, role: Role, moves: Moves) -> int:
-    """The registers that are left for a block's scores."""
+def _widest_in_registers(job: Job, role: Role, moves: Moves) -> int:
+    """The columns whose scores fit beside the sums. A column of either takes half a register."""
     sizes, cost = job.sizes, registers.cost(job, stages_bias=False)
     sums = role.finds_front * round_up(sizes.head_dim, 16)
     sums += role.finds_back * round_up(sizes.value_dim, 16)
-    of_features = cost.scores + cost.slopes + cost.masking + cost.addresses
-    of_features += registers.STEP * (moves.bias_tangent + (job.dtype.name == "float16"))
-    of_features += registers.STEP * (not mma_tiles.has_wgmma(job))
-    return _OPERANDS - sums // 2 - of_features
+    # mma.sync takes its operands through registers, and a tangent adds up its weights.
+    steps = moves.bias_tangent + (job.dtype == np.float16) + (not mma_tiles.has_wgmma(job))
+    steps += 2 * role.is_tangent
+    of_features = cost.scores + cost.slopes + cost.masking + cost.addresses + registers.STEP * steps
+    arrays = 4 if role.finds_front else 2  # S and S', and dP and dP'
+    return (2 * (_OPERANDS - of_features) - sums) // arrays // 16 * 16
 
 
 def _base(job: Job, role: Role, moves: Moves) -> SweepConfig:
