@@ -95,7 +95,7 @@ DEVICE void write_stats(const Params& params, const Batch& batch, int head, int 
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 2)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
