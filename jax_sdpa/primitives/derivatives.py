@@ -176,9 +176,8 @@ def _backward_jvp(problem: Problem, arrays: Backward, moved: Backward) -> tuple[
         return gradients, pull_back(problem, operands, results, moved.cotangents, wanted)
 
     def unbuffered(table: Results) -> Results:
-        return residuals.unbuffered(problem, table._replace(out=results.out))._replace(
-            out=table.out
-        )
+        rows = residuals.unbuffered(problem, table._replace(out=results.out))  # for its shape
+        return rows._replace(out=table.out)
 
     hessian = Hessian(
         operands,

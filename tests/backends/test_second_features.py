@@ -54,6 +54,8 @@ CALLS = {
     "sinks-empty-rows": inputs(200, 40) | {"sinks": SINKS, "is_causal": True, "query_offset": -150},
     "unseen-keys": inputs(40, 400) | {"is_causal": True, "query_offset": np.int32([0, 100])},
     "dropout": inputs(130) | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)},
+    "row-bias-window": inputs(150, 90)
+    | {"bias": normal((150, 1), np.float32), "sinks": SINKS, "local_window_size": (20, 20)},
     "batch-axes": inputs(40, B=(2, 1, 2)) | {"bias": normal((2, 1, 1, 1, 1, 40), np.float32)},
     "latent": inputs(70, K=1) | {"value": None, "value_dim": 32},
 }
@@ -172,6 +174,22 @@ def test_a_mask_mod(backend):
     found = second_derivatives(attention, call, "grad-of-grad", given, direction)
     call["mask"] = (IDS[0, i] == IDS[0, j]) & (j <= i + 40 * h)
     exact = exact_second_derivatives(call, "grad-of-grad", given, direction)
+    assert max(relative_errors(found, exact).values()) < TOLERANCES["bfloat16"]
+
+
+@pytest.mark.backends("gpu", "emulated")
+def test_a_mask_mod_hides_whole_stretches(backend):
+    """A tile of keys has more than 64 visits, so they are judged 32 at a time first."""
+
+    def sees(i, j, h):
+        return (abs(i - j - 100 * h) < 30) | (j < 2)
+
+    call = inputs(1200, B=1, N=8, K=1, H=16)
+    given, direction = random_direction(call)
+    attention = functools.partial(backend.attention, mask_mod=lambda b, h, i, j: sees(i, j, h))
+    found = second_derivatives(attention, call, "jvp-of-grad", given, direction)
+    call["mask"] = sees(np.arange(1200)[:, None], np.arange(1200), np.arange(8)[:, None, None])
+    exact = exact_second_derivatives(call, "jvp-of-grad", given, direction)
     assert max(relative_errors(found, exact).values()) < TOLERANCES["bfloat16"]
 
 

@@ -146,9 +146,9 @@ def test_generated_tangents(run):
     check_generated_tangents(run, {name: CASES[name] for name in names})
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_generated_tangents_of_every_case(run):
+@pytest.mark.gpu
+def test_generated_tangents_of_every_case():
+    run = functools.partial(generated.run, machine=generated.on_gpu)
     check_generated_tangents(run, FUNCTIONS | CASES)
 
 

@@ -60,26 +60,26 @@ class MovingScores {
   DEVICE float logit(int i) const { return __fmul_rn(values_[i], rules_.unit); }
 
   DEVICE float logit_tangent(int i) const {
-    if constexpr (!kScoreMod) return input_tangents_[i];
-    return at(i, [&](auto... arguments) {
-      if constexpr (kScoreMod) return score_mod_tangent(arguments..., input_tangents_[i]);
-      return 0.f;
-    });
+    if constexpr (kScoreMod) {
+      return at(i, [&](auto... x) { return score_mod_tangent(x..., input_tangents_[i]); });
+    } else {
+      return input_tangents_[i];
+    }
   }
 
   // From the gradient of a logit to that of the score which the bias was added to.
   DEVICE Dual before_mod(int i, Dual gradient) const {
-    return at(i, [&](auto... arguments) {
-      Dual found = gradient;
-      if constexpr (kScoreMod) {
+    if constexpr (kScoreMod) {
+      return at(i, [&](auto... x) -> Dual {
         float slope;
-        score_mod(arguments..., slope);
-        found = {gradient.value * slope,
-                 score_mod_gradient_tangent(arguments..., input_tangents_[i], gradient.value,
-                                            gradient.tangent)};
-      }
-      return found;
-    });
+        score_mod(x..., slope);
+        return {
+            gradient.value * slope,
+            score_mod_gradient_tangent(x..., input_tangents_[i], gradient.value, gradient.tangent)};
+      });
+    } else {
+      return gradient;
+    }
   }
 
   // And from there to that of the scaled dot product.
@@ -92,9 +92,8 @@ class MovingScores {
 
   // Calls `add(site, capture, index, change)` for each load that has a gradient.
   DEVICE void to_captures(int i, Dual gradient, auto add) const {
-    at(i, [&](auto... arguments) {
-      score_mod_capture_tangents(arguments..., input_tangents_[i], gradient.value, gradient.tangent,
-                                 add);
+    at(i, [&](auto... x) {
+      score_mod_capture_tangents(x..., input_tangents_[i], gradient.value, gradient.tangent, add);
     });
   }
 

@@ -2,12 +2,13 @@
 
 from jax_sdpa.core.cards import FROM_AMPERE
 from jax_sdpa.core.entry import Entry
-from jax_sdpa.core.operands import DIFFERENTIABLE
 from jax_sdpa.cuda.kernels import features
 from jax_sdpa.cuda.kernels.planner import KernelPlanner
 from jax_sdpa.cuda.kernels.second import launches, tilings
 
-_FEATURES = features.HALF | {"float32"} | {f"{x}_tangent" for x in DIFFERENTIABLE}
+_MOVING = ("query", "key", "value", "bias", "scale", "sinks", "float_captures")
+_TANGENTS = {*(f"{x}_tangent" for x in _MOVING), "bias_tangent_through_mod"}
+_FEATURES = features.HALF | {"float32"} | _TANGENTS
 _FAMILIES = ("sm90", "sm80")
 
 ENTRIES = (
@@ -16,7 +17,7 @@ ENTRIES = (
         "tangent",
         _FAMILIES,
         FROM_AMPERE,
-        _FEATURES | features.DERIVATIVE | {"bias_tangent_through_mod", "precise_tangent"},
+        _FEATURES | features.DERIVATIVE | {"precise_tangent"},
         KernelPlanner(tilings.of_tangent, launches.add_tangent),
     ),
     Entry(

@@ -1,6 +1,7 @@
 """Chooses the launches of a tangent and of a Hessian-vector product, and the tiles of each."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -19,6 +20,7 @@ from jax_sdpa.cuda.kernels.tiling import Tiling, round_up
 MAX_HEAD_DIM = 256
 LEADING_POSITIONS = 64  # of the stats, and so the widest block of queries (second/stats.h)
 _OPERANDS = 192  # of a thread's registers, for the matmuls of a call with no features
+_WGMMA_STAGES = ((2, 4), (2, 3), (1, 4), (1, 3), (1, 2))  # of tiles and of blocks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,16 +76,19 @@ def _candidates(job: Job, role: Role, moves: Moves) -> Iterator[SweepConfig]:
     widest = min(widest, _widest_in_registers(job, role, moves), round_up(other, 16))
     if registers.has_long_mod(job):
         widest = 16
-    heights = (128, 64) if base.wgmma else (128, 64, 32, 16)
-    for rows in (x for x in heights if x < 2 * own or x == heights[-1]):
-        for columns in range(max(widest, 16), 0, -16):
-            threads = 2 * rows + 128 * base.wgmma
-            tiled = dataclasses.replace(base, rows=rows, columns=columns, threads=threads)
-            if base.wgmma:
-                for own_stages, stages in ((2, 4), (2, 3), (1, 4), (1, 3), (1, 2)):
-                    yield dataclasses.replace(tiled, own_stages=own_stages, stages=stages)
-            else:
-                yield tiled
+    heights = [128, 64] if base.wgmma else [128, 64, 32, 16]
+    heights = [x for x in heights if x < 2 * own or x == heights[-1]]
+    shapes = list(itertools.product(heights, range(max(widest, 16), 0, -16)))
+    if not base.wgmma:
+        return (dataclasses.replace(base, rows=x, columns=y, threads=2 * x) for x, y in shapes)
+    # A wgmma of 16 columns waits on shared memory for longer than a second warpgroup makes up for.
+    shapes.sort(key=lambda shape: shape[1] == 16)
+    return (
+        dataclasses.replace(
+            base, rows=x, columns=y, threads=2 * x + 128, own_stages=own_stages, stages=stages
+        )
+        for (x, y), (own_stages, stages) in itertools.product(shapes, _WGMMA_STAGES)
+    )
 
 
 def _widest_in_registers(job: Job, role: Role, moves: Moves) -> int:
