@@ -56,6 +56,14 @@ CALLS = {
     "dropout": inputs(130) | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)},
     "row-bias-window": inputs(150, 90)
     | {"bias": normal((150, 1), np.float32), "sinks": SINKS, "local_window_size": (20, 20)},
+    "head-bias-lengths": inputs(100)
+    | {
+        "bias": normal((4, 1, 1), np.float32),
+        "sinks": SINKS,
+        "query_seq_lengths": np.int32([37, 100]),
+    },
+    "key-bias-gqa": inputs(150, 70)
+    | {"bias": normal((2, 4, 1, 70), np.float32), "is_causal": True},
     "batch-axes": inputs(40, B=(2, 1, 2)) | {"bias": normal((2, 1, 1, 1, 1, 40), np.float32)},
     "latent": inputs(70, K=1) | {"value": None, "value_dim": 32},
 }

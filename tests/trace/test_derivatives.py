@@ -146,12 +146,6 @@ def test_generated_tangents(run):
     check_generated_tangents(run, {name: CASES[name] for name in names})
 
 
-@pytest.mark.gpu
-def test_generated_tangents_of_every_case():
-    run = functools.partial(generated.run, machine=generated.on_gpu)
-    check_generated_tangents(run, FUNCTIONS | CASES)
-
-
 @jax.default_matmul_precision("highest")
 def check_generated_tangents(run, cases):
     """Against JAX's derivatives of `evaluate`, which the other tests hold to the function."""

@@ -4,8 +4,8 @@
 //   dZ  = P (dP - delta)        dZ' = P' (dP - delta) + P (dP' - delta')
 //   dQ' = dS' K + dS K'         dK' = dS' Q + dS Q'         dV' = P' dO + P dO'
 //
-// where dS is dZ taken back through the score pipeline. A tile of queries finds dQ', and the
-// tangents of the gradients of the bias and the scale. A tile of keys finds dK' and dV'. Every
+// where dS is dZ taken back through the score pipeline. A tile of queries finds dQ', and a tile of
+// keys dK' and dV'. The tangents of the other operands' gradients are added up on the way. Every
 // difference is taken in float32, before anything is rounded for a matmul.
 #pragma once
 
@@ -58,6 +58,7 @@ class HessianSweep : Sweep<C> {
 
   // `stats` are those of a block of queries.
   DEVICE void weigh(const SweepStep& step, const StatStrip* stats) {
+    d_bias_[0] = d_bias_[1] = 0;
 #pragma unroll
     for (int first = 0; first < kCount; first += kPart) {
       MovingScores<C> part = this->moving_scores(step, first);
@@ -66,6 +67,12 @@ class HessianSweep : Sweep<C> {
 #pragma unroll
       for (int j = 0; j < kPart; ++j)
         weigh(step, part, first + j, C::kOwnsKeys ? of_columns[slot_of(j)] : stats_[row_of(j)]);
+    }
+    if constexpr (C::kSumsBias) {
+      for_both_rows([&](int r) {
+        float sum = quad_sum(d_bias_[r]);
+        if (sum != 0 && lane_index() % 4 == 0) add_to_bias(step, 2 * r, sum);
+      });
     }
     if constexpr (C::kFindsFront) {
       front_.apply_gain(dp_[0], dp_tangents_[0], [](int, float) {});
@@ -127,13 +134,10 @@ class HessianSweep : Sweep<C> {
     Dual of_bias = part.before_mod(j, of_logit);
     if constexpr (kScoreMod)
       of_bias = {this->if_weighed(p, of_bias.value), this->if_weighed(p, of_bias.tangent)};
-    if constexpr (C::kBiasGradient) {
-      int key = step.first_column + strip_column(slot_of(i));
-      if (p != 0) {
-        atomicAdd(tile_->batch.template at<float>(params_.results.bias, tile_->head,
-                                                  this->row(row_of(i)), key),
-                  of_bias.tangent);
-      }
+    if constexpr (C::kSumsBias) {
+      d_bias_[row_of(i)] += p == 0 ? 0 : of_bias.tangent;
+    } else if constexpr (C::kBiasGradient) {
+      if (p != 0) add_to_bias(step, i, of_bias.tangent);
     }
     Dual ds = part.before_cap(j, of_bias);
     if constexpr (C::kScaleGradient) {
@@ -144,6 +148,13 @@ class HessianSweep : Sweep<C> {
       ds = {ds.value * scale, fmaf(ds.tangent, scale, ds.value * this->scale_tangent_)};
     }
     dp_[0][i] = ds.value, dp_tangents_[0][i] = ds.tangent;
+  }
+
+  DEVICE void add_to_bias(const SweepStep& step, int i, float x) const {
+    auto fragment = this->site(step).fragment;
+    atomicAdd(tile_->batch.template at<float>(params_.results.bias, fragment.head[0],
+                                              fragment.query(i), fragment.key(i)),
+              x);
   }
 
   // A load whose index follows the key alone is left to the tiles of keys, and any other to those
@@ -167,7 +178,7 @@ class HessianSweep : Sweep<C> {
   }
 
   QueryStats stats_[2];
-  float d_scale_[2];
+  float d_scale_[2], d_bias_[2];
   float dp_[1][kCount], dp_tangents_[1][kCount];
   TangentSum<C::kWgmma, kHeadDim, kCount, true> front_;
   TangentSum<C::kWgmma, kValueDim, kCount, kCotangentMoves> back_;

@@ -47,6 +47,7 @@ class SweepConfig(KernelConfig):
 
     Attributes:
       own_backs: How many of the back and its tangent a tile holds, and `block_backs` a block.
+      sums_bias: Whether the bias is the same in all columns, whose gradients then add up first.
       key_sites: A bit for each load of a capture whose gradient the tiles of keys add up.
       result: The type that it writes gradients in.
     """
@@ -64,6 +65,7 @@ class SweepConfig(KernelConfig):
     producer_registers: int = 40
     saves_error: bool = False
     bias_gradient: bool = False
+    sums_bias: bool = False
     scale_gradient: bool = False
     score_captures: int = 0
     capture_sums: CaptureSums = dataclasses.field(default_factory=CaptureSums)

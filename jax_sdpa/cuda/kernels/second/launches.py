@@ -79,7 +79,7 @@ def add_hessian(builder: Builder, tiling: SweepTiling) -> None:
             builder.finish_with(name, functools.partial(_add_splits, splits, job.dtype))
         of_keys = [dataclasses.replace(x, result="float") for x in of_keys]
     for sweep in of_keys:
-        _launch(builder, sweep, {"front": "d_key", "back": "d_value"}, splits)
+        _launch(builder, sweep, {"front": "d_key", "back": "d_value", "bias": "d_bias"}, splits)
     if job.problem.capture_gradient:
         capture_sums.add_rounding(builder)
 

@@ -119,10 +119,13 @@ def _base(job: Job, role: Role, moves: Moves) -> SweepConfig:
         own_backs=of_keys if role.owns_keys else of_queries,
         block_backs=of_queries if role.owns_keys else of_keys,
         producer_registers=40 + 16 * bool(registers.cost(job, stages_bias=False).producer),
-        bias_gradient=role == config.DQ and problem.bias_gradient,
         scale_gradient=role == config.DQ and job.operands.scale is not None,
         score_captures=len(problem.score_mod.captures) if problem.score_mod else 0,
     )
+    if problem.bias_gradient and role.finds_front:
+        queries, keys = job.operands.bias.shape[-2:]
+        if role.owns_keys == (queries == 1):  # so that all queries do not queue at a key's element
+            base = dataclasses.replace(base, bias_gradient=True, sums_bias=1 in (queries, keys))
     if not (problem.capture_gradient and problem.score_mod and role.finds_front):
         return base
     sites = trace.tangent_sites(problem.score_mod, moves.capture_tangent)
