@@ -54,12 +54,13 @@ CALLS = {
     "sinks-empty-rows": inputs(200, 40) | {"sinks": SINKS, "is_causal": True, "query_offset": -150},
     "unseen-keys": inputs(40, 400) | {"is_causal": True, "query_offset": np.int32([0, 100])},
     "dropout": inputs(130) | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)},
+    # A bias that is the same for all keys has a gradient only as far as the sinks have weight.
     "row-bias-window": inputs(150, 90)
-    | {"bias": normal((150, 1), np.float32), "sinks": SINKS, "local_window_size": (20, 20)},
+    | {"bias": normal((150, 1), np.float32), "sinks": SINKS + 4, "local_window_size": (20, 20)},
     "head-bias-lengths": inputs(100)
     | {
         "bias": normal((4, 1, 1), np.float32),
-        "sinks": SINKS,
+        "sinks": SINKS + 4,
         "query_seq_lengths": np.int32([37, 100]),
     },
     "key-bias-gqa": inputs(150, 70)
