@@ -24,6 +24,7 @@ import jax
 import pytest
 
 from jax_sdpa.cuda.runtime import device
+from jax_sdpa.dispatch import choice
 from tests import covering
 from tests.harness import Backend
 
@@ -71,6 +72,18 @@ def backend(request):
 
             stack.enter_context(emulator.activate(chosen.family))
         yield chosen
+
+
+@pytest.fixture
+def derivatives_on_kernels(monkeypatch):
+    """Makes implementation="cuda" refuse the XLA path for tangents and Hessian-vector products."""
+    usual = choice.wants_kernels
+
+    def wants_kernels(task):
+        is_asked = task.problem.implementation == "cuda"
+        return usual(task) or (is_asked and task.pass_name in ("tangent", "hessian"))
+
+    monkeypatch.setattr(choice, "wants_kernels", wants_kernels)
 
 
 @pytest.fixture

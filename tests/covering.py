@@ -104,6 +104,8 @@ COSTLY = (
         for regime in ("tokens", "narrow-tokens")
     ),
     "backends/test_properties.py::test_any_call_matches_the_oracle[emulated-sm80",
+    "backends/test_second_features.py",
+    "backends/test_higher_derivatives.py",
 )
 
 # In the set, whatever the rules say.
@@ -113,9 +115,15 @@ KEPT = (
     "backends/test_mask_mods.py::test_masks[emulated-sm90-images]",
     "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",
     "backends/test_scores.py::test_everything_at_once",
+    "backends/test_second_features.py::test_padding_may_hold_nan[emulated-sm90]",
+    "backends/test_second_features.py::test_a_score_mod_and_its_captures[emulated-sm90-temperature]",
+    "backends/test_second_features.py::test_under_an_attention_sink[emulated-sm80-grad-of-grad-float16]",
     "backends/test_selection.py::test_lists_as_they_come[emulated-sm90-blocks]",
     "backends/test_top_keys.py::test_exactly_the_best[emulated-sm90-deepseek]",
     "backends/test_wide_heads.py::test_lengths_bias_cap_sinks_and_a_traced_scale[emulated-sm90]",
+    # A third derivative, whose rules have every kind of term.
+    "backends/test_higher_derivatives.py::test_on_the_xla_path[rrr]",
+    "backends/test_higher_derivatives.py::test_sharded[A]",
     # Cases that share their kernels, and so cost little.
     "backends/test_dense.py::test_logits_that_drift_along_the_keys[emulated",
     "backends/test_masks.py::test_causal_offset[emulated-sm90",
@@ -164,7 +172,7 @@ def exhaustive_tests(items):
     for item in items:
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
         is_slow = item.get_closest_marker("slow")
-        if _is_in(COSTLY, item):
+        if _is_in(COSTLY, item) and not _is_in(KEPT, item):
             yield item
         elif is_slow and twin != item.nodeid and twin in ids:
             groups.setdefault((item.path, 8), []).append(item)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_sdpa.context_parallel import halo, positions, trading
 from jax_sdpa.core.operands import Operands, Shaped, present
-from jax_sdpa.core.passes import Backward, Curvature, Forward, Hessian, Pass, Tangent
+from jax_sdpa.core.passes import Backward, Directed, Forward, Pass
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
 from jax_sdpa.core.shards import Shards, Split
 
@@ -137,7 +137,7 @@ def _chunks(
 
 def _merges(problem: Problem, arrays: Pass) -> bool:
     """Whether the pass can be put together from passes over parts of the keys."""
-    is_higher = isinstance(arrays, Tangent | Curvature | Hessian)
+    is_higher = isinstance(arrays, Directed)
     return not is_higher and not problem.config.batch_invariant
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jax_sdpa.core.operands import present
-from jax_sdpa.core.passes import Backward, Forward, Tangent
+from jax_sdpa.core.passes import Backward, Forward, Hessian, Tangent
 from jax_sdpa.core.problem import product_dtype
 from jax_sdpa.core.task import Task
 
@@ -55,12 +55,12 @@ def features_of(task: Task) -> dict[str, str]:
         words["precise_gradients"] = "Config.precise_gradients"
     if operands.key.dtype.itemsize == 1:
         words["eight_bit_keys"] = "eight-bit keys"
-    if isinstance(arrays, Backward) and arrays.cotangents.residual is not None:
+    if isinstance(arrays, Backward | Hessian) and arrays.cotangents.residual is not None:
         words["residual_cotangent"] = "a cotangent of the residual"
     mask = problem.mask_mod
     if problem.top_k and mask and "h" in mask.uses and task.sizes.group != 1:
         words["mask_within_list"] = "a mask_mod that differs among the heads of a list"
-    if isinstance(arrays, Tangent):
+    if isinstance(arrays, Tangent | Hessian):
         moved = [name for name, _ in present(arrays.tangents)]
         words |= {f"{x}_tangent": f"a tangent of the {x.replace('_', ' ')}" for x in moved}
         if problem.score_mod and "bias" in moved:

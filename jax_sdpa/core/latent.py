@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.core.operands import Operands
-from jax_sdpa.core.passes import Backward, Curvature, Hessian, Outputs, Pass, Tangent
+from jax_sdpa.core.passes import Backward, Directed, Outputs, Pass
 from jax_sdpa.core.problem import Problem
 
 
@@ -25,7 +25,7 @@ def stand_in(key: jax.Array, columns: int, is_paged: bool) -> jax.Array:
 
 def needs_own_values(arrays: Pass) -> bool:
     """Whether the pass tells the keys' two uses apart, as attention's derivatives do."""
-    return isinstance(arrays, Backward | Tangent | Curvature | Hessian)
+    return isinstance(arrays, Backward | Directed)
 
 
 def with_own_values(

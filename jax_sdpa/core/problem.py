@@ -74,6 +74,8 @@ class Problem:
     top_k: int = 0
     top_block: int = 1
     top_relu: bool = False
+    # Whether a tangent pass's results go on to a second derivative with precise gradients.
+    precise_tangent: bool = False
 
     @property
     def mod_arguments(self) -> frozenset[str]:
@@ -98,9 +100,11 @@ class Problem:
         return dataclasses.replace(self, residual_error_layout=layout, weights=None)
 
     def of_derivative(self) -> "Problem":
-        """Without what concerns the forward pass alone."""
+        """Without what concerns the forward pass or a tangent alone."""
         config = dataclasses.replace(self.config, batch_invariant=False)
-        return dataclasses.replace(self, max_logits=False, keeps_weights=False, config=config)
+        return dataclasses.replace(
+            self, max_logits=False, keeps_weights=False, precise_tangent=False, config=config
+        )
 
     @property
     def is_precise(self) -> bool:

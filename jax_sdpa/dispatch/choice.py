@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax_sdpa.core.entry import BadConfig, Choice, Entry, Unsupported
 from jax_sdpa.core.features import features_of
-from jax_sdpa.core.passes import Curvature, Forward, Hessian, Tangent
+from jax_sdpa.core.passes import Directed, Forward
 from jax_sdpa.core.task import Task
 from jax_sdpa.cuda.kernels.planner import KernelPlan
 from jax_sdpa.cuda.runtime import compiler, device
@@ -106,7 +106,7 @@ def with_card(task: Task) -> Task:
 
 def wants_kernels(task: Task) -> bool:
     """Whether the XLA path would be a surprise. For the higher derivatives it is the usual way."""
-    is_usual = isinstance(task.arrays, Tangent | Curvature | Hessian)
+    is_usual = isinstance(task.arrays, Directed)
     is_usual |= task.problem.implementation == "xla"
     return not is_usual and not (
         task.sizes.is_empty and task.placement.platform in KERNEL_PLATFORMS

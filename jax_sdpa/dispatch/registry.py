@@ -3,7 +3,16 @@
 from jax_sdpa import xla
 from jax_sdpa.core import config
 from jax_sdpa.cuda import cudnn
-from jax_sdpa.cuda.kernels import decode, operand_gradients, sm80, sm90, sparse, top, weights
+from jax_sdpa.cuda.kernels import (
+    decode,
+    operand_gradients,
+    second,
+    sm80,
+    sm90,
+    sparse,
+    top,
+    weights,
+)
 
 ENTRIES = (
     *cudnn.ENTRIES,
@@ -12,6 +21,7 @@ ENTRIES = (
     *decode.ENTRIES,
     *sparse.ENTRIES,
     *operand_gradients.ENTRIES,
+    *second.ENTRIES,
     *weights.ENTRIES,
     *top.ENTRIES,
     *xla.ENTRIES,

@@ -123,7 +123,7 @@ class Placeholder:
         problem.update({name: Mod.from_json(x) for name in _MODS if (x := problem.get(name))})
         if shards := problem.get("shards"):
             problem.update(shards=Shards(**shards | {"axes": (), "mapped": ()}))
-        kind = passes.BY_NAME[fields["pass"]]
+        kind = passes.stored_kind(fields["pass"], fields)
         tables = (
             table(**{name: next(arrays) for name in fields[field]})
             for field, table in typing.get_type_hints(kind).items()

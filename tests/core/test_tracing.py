@@ -106,9 +106,8 @@ def test_eager_calls_compile_once():
         (lambda x: jax.jvp(loss, (x,), (x,)), r"Config\(forward_mode=True\)"),
         (lambda x: jax.jacfwd(loss, 1)(x, BIAS), r"Config\(forward_mode=True\)"),
         (lambda x: jax.linearize(loss, x)[1](x), r"Config\(forward_mode=True\)"),
-        (jax.grad(lambda x: jax.grad(lambda x: jax.grad(loss)(x).sum())(x).sum()), "no third"),
     ],
-    ids=["jvp", "jacfwd", "linearize", "third"],
+    ids=["jvp", "jacfwd", "linearize"],
 )
 def test_refused_derivatives(wrap, derivative, message):
     with pytest.raises(NotImplementedError, match=message):

@@ -115,6 +115,11 @@ class Call:
         primals = {name: arrays[name] for name in DIFFERENTIABLE if name in arrays}
         return jax.jvp(lambda primals: self.forward(arrays | primals), (primals,), (primals,))
 
+    def second(self, arrays):
+        """The same for `train`."""
+        primals = {name: arrays[name] for name in (*DIFFERENTIABLE, "capture") if name in arrays}
+        return jax.jvp(lambda primals: self.train(arrays | primals), (primals,), (primals,))
+
 
 def lower(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))

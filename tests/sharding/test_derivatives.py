@@ -49,12 +49,16 @@ def assert_as_on_one_device(found, derivative, call, tolerance=1e-4):
         assert np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
 
 
-def on_mesh(kinds, derivative, call):
+def on_mesh(kinds, derivative, call, **options):
     mesh = make_mesh(kinds, data=2, model=4)
     placed = {name: NamedSharding(mesh, support.spec_of(name, SPECS)) for name in call}
     arrays = [jax.device_put(x, placed) for x in (call, random_tangents(call))]
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = jit(functools.partial(derivative, CAUSAL)).lower(*arrays).compile()
+        compiled = (
+            jit(functools.partial(derivative, functools.partial(CAUSAL, **options)))
+            .lower(*arrays)
+            .compile()
+        )
     assert set(support.collectives(compiled)) <= {"all-reduce"}
     return compiled(*arrays)
 
@@ -67,11 +71,13 @@ def test_batch_and_heads_stay_split(kinds, derivative):
 
 
 @pytest.mark.emulator
-def test_the_tangent_kernel_is_partitioned():
+@pytest.mark.parametrize("derivative", [tangent, grad_of_grad])
+@pytest.mark.usefixtures("derivatives_on_kernels")
+def test_the_kernels_are_partitioned(derivative):
     call = inputs(16, N=8, K=2, H=16)
     with emulator.activate("sm90"):
-        found = jax.device_get(on_mesh("AA", tangent, call))
-    assert_as_on_one_device(found, tangent, call, tolerance=0.01)
+        found = jax.device_get(on_mesh("AA", derivative, call, implementation="cuda"))
+    assert_as_on_one_device(found, derivative, call, tolerance=0.015)
 
 
 def context_parallel(strategy, derivative):

@@ -22,12 +22,9 @@ class CaptureSums {
     auto add_score = [&](const Score& x) {
       score_mod_capture_gradients(captures, x.input, site.b, x.h, x.q, x.kv, x.cotangent,
                                   [&](int load, int capture, int index, float change) {
-                                    int run = kIsRolled ? 0 : load;
-                                    int element = Places::start(capture) + index;
-                                    if (element != elements_[run]) flush(sums, batch, gain, run);
-                                    elements_[run] = element;
                                     // The function may have no derivative where a key is hidden.
-                                    runs_[run] += x.cotangent == 0 ? 0 : change;
+                                    add(sums, batch, gain, load, Places::start(capture) + index,
+                                        x.cotangent == 0 ? 0 : change);
                                   });
     };
     with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {
@@ -49,6 +46,15 @@ class CaptureSums {
         for (int n = 0; n < kCount; ++n) add_score(score(n));
       }
     });
+  }
+
+  // Adds to one element, by way of one of the kCaptureSites loads.
+  DEVICE void add(const Tensor& sums, const Batch& batch, float gain, int load, int element,
+                  float change) {
+    int run = kIsRolled ? 0 : load;
+    if (element != elements_[run]) flush(sums, batch, gain, run);
+    elements_[run] = element;
+    runs_[run] += change;
   }
 
   // Call it before the batch entry or the gain changes, and at the end.

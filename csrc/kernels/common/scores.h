@@ -81,6 +81,15 @@ struct Scores {
     apply(values, site, bias, unused);
   }
 
+  // The hardware's tanh is good to 11 bits, which is enough only beside bf16's 8.
+  static DEVICE float tanh(float x) {
+    if constexpr (kSame<OutElement, bf16>) return ptx::tanh(x);
+    float square = x * x;
+    float series = fmaf(fmaf(fmaf(-17.f / 315, square, 2.f / 15), square, -1.f / 3), square, 1);
+    float quotient = fmaf(-2, ptx::reciprocal(ptx::exp2(2 * kLog2E * x) + 1), 1);
+    return square < 0.04f ? x * series : quotient;
+  }
+
  private:
   template <Auxiliary kAuxiliary, int kCount, bool kTransposed, int kAlignment,
             class Places = ScoreCaptures>
@@ -99,15 +108,6 @@ struct Scores {
         auxiliary[i] = kAuxiliary == Auxiliary::kModInput ? input : auxiliary[i] * slope;
       }
     });
-  }
-
-  // The hardware's tanh is good to 11 bits, which is enough only beside bf16's 8.
-  static DEVICE float tanh(float x) {
-    if constexpr (kSame<OutElement, bf16>) return ptx::tanh(x);
-    float square = x * x;
-    float series = fmaf(fmaf(fmaf(-17.f / 315, square, 2.f / 15), square, -1.f / 3), square, 1);
-    float quotient = fmaf(-2, ptx::reciprocal(ptx::exp2(2 * kLog2E * x) + 1), 1);
-    return square < 0.04f ? x * series : quotient;
   }
 };
 

@@ -10,6 +10,7 @@ from jax_sdpa.core.operands import SPECS, Operands, Results, map_present, presen
 from jax_sdpa.core.passes import (
     Backward,
     Forward,
+    Hessian,
     Outputs,
     Pass,
     Tangent,
@@ -39,19 +40,19 @@ def run(
     }
     outputs = _launch(builder, builder.inputs | cleared)
     operands = arrays.operands
-    if not isinstance(arrays, Forward | Backward | Tangent):
+    if not isinstance(arrays, Forward | Backward | Tangent | Hessian):
         types, prefix = jax.tree.map(jax.typeof, arrays).output_types(problem), _prefix(arrays)
         return map_present(
             lambda name, x: builder.finish(prefix + name, outputs)[..., : x.shape[-1]], types
         )
-    if isinstance(arrays, Backward):
+    if isinstance(arrays, Backward | Hessian):
         found = {x: builder.finish(f"d_{x}", outputs) for x in problem.gradients(operands)}
         cut = {x: found[x][..., : getattr(operands, x).shape[-1]] for x in _VECTORS}
         if "bias" in found:
             found["bias"] = _summed_to(found["bias"], operands.bias, problem.mapped_axes)
         return Operands(**found | cut)
     if isinstance(arrays, Tangent):
-        results = Results(outputs["out_tangent"], outputs["residual_tangent"])
+        results = Results(*(outputs.get(f"{name}_tangent") for name in Results._fields))
     else:
         names = (*problem.results, *["selection_weights"] * problem.keeps_weights)
         results = Results(**{name: outputs[name] for name in names})
@@ -79,7 +80,7 @@ def builder_for(job: Job, problem: Problem, arrays: Pass) -> Builder:
     """A Builder that has the pass's arrays and results as its buffers. Traceable."""
     job = _with_arrays(job, problem, arrays.operands)
     builder = Builder(job)
-    if not isinstance(arrays, Forward | Backward | Tangent):
+    if not isinstance(arrays, Forward | Backward | Tangent | Hessian):
         builder.output("out", (), jnp.uint8, "")  # kernels read the batch's sizes from it
     if isinstance(arrays, Weights | TopBackward):
         for name, x in present(arrays[1]):
@@ -91,12 +92,19 @@ def builder_for(job: Job, problem: Problem, arrays: Pass) -> Builder:
         for name in problem.results:
             builder.result(name)
         return builder
-    assert isinstance(arrays, Backward | Tangent), "no kernel runs the other passes"
+    assert isinstance(arrays, Backward | Tangent | Hessian), "no kernel runs the other passes"
     for name, x in present(_with_value_dim(arrays.results, job.sizes.value_dim)):
         builder.input(name, x)
     if isinstance(arrays, Tangent):
         _add_tangents(builder, arrays)
+        for name, _ in present(jax.tree.map(jax.typeof, arrays).output_types(problem)):
+            builder.result(f"{name}_tangent", like=name)
         return builder
+    if isinstance(arrays, Hessian):
+        _add_tangents(builder, arrays)
+        for prefix, table in (("", arrays.result_tangents), ("d_", arrays.cotangent_tangents)):
+            for name, x in present(_with_value_dim(table, job.sizes.value_dim)):
+                builder.input(f"{prefix}{name}_tangent", x, like=name)
     for name, x in present(_with_value_dim(arrays.cotangents, job.sizes.value_dim)):
         builder.input(f"d_{name}", x, like=name)
     for name in _VECTORS:
@@ -110,8 +118,8 @@ def _summed_to(gradient: jax.Array, operand: jax.Array, mapped_axes: int) -> jax
     return gradient.sum(axes, keepdims=True).astype(operand.dtype)
 
 
-def _add_tangents(builder: Builder, arrays: Tangent) -> None:
-    job, (operands, _, tangents) = builder.job, arrays
+def _add_tangents(builder: Builder, arrays: Tangent | Hessian) -> None:
+    job, operands, tangents = builder.job, arrays.operands, arrays.tangents
     zeros = {
         x: jnp.zeros_like(getattr(operands, x)) for x in _VECTORS if getattr(tangents, x) is None
     }
@@ -120,8 +128,6 @@ def _add_tangents(builder: Builder, arrays: Tangent) -> None:
         shape = (*x.shape[:-1], operand.shape[-1]) if name in _VECTORS else x.shape
         like = jax.ShapeDtypeStruct(shape, operand.dtype)
         builder.input(f"{name}_tangent", _conform_array(job, x, like), like=name)
-    for name in ("out", "residual"):
-        builder.result(f"{name}_tangent", like=name)
 
 
 def _with_value_dim(results: Results, value_dim: int) -> Results:

@@ -120,6 +120,7 @@ TANGENTS = {
     ),
     "jvp-d256-dropout": dense(256, dropout_rate=0.1, dropout_key=KEY, config=FORWARD_MODE),
 }
+SECOND = {f"second-{x}": TRAINING[x] for x in ("d64-f32", "d64-relative", "d128-causal-gqa")}
 INFERENCE = {
     "prefill-d64-bias": TRAINING["d64-bias"],
     "prefill-d256": TRAINING["d256"],
@@ -165,7 +166,7 @@ INFERENCE = {
     "fp8-d128-segments": fp8(dense(128, is_causal=True, segment_ids=ints(2, 4096))),
     "fp8-d256": fp8(dense(256, K=8, is_causal=True)),
 }
-CALLS = TRAINING | TANGENTS | INFERENCE
+CALLS = TRAINING | TANGENTS | SECOND | INFERENCE
 
 # The later cards share the sm80 kernels, and differ in shared memory and instruction selection.
 COVER = {
@@ -182,7 +183,7 @@ COVER = {
             "paged-prefill",
             "ragged-e4m3",
             "latent-16",
-            *("blocks-by-group", "key-weights", "top"),
+            *("blocks-by-group", "key-weights", "top", "second-d64-relative"),
         ),
     ],
     "sm_86": ["d128-segments", "d64-f32", "latent-128"],
@@ -194,10 +195,14 @@ COVER = {
 
 def launches_of(name, target):
     call, is_hopper = Call(CALLS[name]), target.capability == (9, 0)
+    if name in SECOND:
+        passes = programs(call.second, call.arrays, target)
+        assert len(passes) == 4
+        return [x for program in passes for x in program.launches if "second" in x.kernel.name]
     trains = name in TRAINING and (is_hopper or call.arguments["query"].shape[-1] <= 256)
     function = call.train if trains else call.jvp if name in TANGENTS else call.forward
     passes = programs(function, call.arrays, target)
-    has_second_pass = trains or (name in TANGENTS and is_hopper)
+    has_second_pass = trains or name in TANGENTS
     has_second_pass |= "return_weights" in CALLS[name] and not (
         name == "token-weights" and is_hopper
     )

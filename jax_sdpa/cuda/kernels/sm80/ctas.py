@@ -98,11 +98,19 @@ def section_width(head_bytes: int) -> int:
 
 
 def launch(
-    builder: Builder, config: KernelConfig, members: Mapping[str, Value], tiles: int
+    builder: Builder,
+    config: KernelConfig,
+    members: Mapping[str, Value],
+    tiles: int,
+    mask_bits: str = "mask_bits",
 ) -> None:
     """Adds a launch with a CTA for each tile."""
     if tiles > _MOST_FOR_A_MULTIPROCESSOR * builder.job.target.multiprocessors:
         raise Unsupported(f"the call has {tiles} tiles, which is more than one launch can take")
     builder.launch(
-        config, members, ctas_per_multiprocessor=_MOST_FOR_A_MULTIPROCESSOR, max_ctas=tiles
+        config,
+        members,
+        ctas_per_multiprocessor=_MOST_FOR_A_MULTIPROCESSOR,
+        max_ctas=tiles,
+        mask_bits=mask_bits,
     )
