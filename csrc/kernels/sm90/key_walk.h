@@ -50,6 +50,7 @@ template <class C>
 struct KeyWalk {
   using Params = typename C::Params;
   using Tile = KeyTile<C::kBlockKV>;
+  static_assert(!C::kOrdersDq || !kSkipsStretches, "a tile would skip its turn");
 
   // With a selection, the blocks of queries and the heads that share an entry.
   static constexpr int kEntryVisits = ceil_div(kSelectionRows, C::kBlockQ) * C::kListPack;
@@ -142,7 +143,6 @@ struct KeyWalk {
       Cover cover = tile.visibility.cover(params.call, Batch(params.call, tile.batch), heads, rows,
                                           tile.keys());
       if constexpr (C::kOrdersDq && kSegments) {
-        static_assert(!kSkipsStretches);
         bool has_turn = takers_of<C>(params, tile, one.position).holds(tile.position / C::kBlockKV);
         if (has_turn && cover == Cover::kEmpty) return Cover::kLookup;
       }
