@@ -17,7 +17,7 @@ import numpy as np
 import jax_sdpa
 from benchmarks import rows, run, timing
 
-COLUMNS = ("jax_sdpa", "As [B, T]", "Scaled by token", "bfloat16 cache", "FA3")
+COLUMNS = ("jax_sdpa", "As [B, T]", "Scaled by token", "MXFP8", "bfloat16 cache", "FA3")
 TOLERANCE, FP8_TOLERANCE = 0.01, 0.08
 
 
@@ -57,6 +57,7 @@ STEPS = [
         ((4, 1, 30000), (28, 1, 4100), (32, 1, 600)),
         is_fp8=True,
     ),
+    Step("fp8-cache-prefill", 32, 8, 128, 16, ((1, 2048, 16384),), is_fp8=True),
     Step("mla-16-heads", 16, 1, 576, 64, ((64, 1, 4096),), value_dim=512),
     Step("mla-128-heads", 128, 1, 576, 64, ((64, 1, 4096),), value_dim=512),
 ]
@@ -93,8 +94,8 @@ def ours(step: Step, arrays: Arrays, **options: Any) -> timing.Call:
     return rows.compiled_call(attend, arrays)
 
 
-def in_fp8(arrays: Arrays, axis: tuple[int, ...] = (0, 1, 3)) -> Arrays:
-    quantize = jax.jit(functools.partial(jax_sdpa.quantize, axis=axis))
+def in_fp8(arrays: Arrays, axis: tuple[int, ...] = (0, 1, 3), **options: Any) -> Arrays:
+    quantize = jax.jit(functools.partial(jax_sdpa.quantize, axis=axis, **options))
     return arrays._replace(
         key_pages=quantize(arrays.key_pages), value_pages=quantize(arrays.value_pages)
     )
@@ -157,6 +158,9 @@ def prepare(step: Step, *, with_peer: bool) -> dict[str, timing.Call]:
         calls["As [B, T]"] = ours(step, as_batch(step, stored))
     if step.is_fp8:
         calls["Scaled by token"] = ours(step, in_fp8(plain, (3,)))
+        calls["MXFP8"] = ours(
+            step, in_fp8(plain, (3,), block_size=32, scale_dtype=jnp.float8_e8m0fnu)
+        )
         calls["bfloat16 cache"] = ours(step, plain)
     if with_peer:
         calls["FA3"] = _fa3(step, plain)

@@ -3,6 +3,9 @@
 A step has a fixed number of rows. Each request that is answering takes one, and chunks of the new
 prompts fill the rest. Keys and values are kept in pages, which a finished request hands back.
 
+Requests whose prompts begin alike hold the same pages for that part, as the samples of a rollout
+do. `paged_attention` sees that in the page table, and needs no more to read those pages once.
+
 It needs: pip install huggingface_hub safetensors tokenizers
 """
 
@@ -10,6 +13,7 @@ import argparse
 import collections
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -47,6 +51,8 @@ class Request(NamedTuple):
     prompt: Sequence[int]
     most: int  # tokens to generate
     arrival: int = 0  # the step before which it comes
+    temperature: float = 0  # 0 takes the likeliest token
+    seed: int = 0
 
 
 class Paging(NamedTuple):
@@ -56,12 +62,23 @@ class Paging(NamedTuple):
     row_pages: np.ndarray  # [rows]: the page that each row is written to
 
 
+class Sampling(NamedTuple):
+    temperatures: np.ndarray  # [rows]
+    seeds: np.ndarray  # [rows]
+
+
 @dataclasses.dataclass
 class Running:
     index: int  # among the requests
+    request: Request
     tokens: list[int]  # the prompt, and the answer so far
     pages: list[int]
     cached: int = 0  # how many of the tokens are in the pages
+
+
+def rollout(request: Request, samples: int) -> list[Request]:
+    """Several samples from one prompt."""
+    return [request._replace(seed=request.seed + i) for i in range(samples)]
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "config"), donate_argnames="pools")
@@ -70,9 +87,10 @@ def step(
     config: jax_sdpa.Config | None,
     weights: transformer.Weights,
     batch: Batch,
+    sampling: Sampling,
     pools: list[Pools],
 ) -> tuple[jax.Array, list[Pools]]:
-    """The likeliest token after each row of a batch [1, rows], and the pools with the rows in."""
+    """The token that follows each row of a batch [1, rows], and the pools with the rows in."""
 
     def attend(
         query: jax.Array, key: jax.Array, value: jax.Array, batch: Batch, pools: Pools
@@ -86,13 +104,18 @@ def step(
         )
         return out[None], (keys, values)
 
+    def sample(logits: jax.Array, position: jax.Array, sampling: Sampling) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(sampling.seeds), position)
+        return (logits + sampling.temperatures * jax.random.gumbel(key, logits.shape)).argmax()
+
     logits, pools = transformer.forward(shape, attend, weights, batch, pools)
-    return logits[0].argmax(-1), pools
+    return jax.vmap(sample)(logits[0], batch.positions[0], sampling), pools
 
 
-def pack(running: Sequence[Running], limits: Limits) -> Batch:
+def pack(running: Sequence[Running], limits: Limits) -> tuple[Batch, Sampling]:
     """The next step's batch. The oldest go first, so no answer waits for a newer prompt."""
     tokens, positions = np.zeros((2, limits.rows), np.int32)
+    sampling = Sampling(np.zeros(limits.rows, np.float32), np.zeros(limits.rows, np.int32))
     paging = Paging(
         table=np.zeros((limits.sequences, limits.pages), np.int32),
         lengths=np.zeros(limits.sequences, np.int32),
@@ -104,10 +127,37 @@ def pack(running: Sequence[Running], limits: Limits) -> Batch:
         chunk = x.tokens[x.cached :][: limits.rows - start]
         rows = slice(start, start + len(chunk))
         tokens[rows], positions[rows] = chunk, x.cached + np.arange(len(chunk))
+        sampling.temperatures[rows], sampling.seeds[rows] = x.request.temperature, x.request.seed
         paging.table[b, : len(x.pages)] = x.pages
         paging.row_pages[rows] = paging.table[b, positions[rows] // limits.page_size]
         paging.lengths[b], paging.starts[b + 1 :] = x.cached + len(chunk), rows.stop
-    return Batch(tokens[None], positions[None], paging=paging)
+    return Batch(tokens[None], positions[None], paging=paging), sampling
+
+
+def common_pages(prompt: Sequence[int], other: Running, page_size: int) -> list[int]:
+    """Those of the other's pages that begin this prompt too. Its last token must run itself."""
+    pairs = zip(prompt[:-1], other.request.prompt, strict=False)
+    tokens = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return other.pages[: tokens // page_size]
+
+
+def admit(
+    index: int, request: Request, running: Sequence[Running], limits: Limits
+) -> Running | None:
+    """Gives a request all its pages, so that it never has to be evicted. None makes it wait."""
+    size = limits.page_size
+    offers = [(common_pages(request.prompt, x, size), x.cached) for x in running]
+    shared, cached = max(offers, key=lambda x: (len(x[0]), x[1]), default=([], 0))
+    # A page that is handed back is not cleared: nothing past a sequence's length has any effect.
+    free = sorted(set(range(limits.pages)).difference(*(x.pages for x in running)))
+    own = pages_needed(request, limits) - len(shared)
+    if own > len(free) or cached < len(shared) * size:
+        return None
+    return Running(index, request, list(request.prompt), shared + free[:own], len(shared) * size)
+
+
+def pages_needed(request: Request, limits: Limits) -> int:
+    return -(-(len(request.prompt) + request.most) // limits.page_size)
 
 
 def serve(
@@ -118,42 +168,38 @@ def serve(
     stop_tokens: tuple[int, ...] = (),
     config: jax_sdpa.Config | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
-    """Gives each request's index and greedy answer, as it finishes."""
-    # A request gets all its pages when it starts, so that it never has to be evicted.
-    needs = [-(-(len(x.prompt) + x.most) // limits.page_size) for x in requests]
-    for index, (request, need) in enumerate(zip(requests, needs, strict=True)):
+    """Gives each request's index and answer, as it finishes."""
+    for index, request in enumerate(requests):
         if len(request.prompt) < 1 or request.most < 1:
             raise ValueError(f"request {index} must have a prompt, and ask for at least one token")
-        if need > limits.pages:
+        if (need := pages_needed(request, limits)) > limits.pages:
             raise ValueError(f"request {index} needs {need} pages, and there are {limits.pages}")
     size = (limits.pages, limits.page_size, shape.kv_heads, shape.head_dim)
     pools = [tuple(jnp.zeros(size, shape.dtype) for _ in "kv") for _ in range(shape.layers)]
-    free = list(range(limits.pages))
     waiting = collections.deque(sorted(range(len(requests)), key=lambda i: requests[i].arrival))
     running: list[Running] = []
     now = 0
     while waiting or running:
         while waiting and len(running) < limits.sequences:
-            index = waiting[0]
-            if requests[index].arrival > now or needs[index] > len(free):
+            request = requests[waiting[0]]
+            if request.arrival > now or not (x := admit(waiting[0], request, running, limits)):
                 break
-            pages = [free.pop() for _ in range(needs[index])]
-            running.append(Running(waiting.popleft(), list(requests[index].prompt), pages))
+            waiting.popleft()
+            running.append(x)
         now += 1
         if not running:
             continue
-        batch = pack(running, limits)
-        likeliest, pools = step(shape, config, weights, batch, pools)
-        likeliest = likeliest.tolist()
+        batch, sampling = pack(running, limits)
+        following, pools = step(shape, config, weights, batch, sampling, pools)
+        following = following.tolist()
         for b, x in enumerate(running.copy()):
             x.cached = int(batch.paging.lengths[b])
             if x.cached < len(x.tokens):
                 continue  # more of its prompt is to come
-            x.tokens.append(likeliest[batch.paging.starts[b + 1] - 1])
-            answer = x.tokens[len(requests[x.index].prompt) :]
-            if answer[-1] in stop_tokens or len(answer) == requests[x.index].most:
+            x.tokens.append(following[batch.paging.starts[b + 1] - 1])
+            answer = x.tokens[len(x.request.prompt) :]
+            if answer[-1] in stop_tokens or len(answer) == x.request.most:
                 running.remove(x)
-                free += x.pages  # not cleared: nothing past a sequence's length has any effect
                 yield x.index, [token for token in answer if token not in stop_tokens]
 
 
@@ -164,25 +210,34 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("prompts", nargs="*", default=PROMPTS, help="one arrives every third step")
     parser.add_argument("--model", default=pretrained.DEFAULT_MODEL, help="a name or folder")
     parser.add_argument("--tokens", type=int, default=60, help="the most to generate")
+    parser.add_argument("--samples", type=int, default=1, help="how many answers to each prompt")
+    parser.add_argument("--temperature", type=float, help="0 for one sample, and 0.8 for several")
     parser.add_argument(
         "--batch-invariant",
         action="store_true",
         help="give a request's attention the same bits in any company (needs a GPU)",
     )
     options = parser.parse_args(arguments)
-    if not all(options.prompts) or options.tokens < 1:
-        parser.error("no prompt may be empty, and --tokens must be at least 1")
+    if not all(options.prompts) or min(options.tokens, options.samples) < 1:
+        parser.error("no prompt may be empty, and --tokens and --samples must be at least 1")
+    temperature = options.temperature
+    if temperature is None:
+        temperature = 0.8 * (options.samples > 1)
+    if not 0 <= temperature < float("inf"):
+        parser.error("--temperature must be finite and at least 0")
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     config = jax_sdpa.Config(batch_invariant=options.batch_invariant)
     try:
         model = pretrained.load(pretrained.find(options.model), dtype)
-        requests = [
-            Request(pretrained.encode(model, prompt), options.tokens, arrival=3 * index)
+        prompts = (
+            Request(pretrained.encode(model, prompt), options.tokens, 3 * index, temperature)
             for index, prompt in enumerate(options.prompts)
-        ]
+        )
+        requests = [sample for x in prompts for sample in rollout(x, options.samples)]
         answers = serve(model.shape, model.weights, requests, Limits(), model.stop_tokens, config)
         for index, tokens in answers:
-            print(f"> {options.prompts[index]}\n{model.tokenizer.decode(tokens)}\n", flush=True)
+            prompt = options.prompts[index // options.samples]
+            print(f"> {prompt}\n{model.tokenizer.decode(tokens)}\n", flush=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

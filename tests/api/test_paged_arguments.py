@@ -100,7 +100,7 @@ BAD_TPU_FORM = [
     ({"kv_pages": floats(9, 0, 4, 8)}, ValueError, "at least 1"),
     ({"kv_pages": floats(9, 4, 4, 16)}, ValueError, "float32[9, 4, 4, 16]"),
     ({"kv_pages": floats(9, 4, 6, 8)}, ValueError, "float32[9, 4, 6, 8]"),
-    ({"kv_pages": normal((9, 4, 4, 8))}, TypeError, "bfloat16[9, 4, 4, 8]"),
+    ({"kv_pages": np.zeros((9, 4, 4, 8), np.int16)}, TypeError, "int16[9, 4, 4, 8]"),
     ({"kv_lens": ints(3)}, ValueError, "[B] = [2], got int32[3]"),
     ({"kv_lens": floats(2)}, TypeError, "integer"),
     ({"page_indices": ints(6)}, ValueError, "[B, max_pages], got int32[6]"),

@@ -1,5 +1,6 @@
 """`quantize`, the forms that eight-bit inputs may take, and what is refused."""
 
+import functools
 import types
 
 import jax
@@ -14,6 +15,7 @@ from tests.harness import assert_identical, inputs, normal
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("on_cpu")]
 
 E4M3, E5M2, INT8 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8
+E8M0 = jnp.float8_e8m0fnu
 MOST = {E4M3: 448, E5M2: 57344, INT8: 127}
 each_dtype = pytest.mark.parametrize("dtype", MOST)
 FLOAT32 = np.finfo(np.float32)
@@ -104,6 +106,34 @@ def test_the_axes_share_a_scale(axis, shape):
     assert_rounded_to_nearest(found, x)
 
 
+@each_dtype
+@pytest.mark.parametrize(("axis", "shape"), [(-1, (2, 3, 4)), ((0, 2), (1, 3, 4))], ids=str)
+def test_blocks_of_columns_have_scales_of_their_own(dtype, axis, shape):
+    x = normal((2, 3, 128), np.float32) * np.float32([1e-9, 1, 448, 1e9]).repeat(32)
+    exact, rounded = (
+        jax.jit(functools.partial(quantize, dtype=dtype, axis=axis, block_size=32, scale_dtype=y))(
+            x
+        )
+        for y in (np.float32, E8M0)
+    )
+    assert (rounded.scale.dtype, rounded.scale.shape, exact.scale.shape) == (E8M0, shape, shape)
+    largest = abs(x).reshape(2, 3, 4, 32).max(-1).max(() if axis == -1 else 0, keepdims=True)
+    np.testing.assert_allclose(exact.scale, largest / MOST[dtype], rtol=1e-6)
+    np.testing.assert_array_equal(
+        np.float64(rounded.scale), 2 ** np.ceil(np.log2(np.float64(exact.scale)))
+    )
+    for found in (exact, rounded):
+        assert_rounded_to_nearest(
+            Quantized(found.values, np.float32(found.scale).repeat(32, -1)), x
+        )
+
+
+def test_an_exponent_keeps_what_is_not_finite_to_its_block():
+    x = np.float32([np.inf, 448, FLOAT32.max, 0]).repeat(32)
+    found = quantize(x, INT8, block_size=32, scale_dtype=E8M0)
+    np.testing.assert_array_equal(np.float64(found.scale), [np.nan, 4, 2.0**122, 1])
+
+
 def test_an_empty_array_gets_a_scale_of_one():
     found = jax.jit(lambda x: quantize(x, "int8", None))(np.zeros((0, 8), np.float32))
     assert (found.values.shape, found.scale.tolist()) == ((0, 8), [[1]])
@@ -120,6 +150,10 @@ def test_an_empty_array_gets_a_scale_of_one():
         ({"axis": 4}, ValueError, "axis 4 is out of bounds"),
         ({"axis": (3, -1)}, ValueError, "repeated axis"),
         ({"axis": 1.5}, TypeError, "axis must be .* got 1.5"),
+        ({"block_size": 4}, ValueError, r"at least 32 and divide the last axis, got 4 for x"),
+        ({"block_size": 32}, ValueError, r"divide the last axis, got 32 .*\[2, 7, 2, 8\]"),
+        ({"block_size": 32.0}, TypeError, "block_size must be an int or None, got 32.0"),
+        ({"scale_dtype": jnp.bfloat16}, TypeError, "scale_dtype must be one of .* got bfloat16"),
     ],
 )
 def test_quantize_refuses(arguments, error, message):
@@ -154,9 +188,13 @@ def scaled(*shape, name="key"):
 
 
 BAD = [
-    (scaled(2, 7, 2, 8), ValueError, r"key.scale must .* 1 on the last axis = \[2, 7, 2, 1\]"),
-    (scaled(2, 7, 2), ValueError, r"key.scale must broadcast .* got float32\[2, 7, 2\]"),
-    (scaled(2, name="value"), ValueError, r"value.scale must broadcast .* got float32\[2\]"),
+    (scaled(2, 7, 2, 8), ValueError, r"key.scale must have 1 on its last axis, or .* 32 or more"),
+    (scaled(2, 7, 2), ValueError, r"key.scale must .* got float32\[2, 7, 2\]"),
+    (scaled(2, name="value"), ValueError, r"value.scale must .* got float32\[2\]"),
+    (scaled(2, 7, 2, 0), ValueError, r"key.scale must have 1 on its last axis"),
+    (scaled(2, 7, 3, 1), ValueError, r"key.scale must .* 1 on the last axis = \[2, 7, 2, 1\]"),
+    (bare(np.float16, "key"), TypeError, "value must have key's dtype float16, got float32"),
+    (bare(np.float16, "query"), TypeError, "key must have query's dtype float16, got float32"),
     (scaled(1, 2, 7, 2, 1), ValueError, "key.scale must broadcast"),
     (scaled(7, 4, 1, name="query"), ValueError, r"query.scale must .* \[2, 5, 4, 1\]"),
     (stored(scale=None), TypeError, "key.scale must be an array of numbers, got None"),
@@ -180,8 +218,26 @@ def test_errors_name_the_cause(changes, error, message):
         jax_sdpa.attention(**CALL | changes)
 
 
+def test_a_scale_for_each_head_is_not_taken_for_blocks():
+    key = Quantized(np.zeros((2, 7, 2, 64), E4M3), np.ones(2, np.float32))
+    with pytest.raises(ValueError, match=r"key.scale .* One for each head is \[2, 1\]"):
+        jax_sdpa.attention(normal((2, 5, 4, 64)), key, key)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
+def test_mxfp8_travels_between_devices(strategy):
+    query, *cache = inputs(16, B=1, H=96, dtype=np.float32).values()
+    arrays = query, *(quantize(x, block_size=32, scale_dtype=E8M0) for x in cache)
+    attend = functools.partial(
+        jax_sdpa.context_parallel_attention, axis_name="s", strategy=strategy
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ("s",), (jax.sharding.AxisType.Auto,))):
+        found = jax.jit(attend)(*jax.device_get(arrays))
+    np.testing.assert_allclose(found, jax_sdpa.attention(*arrays), atol=1e-5)
+
+
 def test_errors_name_the_pools_of_a_paged_call():
-    pools = scaled(2, name="value").values()
+    pools = scaled(3, 1, name="value").values()
     with pytest.raises(ValueError, match=r"value_pages\.scale must broadcast"):
         jax_sdpa.paged_attention(CALL["query"], *pools, [[0], [1]], [7, 7])
 
@@ -206,6 +262,17 @@ def test_derivatives_are_refused(derivative, forward_mode, moving):
         return out.astype(np.float32).sum()
 
     with pytest.raises(NotImplementedError, match="eight-bit inputs is forward only"):
+        jax.jit(derivative(loss)).lower(ONE)
+
+
+@pytest.mark.parametrize("forward_mode", [False, True])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_a_float32_query_on_a_16_bit_cache_has_no_derivatives(derivative, forward_mode):
+    def loss(x):
+        cache, config = bare(jnp.bfloat16, "key", "value"), Config(forward_mode=forward_mode)
+        return jax_sdpa.attention(x * CALL["query"], **cache, config=config).sum()
+
+    with pytest.raises(NotImplementedError, match="float32 query on bfloat16 keys is forward only"):
         jax.jit(derivative(loss)).lower(ONE)
 
 

@@ -63,6 +63,20 @@ def test_hundreds_of_sequences(backend):
 
 
 @memcheck
+@pytest.mark.backends("sm90", "emulated-sm90")
+def test_short_sequences_beside_enough_long_ones_run_on_the_forward_kernel(backend, monkeypatch):
+    from jax_sdpa.cuda.kernels.decode import launch
+    from jax_sdpa.cuda.runtime import device
+
+    copies = -(-device.current_target().multiprocessors // 4)
+    call = step(MIXED * copies, 384)
+    monkeypatch.setattr(launch, "add_all", lambda *_: None)
+    jax.clear_caches()
+    check_paged(backend, call, paginate(call, 16))
+    jax.clear_caches()
+
+
+@memcheck
 @pytest.mark.parametrize("page_size", [8, pytest.param(3, marks=not_emulated)])
 def test_window_cap_and_sinks_with_freed_pages(backend, page_size):
     call = step(MIXED, 384) | {"local_window_size": 37, "logits_soft_cap": 5.0, "scale": 0.3}

@@ -38,9 +38,9 @@ def batches(monkeypatch):
     """Each step's batch. It is an error if a step after the first traces, or keeps its pools."""
     seen, step = [], serve.step
 
-    def record(shape, config, weights, batch, pools):
+    def record(shape, config, weights, batch, sampling, pools):
         with jax.no_tracing(bool(seen)):
-            results = step(shape, config, weights, batch, pools)
+            results = step(shape, config, weights, batch, sampling, pools)
         assert all(x.is_deleted() for x in jax.tree.leaves(pools))
         seen.append(batch)
         return results
@@ -89,6 +89,19 @@ def test_tokens_equal_those_of_plain_attention_with_no_cache(on_cpu, batches):
     stop = answers[0][2]
     stopped = dict(serve.serve(SHAPE, weights, REQUESTS, LIMITS, (stop,)))
     assert stopped == {i: x[: [*x, stop].index(stop)] for i, x in answers.items()}
+
+
+def test_a_rollout_shares_its_prompts_pages_and_gives_each_sample_its_own_tokens(on_cpu, batches):
+    weights, prompt = make_weights(SHAPE), REQUESTS[1].prompt
+    requests = [*serve.rollout(Request(prompt, 5, temperature=3), 4), Request([*prompt[:9], 7], 2)]
+    together = dict(serve.serve(SHAPE, weights, requests, LIMITS))
+    assert len({tuple(together[i]) for i in range(4)}) == 4
+    # Without sharing, the pool would hold two of the samples.
+    tables = [x.paging.table for x in batches if x.paging.lengths.min() > len(prompt)]
+    assert tables and all((x[:, :4] == x[0, :4]).all() and len({*x[:, 4]}) == 3 for x in tables)
+    for index, request in enumerate(requests):
+        [(_, alone)] = serve.serve(SHAPE, weights, [request], LIMITS)
+        assert together[index] == alone
 
 
 @pytest.mark.backends("xla", "gpu", "emulated-sm80")

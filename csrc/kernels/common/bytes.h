@@ -26,4 +26,14 @@ DEVICE float2 widen_pair(u32 word, int half) {
   }
 }
 
+// Eight of them as 16-bit values of T, times `scale` with kScales.
+template <class Stored, class T, bool kScales>
+DEVICE uint4 widen_eight(uint2 stored, float scale) {
+  auto pair = [&](u32 word, int half) {
+    float2 x = widen_pair<Stored>(word, half);
+    return kScales ? ptx::pack<T>(x.x * scale, x.y * scale) : ptx::pack<T>(x.x, x.y);
+  };
+  return make_uint4(pair(stored.x, 0), pair(stored.x, 1), pair(stored.y, 0), pair(stored.y, 1));
+}
+
 }  // namespace sdpa

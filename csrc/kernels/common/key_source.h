@@ -51,6 +51,12 @@ struct PageSlot {
             int(key % call.page_size)};
   }
 
+  // The reverse of `row`.
+  static DEVICE PageSlot of_row(const Call& call, u32 row) {
+    if constexpr (!kPaged) return {0, int(row)};
+    return {int(row / call.page_size), int(row % call.page_size)};
+  }
+
   // A page that is not in the pool is read as zeros. common/missing_pages.h does the rest.
   DEVICE bool is_missing(const Call& call) const {
     return kPaged && u32(entry) >= u32(call.key.batch[kPageAxis]);
@@ -59,11 +65,6 @@ struct PageSlot {
   // Its row of the whole pool, or kNoRow.
   DEVICE u32 row(const Call& call, bool is_live) const {
     return is_live && !is_missing(call) ? u32(entry) * call.page_size.value + place : kNoRow;
-  }
-
-  DEVICE const float* scale(const Call& call, const Tensor& scales, const Batch& batch,
-                            int key_head) const {
-    return batch.at<const float>(scales, key_head, place) + entry * scales.batch_stride[kPageAxis];
   }
 };
 

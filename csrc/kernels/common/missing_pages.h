@@ -45,11 +45,22 @@ DEVICE void spoil(float (&scores)[kCount], u32 rows) {
   });
 }
 
+// Where a tile's rows are of many sequences (prefix/tile.h), each site has its own visibility.
+template <int kCount>
+DEVICE Bits<kCount> visible_at(const Visibility& visibility, const auto& site, Cover cover) {
+  if constexpr (requires { site.own_view(visibility); }) {
+    return site.own_view(visibility)
+        .template visible<kCount>(site.call, site.batch, site.fragment, cover);
+  } else {
+    return visibility.visible<kCount>(site.call, site.batch, site.fragment, cover);
+  }
+}
+
 // Masks a thread's scores in a block of the forward pass that is not full.
 template <int kCount>
 DEVICE void mask_scores(float (&scores)[kCount], const Visibility& visibility, const auto& site,
                         Cover cover) {
-  auto visible = visibility.visible<kCount>(site.call, site.batch, site.fragment, cover);
+  auto visible = visible_at<kCount>(visibility, site, cover);
   visible.fill_unset(scores, -infinity());
   if (kPaged && warp_any(cover == Cover::kMissing)) spoil(scores, spoiled_rows(visible, site));
 }
@@ -61,7 +72,7 @@ struct ScoreMask {
   u32 spoiled;
 
   DEVICE void prepare(const Visibility& visibility, const auto& site, Cover cover) {
-    visible = visibility.visible<kCount>(site.call, site.batch, site.fragment, cover);
+    visible = visible_at<kCount>(visibility, site, cover);
     spoiled = kPaged && warp_any(cover == Cover::kMissing) ? spoiled_rows(visible, site) : 0;
   }
 

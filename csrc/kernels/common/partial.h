@@ -68,13 +68,19 @@ class MergedRow {
   // Adds the first `count` of kMost rows, `stride` apart.
   template <int kMost>
   DEVICE void absorb(const PartialRow* rows, int stride, int count) {
+    absorb<kMost>([&](int i) { return rows + i * stride; }, count);
+  }
+
+  // The same of the rows that `row_at(i)` points to.
+  template <int kMost, class RowAt>
+  DEVICE void absorb(RowAt row_at, int count) {
     RowSums stats[kMost];
     float highest = max_;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
-      stats[i] = i < count ? rows[i * stride].sums : RowSums{-infinity(), 0};
+      stats[i] = i < count ? row_at(i)->sums : RowSums{-infinity(), 0};
       highest = fmaxf(highest, stats[i].max);
-      if (kMaxLogit && i < count) max_logit_ = fmaxf(max_logit_, rows[i * stride].max_logit);
+      if (kMaxLogit && i < count) max_logit_ = fmaxf(max_logit_, row_at(i)->max_logit);
     }
     float origin = highest == -infinity() ? 0 : highest;
     float kept = ptx::exp2((max_ - origin) * kLog2E);
@@ -87,7 +93,7 @@ class MergedRow {
       sum_ = fmaf(weight, stats[i].sum, sum_);
       for_each_four([&](float4& own, int column) {
         float4 x = {};
-        if (i < count) x = *reinterpret_cast<const float4*>(rows[i * stride].values + column);
+        if (i < count) x = *reinterpret_cast<const float4*>(row_at(i)->values + column);
         own = make_float4(fmaf(weight, x.x, own.x), fmaf(weight, x.y, own.y),
                           fmaf(weight, x.z, own.z), fmaf(weight, x.w, own.w));
       });
@@ -99,6 +105,14 @@ class MergedRow {
     constexpr int kAtOnce = kFours <= 2 ? kMostAtOnce : 2;
 #pragma unroll 1
     for (int i = 0; i < count; i += kAtOnce) absorb<kAtOnce>(rows + i * stride, stride, count - i);
+  }
+
+  template <int kAtOnce, class RowAt>
+  DEVICE void absorb_each(RowAt row_at, int count) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce) {
+      absorb<kAtOnce>([&](int i) { return row_at(first + i); }, count - first);
+    }
   }
 
   DEVICE void write(PartialRow& row) {

@@ -1,6 +1,7 @@
 // The first kernel of a ragged call. Its first CTA clamps the starts, decides how finely to split
 // long tiles, and lists the work. The others fill in the rows that no sequence owns.
 #include "common/work_list.h"
+#include "prefix/candidates.h"
 
 namespace sdpa {
 
@@ -9,7 +10,10 @@ constexpr int kWarps = Config::kThreads / 32;
 struct Records {
   int counts[kWorkLists];
   int maxima[kWarps];
-  int longest;
+  // Of the long sequences and of the short ones: the most blocks of a tile, the blocks of all tiles
+  // in each of the lists by length, and how many of those are listed.
+  int longest[2];
+  u32 work[2][kWorkLists], listed[2][kWorkLists];
 };
 using Shared = Config::SharedMemory<Records>;
 
@@ -48,7 +52,10 @@ DEVICE int blocks_of(const Params& params, const Visibility& visibility, u32 til
                             u32(keys.begin) / Config::kBlockKV;
 }
 
-// A sequence's tiles. One that the decode kernel takes has none.
+// The list by length of a tile with so many blocks.
+DEVICE int list_of(int blocks) { return max(kWorkLists - 32 + __clz(blocks | 1), 1); }
+
+// A sequence's tiles.
 struct Sequence {
   Visibility visibility;
   int index, tiles, shortest, longest;
@@ -59,7 +66,7 @@ struct Sequence {
     int index = first + lane_index() * kWarps + threadIdx.x / 32;
     if (index >= call.batch_size) return {};
     Visibility visibility = Visibility::of(call, Batch(call, index));
-    if (visibility.queries <= params.few_queries) return {};
+    if (visibility.queries == 0) return {};
     int tiles =
         (u32(visibility.queries) * params.pack.value + Config::kUsedRows - 1) / Config::kUsedRows;
     return {visibility, index, tiles, blocks_of(params, visibility, 0),
@@ -76,6 +83,12 @@ struct Sequence {
         get(longest)};
   }
 
+  // Whether the decode kernel could take it.
+  DEVICE bool is_short(const Params& params) const {
+    return visibility.queries <= params.few_queries;
+  }
+
+  DEVICE u32 work() const { return u32(shortest + longest + 2) / 2 * tiles; }
   DEVICE int parts(u32 part_blocks) const { return (max(longest, 1) - 1u) / part_blocks + 1; }
 };
 
@@ -93,11 +106,13 @@ class Sequences {
     }
   }
 
-  // Whole warps call `visit`, for each sequence that has tiles.
+  // Whole warps call `visit`, for each sequence that has tiles. Only `with_short` has a short one
+  // any.
   template <class Visit>
-  DEVICE void for_each(Visit visit) const {
+  DEVICE void for_each(bool with_short, Visit visit) const {
     for_own([&](const Sequence& own) {
-      for (u32 left = __ballot_sync(kAllLanes, own.tiles); left; left &= left - 1) {
+      bool has_tiles = own.tiles && (with_short || !own.is_short(params_));
+      for (u32 left = __ballot_sync(kAllLanes, has_tiles); left; left &= left - 1) {
         visit(own.from(__ffs(left) - 1));
       }
     });
@@ -108,21 +123,70 @@ class Sequences {
   Sequence first_;
 };
 
-// The most blocks in a part, so that the CTAs finish soonest. Each lane tries one value.
-DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, Shared& shared) {
-  constexpr int kUnsplit = 1 << 29, kLeastBlocks = 4;
-  constexpr float kItemCost = 1, kPartCost = 2, kMergeCost = 2;
-  if (params.most_parts == 0) return kUnsplit;
+DEVICE void measure(const Params& params, const Sequences& sequences, Shared& shared) {
   sequences.for_own([&](const Sequence& own) {
-    if (own.tiles) atomicMax(&shared.longest, own.longest);
+    if (!own.tiles) return;
+    bool is_short = own.is_short(params);
+    atomicMax(&shared.longest[is_short], max(own.longest, 1));
+    if (Config::kMayMix) atomicAdd(&shared.work[is_short][list_of(own.longest)], own.work());
   });
   __syncthreads();
-  if (shared.longest <= kLeastBlocks) return kUnsplit;
+}
+
+// The blocks of the long or the short sequences in the lists before `end`.
+DEVICE float work_before(const Shared& shared, bool is_short, int end = kWorkLists) {
+  return __reduce_add_sync(kAllLanes, lane_index() < end ? shared.work[is_short][lane_index()] : 0);
+}
+
+// Whether the forward kernel should take the short sequences too. Memory bounds them and arithmetic
+// the long ones, so side by side they end sooner, unless their prefixes could be read once.
+template <class C>
+DEVICE bool mixes(const typename C::Params& params, Shared& shared) {
+  if (!C::kMayMix || !shared.longest[0] || !shared.longest[1]) return false;
+  float of_long = work_before(shared, false), of_short = work_before(shared, true);
+  float longest = max(shared.longest[0], shared.longest[1]);
+  if (2 * of_long < of_short || 2 * longest > (of_long + of_short) * params.share) return false;
+  if constexpr (C::kMayShare)
+    return !may_share<C::kThreads>(params.call, params.first_look, *shared.candidates);
+  return true;
+}
+
+// Both kinds of sequence go from their longest tiles to their shortest, at rates that let them end
+// together. A warp finds the list of each of a sequence's tiles.
+class MixedOrder {
+ public:
+  MixedOrder() = default;
+
+  DEVICE MixedOrder(const Params& params, const Sequence& sequence, Shared& shared) {
+    bool is_short = sequence.is_short(params);
+    int list = list_of(sequence.longest);
+    u32 ahead = lane_index() ? 0 : atomicAdd(&shared.listed[is_short][list], sequence.work());
+    float own = work_before(shared, is_short),
+          time = (own + work_before(shared, !is_short)) * params.share;
+    float rate =
+        (kWorkLists - 1) * (1 - sequence.longest * ptx::reciprocal(time)) * ptx::reciprocal(own);
+    first_ = (work_before(shared, is_short, list) + u32(uniform(ahead))) * rate;
+    each_ = sequence.work() / sequence.tiles * rate;
+  }
+
+  DEVICE int list_for(int nth) const { return 1 + clamp(first_ + nth * each_, 0, kWorkLists - 2); }
+
+ private:
+  float first_, each_;
+};
+
+constexpr int kUnsplit = 1 << 29;
+
+// The most blocks in a part, so that the CTAs finish soonest. Each lane tries one value.
+DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, Shared& shared) {
+  constexpr int kLeastBlocks = 4;
+  constexpr float kItemCost = 1, kPartCost = 2, kMergeCost = 2;
+  if (params.most_parts == 0 || shared.longest[0] <= kLeastBlocks) return kUnsplit;
 
   int lane = lane_index(), splits = lane < 16 ? lane + 1 : 4 * lane - 44;
-  int part_blocks = max(ceil_div(shared.longest, splits), kLeastBlocks);
+  int part_blocks = max(ceil_div(shared.longest[0], splits), kLeastBlocks);
   Estimate own = {};
-  sequences.for_each([&](const Sequence& sequence) {
+  sequences.for_each(false, [&](const Sequence& sequence) {
     int parts = sequence.parts(part_blocks);
     float items = float(sequence.tiles) * parts;
     float work = 0.5f * (sequence.shortest + sequence.longest) * sequence.tiles +
@@ -149,23 +213,27 @@ DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, 
 }
 
 DEVICE void list_work(const Params& params, Shared& shared) {
-  if (threadIdx.x < kWorkLists) shared.counts[threadIdx.x] = 0;
-  if (threadIdx.x == 0) shared.longest = 0;
+  if (threadIdx.x < sizeof(Records) / sizeof(int)) reinterpret_cast<int*>(&shared)[threadIdx.x] = 0;
+  __syncthreads();
   clamp_starts(params.call, shared);
   Sequences sequences(params);
-  int part_blocks = choose_part_blocks(params, sequences, shared);
+  measure(params, sequences, shared);
+  bool is_mixed = mixes<Config>(params, shared);
+  int part_blocks = is_mixed ? kUnsplit : choose_part_blocks(params, sequences, shared);
   WorkList list(params.call);
-  sequences.for_each([&](const Sequence& sequence) {
+  if (threadIdx.x == 0)
+    list.few_queries() = shared.longest[1] && !is_mixed ? params.few_queries : 0;
+  sequences.for_each(is_mixed, [&](const Sequence& sequence) {
+    MixedOrder order = is_mixed ? MixedOrder(params, sequence, shared) : MixedOrder();
     int count = sequence.tiles, parts = sequence.parts(part_blocks), first = 0;
     if (parts > 1 && lane_index() == 0) first = atomicAdd(&shared.counts[0], count * parts);
     first = uniform(first);
 #pragma unroll 1
     for (int i = lane_index(); i < count * parts; i += 32) {
       int part = parts > 1 ? u32(i) / count : 0, tile = count - 1 - (i - part * count);
-      int which =
-          parts > 1
-              ? 0
-              : max(kWorkLists - 32 + __clz(blocks_of(params, sequence.visibility, tile) | 1), 1);
+      int which = parts > 1  ? 0
+                  : is_mixed ? order.list_for(i)
+                             : list_of(blocks_of(params, sequence.visibility, tile));
       int index = parts > 1 ? first + i : atomicAdd(&shared.counts[which], 1);
       list.at(which, index) = {sequence.index, tile, u16(part), u16(parts - 1 - part), count};
     }

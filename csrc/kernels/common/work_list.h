@@ -22,7 +22,8 @@ struct Estimate {
 
 // Entries lie in kWorkLists lists. The first has all parts. The others have whole tiles, by the
 // power of two of their length, longest first. A finer order would take a sequence's tiles apart,
-// which share their keys in L2.
+// which share their keys in L2. Where short sequences are among them, the others are by the time
+// at which a tile should start.
 class WorkList {
  public:
   DEVICE explicit WorkList(const Call& call) : scratch_(call.work_list) {}
@@ -30,8 +31,11 @@ class WorkList {
   // How many entries there are up to the end of each list.
   DEVICE int* ends() const { return static_cast<int*>(scratch_.data); }
 
+  // The most queries of a sequence that the decode kernel takes, or 0 if it takes none.
+  DEVICE int& few_queries() const { return ends()[kWorkLists]; }
+
   DEVICE ListEntry& at(int list, int index) const {
-    constexpr int kHeader = ceil_div(kWorkLists, 4);
+    constexpr int kHeader = ceil_div(kWorkLists + 1, 4);
     int capacity = u32(scratch_.rows - kHeader) / kWorkLists;
     return static_cast<ListEntry*>(scratch_.data)[kHeader + list * capacity + index];
   }

@@ -77,10 +77,12 @@ class Exchange {
 // Finishes an item from the kOwn partial results that the callers have just written in `parts`:
 // shared memory with room for `fan_in` - 1 more. kWorkers threads call it, in whole warps that meet
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
+// `add_more(merged, row)` adds what else the item has of a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
 DEVICE void combine(const Call& call, const SplitItem& item, const Target* targets,
-                    PartialRow* parts, const auto& exchange, const auto& tree, int worker) {
-  int rows = rows_in(item);
+                    PartialRow* parts, const auto& exchange, const auto& tree, int worker,
+                    const auto& add_more) {
+  int rows = item.rows();
   bool is_root = item.split.after == 0;
   // On each level of the tree: the parts that are left, and the CTAs between them.
   u32 before = item.split.before, after = item.split.after, stride = tree.stride;
@@ -98,6 +100,7 @@ DEVICE void combine(const Call& call, const SplitItem& item, const Target* targe
     for (int first = worker / 32 * (32 / kLanes); first < rows; first += kWorkers / kLanes) {
       int row = min(first + lane_index() / kLanes, rows - 1);
       MergedRow<kLanes> merged;
+      if (stride == tree.stride) add_more(merged, row);
       merged.template absorb<kOwn>(parts + row, rows, own);
       merged.absorb_all(theirs + row, rows, children);
       __syncwarp();  // the row may be written in place

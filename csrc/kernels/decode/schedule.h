@@ -4,32 +4,40 @@
 // A task is a batch entry's tile of queries. A split is run by one CTA for each pack of query
 // heads: they read the same tokens at the same time, which lie together in memory. A pool is a run
 // of tasks that some splits share, as in Stream-K. Without kStreamK each task is its own pool, cut
-// in equal parts. Cuts fall on multiples of kStep keys.
+// in equal parts. Cuts fall on multiples of kStep keys. A part of a shared prefix counts as a step.
 #pragma once
 
-#include "common/work_item.h"
+#include "common/work_list.h"
+#include "prefix/plan.h"
 
 namespace sdpa {
 
 // Its visibility ends with its keys, and its queries with the call's.
-using SplitItem = WorkItem<LaunchPack>;
+struct SplitItem : WorkItem<LaunchPack> {
+  Span parts;  // of its sequence's shared prefixes, which stand for the keys before its own
 
-DEVICE int rows_in(const SplitItem& item) {
-  return (item.queries.end - item.queries.begin) * item.pack.heads();
-}
+  DEVICE int rows() const { return (queries.end - queries.begin) * pack.heads(); }
 
-// C has kStreamK and kStep.
+  // Rows past its last repeat that one.
+  DEVICE ScoreSite<false> site(const Call& call, int strip, int first_key) const {
+    auto row = [&](int r) { return min(strip + strip_row(r), rows() - 1); };
+    return {call, batch, fragment(row(0), row(1), first_key)};
+  }
+};
+
+// C has kStreamK, kStep and kAddsPrefixes.
 template <class C>
 class SplitScheduler {
  public:
   using SplitSchedule = decltype(C::Params::schedule);
 
-  DEVICE SplitScheduler(const Call& call, const SplitSchedule& schedule, u32 cta)
-      : call_(call), plan_(schedule), cta_(cta) {}
+  DEVICE SplitScheduler(const typename C::Params& params, u32 cta)
+      : params_(params), call_(params.call), plan_(params.schedule), cta_(cta) {}
 
   // Calls `run(item)` for each item of this CTA. Its every thread takes part.
   template <class Run>
   DEVICE void for_each_item(Run&& run) const {
+    if (kRagged && WorkList(call_).few_queries() == 0) return;
     const Divisor& splits = plan_.pool_splits;
     u32 split = cta_ / plan_.head_packs % splits, pool = cta_ / plan_.head_packs / splits;
     if constexpr (C::kStreamK) {
@@ -51,24 +59,33 @@ class SplitScheduler {
     u32 member = cta_ % plan_.head_packs, key_head = member / plan_.packs, pack = plan_.pack.value;
     // Where packs do not divide the group, the last overlaps: both write the same bits.
     int head = key_head * call_.group + min(member % plan_.packs * pack, call_.group - pack);
-    SplitItem item =
-        SplitItem::whole(call_, task / plan_.query_tiles, queries, head, key_head, {plan_.pack});
+    SplitItem item = {
+        SplitItem::whole(call_, task / plan_.query_tiles, queries, head, key_head, {plan_.pack})};
     item.keys.begin &= -C::kStep;
+    if constexpr (C::kAddsPrefixes) {
+      PrefixCut cut = PrefixPlan(params_).cuts()[task / plan_.query_tiles];
+      item.keys.begin = min(max(item.keys.begin, cut.keys), item.keys.end);
+      item.parts = {0, cut.parts};
+    }
     if (kRagged) item.queries = queries.within(item.visibility.queries);
     return item;
   }
 
-  // A ragged call's longer sequences are left to a forward kernel.
+  // A ragged call's other sequences are left to other launches.
   DEVICE bool is_ours(const SplitItem& item) const {
-    return !kRagged || Span{1, int(plan_.tile_queries) + 1}.holds(item.visibility.queries);
+    return !kRagged ||
+           Span{plan_.least_queries, int(plan_.tile_queries) + 1}.holds(item.visibility.queries);
   }
 
-  static DEVICE u32 steps_of(const SplitItem& item) {
+  static DEVICE u32 key_steps_of(const SplitItem& item) {
     return u32(item.keys.end - item.keys.begin + C::kStep - 1) / C::kStep;
   }
 
+  static DEVICE u32 steps_of(const SplitItem& item) { return key_steps_of(item) + item.parts.end; }
+
   static DEVICE SplitItem cut(SplitItem item, Span steps, Split split) {
-    int first = item.keys.begin;
+    int first = item.keys.begin, key_steps = key_steps_of(item);
+    item.parts = Span{steps.begin - key_steps, steps.end - key_steps}.within(item.parts.end);
     item.keys =
         Span{first + steps.begin * C::kStep, first + steps.end * C::kStep}.within(item.keys.end);
     item.visibility.keys = item.keys.end;
@@ -132,6 +149,7 @@ class SplitScheduler {
     }
   }
 
+  const typename C::Params& params_;
   const Call& call_;
   const SplitSchedule& plan_;
   u32 cta_;

@@ -2,16 +2,18 @@
 //
 // Eight-bit ones stay so until they are in registers. A lane then has four neighbouring columns
 // where a matmul expects two and two, so the queries are read in that order, and the output is put
-// in order at the end.
+// in order at the end. So do 16-bit ones beside float32 queries, in the order of paired floats.
 #pragma once
 
 #include "common/bytes.h"
 #include "common/missing_pages.h"
+#include "common/scales.h"
 #include "sm80/tiles.h"
 
 namespace sdpa {
 
 constexpr bool kWidens = sizeof(KVElement) == 1;
+constexpr bool kWidensHalves = sizeof(KVElement) == 2 && kSame<QElement, float>;
 
 // The one scale of all an item's keys or values, or 1 where each has its own.
 template <bool kOfValues, class Item>
@@ -24,14 +26,41 @@ DEVICE float head_scale(const Call& call, const Item& item) {
 // The scales of a tile's keys or values, where each has its own.
 template <int kKeys, bool kOfValues>
 struct alignas(16) Scales {
-  float values[kKeys];
+  using Format = ScaleFormat<kOfValues>;
+  using Element = typename Format::Element;
+  static constexpr int kPerWord = 4 / sizeof(Element);
 
+  Element values[kKeys][round_up(Format::kBlocks, kPerWord)];
+
+  // Starts to copy those of one key. A key that is not live gets finite ones.
+  template <class Item>
+  DEVICE void load(const Call& call, const Item& item, int row, PageSlot slot, bool is_live) {
+    const Element* source = Format::of_key(call, item.batch, item.key_head, slot);
+    if (Format::array(call).columns % kPerWord == 0) {
+#pragma unroll
+      for (int i = 0; i < Format::kBlocks; i += kPerWord) {
+        ptx::copy_word_async(ptx::shared_address(values[row] + i), source + i, is_live);
+      }
+    } else {  // cp.async takes whole words
+      Element found[Format::kBlocks] = {};
+#pragma unroll
+      for (int i = 0; i < Format::kBlocks; ++i) {
+        if (is_live) found[i] = source[i];
+      }
+#pragma unroll
+      for (int i = 0; i < Format::kBlocks; ++i) values[row][i] = found[i];
+    }
+  }
+
+  // The same of the key `first` + `row`.
   template <class Item>
   DEVICE void load(const Call& call, const Item& item, int first, int row, PageSlot slot) {
-    const Tensor& scales = kOfValues ? call.value_scale : call.key_scale;
-    ptx::copy_word_async(ptx::shared_address(values + row),
-                         slot.scale(call, scales, item.batch, item.key_head),
-                         item.visibility.live_keys().holds(first + row) && !slot.is_missing(call));
+    load(call, item, row, slot,
+         item.visibility.live_keys().holds(first + row) && !slot.is_missing(call));
+  }
+
+  DEVICE float at(int row, int column) const {
+    return scale_value(values[row][Format::block_of(column)]);
   }
 
   // Multiplies each of the thread's scores or weights by its key's.
@@ -45,8 +74,10 @@ struct alignas(16) Scales {
   }
 
   // Those of two of the thread's columns of scores. `slot` is even.
-  DEVICE float2 pair(int slot) const {
-    return *reinterpret_cast<const float2*>(values + strip_column(slot));
+  DEVICE float2 pair(int slot, int column = 0) const {
+    int row = strip_column(slot);
+    if constexpr (Format::kColumns > 0) return make_float2(at(row, column), at(row + 1, column));
+    return *reinterpret_cast<const float2*>(values + row);
   }
 };
 
@@ -80,11 +111,39 @@ DEVICE void read_four(u32 (&words)[sizeof(typename Source::Value)], Source& tile
   }
 }
 
-// scores = queries keys^T. `queries` is a left operand: with kWidens, the `rows_of` a tile.
+// `multiply` (sm80/tiles.h) of floats with 16-bit values, all of which are exact in TF32.
+template <int kStrips, int kCount, class Left, class Right>
+DEVICE void multiply_widened(float (&result)[kStrips][kCount], const Left& left,
+                             const Right& right) {
+#pragma unroll
+  for (int step = 0; step < Left::kSteps / 2; ++step) {
+    u32 a[kStrips][2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      left.template fetch<Side::kLeft, kStrips, true>(a[i / 2][i % 2], i / 2, 2 * step + i % 2);
+    }
+#pragma unroll
+    for (int bundle = 0; bundle < kCount / 8; ++bundle) {
+      u32 words[4];
+      right.template fetch<Side::kRight, kCount / 8, false>(words, bundle, step);
+#pragma unroll
+      for (int i = 0; i < 4 * kStrips; ++i) {
+        int w = i / kStrips, strip = i % kStrips;
+        float2 b = unpack<typename Right::Value>(words[w]);
+        ptx::mma<float>(result[strip] + 8 * bundle + 4 * (w / 2), a[strip][w % 2],
+                        __float_as_uint(b.x), __float_as_uint(b.y));
+      }
+    }
+  }
+}
+
+// scores = queries keys^T. `queries` is a left operand: if keys are widened, the `rows_of` a tile.
 template <int kStrips, int kCount, class Queries, class Keys, class KeyScales>
 DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries, Keys& keys,
                         KeyScales* scales, float head_scale) {
-  if constexpr (!kWidens) {
+  if constexpr (kWidensHalves) {
+    multiply_widened(scores, queries, rows_of(keys));
+  } else if constexpr (!kWidens) {
     multiply(scores, queries, rows_of(keys));
   } else {
     using T = typename Queries::Value;
@@ -106,6 +165,10 @@ DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries
         for (int w = 0; w < 2 * min(kSteps - step, 2); ++w) {
           float2 low = widen_pair<KVElement>(words[w], 0),
                  high = widen_pair<KVElement>(words[w], 1);
+          if constexpr (kKeyScaleColumns > 0) {
+            float scale = scales->at(16 * bundle + strip_row(w % 2), 16 * (step + w / 2));
+            low.x *= scale, low.y *= scale, high.x *= scale, high.y *= scale;
+          }
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             multiply_fours<T>(scores[strip] + 8 * bundle + 4 * (w % 2), left[w / 2][strip], low,
@@ -114,7 +177,7 @@ DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries
         }
       }
     }
-    if constexpr (kTokenKeyScale) scales->apply(scores);
+    if constexpr (kTokenKeyScale && kKeyScaleColumns == 0) scales->apply(scores);
 #pragma unroll
     for (auto& strip : scores) scale_rows(strip, {head_scale, head_scale});
   }
@@ -124,11 +187,14 @@ DEVICE void find_scores(float (&scores)[kStrips][kCount], const Queries& queries
 template <class T, int kStrips, int kOutputs, int kCount, class Values, class ValueScales>
 DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips][kCount],
                        Values& values, ValueScales* scales, int first) {
-  // A scale could take a weight out of float16's range, so there it goes into the values.
-  constexpr bool kScalesValues = kTokenValueScale && kSame<T, f16>;
+  // A scale could take a weight out of float16's range, so there it goes into the values, as a
+  // block's must.
+  constexpr bool kScalesValues = kTokenValueScale && (kSame<T, f16> || kValueScaleColumns > 0);
   if constexpr (kTokenValueScale && !kScalesValues) scales->apply(weights);
   auto rounded = from_values<T>(weights);
-  if constexpr (!kWidens) {
+  if constexpr (kWidensHalves) {
+    multiply_widened(out, rounded, columns_of(values, first));
+  } else if constexpr (!kWidens) {
     multiply(out, rounded, columns_of(values, first));
   } else {
     constexpr int kHalves = sizeof(T) / 2;  // matmul steps in 16 keys
@@ -140,11 +206,6 @@ DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips
       for (int i = 0; i < kStrips * kHalves * 4; ++i) {
         int strip = i / (4 * kHalves), w = i % (4 * kHalves);
         left[strip][w % 2][w / 2] = rounded.held[strip][kHalves * step + w / 4][w % 4];
-      }
-      float2 scale[2] = {{1, 1}, {1, 1}};
-#pragma unroll
-      for (int half = 0; half < 2 * kScalesValues; ++half) {
-        scale[half] = scales->pair(4 * step + 2 * half);
       }
 #pragma unroll
       for (int chunk = 0; chunk < kOutputs / 8; chunk += 2) {
@@ -158,10 +219,14 @@ DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips
           float2 even[2], odd[2];
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
+            float2 scale = {1, 1};
+            if constexpr (kScalesValues) {
+              scale = scales->pair(4 * step + 2 * half, first + 16 * (chunk + next));
+            }
             float2 a = widen_pair<KVElement>(words[2 * next + half], 0);
             float2 b = widen_pair<KVElement>(words[2 * next + half], 1);
-            even[half] = make_float2(a.x * scale[half].x, b.x * scale[half].y);
-            odd[half] = make_float2(a.y * scale[half].x, b.y * scale[half].y);
+            even[half] = make_float2(a.x * scale.x, b.x * scale.y);
+            odd[half] = make_float2(a.y * scale.x, b.y * scale.y);
           }
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {

@@ -5,16 +5,18 @@
 //   copies  Each key by cp.async, widened if it has eight bits.
 //
 // The last two take too many instructions for the producer, which hands them to two more warps, the
-// copiers. There, keys that are not live become zeros.
+// copiers. There, keys that are not live become zeros. With kReadsWidened, a sequence that
+// common/widen.cu has taken comes in boxes from scratch, and any other in copies.
 #pragma once
 
 #include "common/bytes.h"
 #include "common/missing_pages.h"
+#include "common/scales.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
 
-// C has kBlockKV, kPieceRows and kCopiesKeys.
+// C has kBlockKV, kPieceRows, kCopiesKeys and kReadsWidened.
 template <class C>
 constexpr bool kLoadsBoxes = C::kPieceRows == 0 && !C::kCopiesKeys;
 template <class C>
@@ -55,7 +57,9 @@ struct alignas(8) Piece {
 
 // What the page table says of a block, which serves all loads of its keys and values.
 struct BlockPages {
-  int own;  // the page of this lane's piece, or -1 if it is not to be read
+  // The page of this lane's piece, or -1 if it is not to be read. With kReadsWidened, the block's
+  // first row of the scratch, which is negative if it is not there.
+  int own;
   Cover cover;
 };
 
@@ -86,7 +90,10 @@ class BlockLoader {
   DEVICE BlockPages look_up(const auto& tile, int first, Cover cover) const {
     const Call& call = params_.call;
     if constexpr (!kPaged || C::kCopiesKeys) {
-      return {{}, with_missing_pages<C::kBlockKV>(call, tile, first, cover)};
+      int row = 0;
+      if constexpr (C::kReadsWidened)
+        row = __ldg(tile.batch.template at<const int>(params_.widened_rows)) + first;
+      return {row, with_missing_pages<C::kBlockKV>(call, tile, first, cover)};
     } else {
       int key = own_key(first);
       bool is_live = has_live_key(tile.visibility.live_keys(), key);
@@ -111,9 +118,11 @@ class BlockLoader {
         tile.load(map, column, block.key_head, block.first, entry, full);
       });
     } else {
-      Piece piece = piece_of(block, page, entry);
+      Piece piece = C::kReadsWidened ? Piece{page, 0} : piece_of(block, page, entry);
       // Handing over takes longer than one piece does.
-      if (!C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
+      if (C::kReadsWidened
+              ? warp_any(page >= 0)
+              : !C::kCopiesKeys && kPieces<C> == 1 && !warp_any(kSummed && block.has_tail<C>())) {
         piece = {uniform(piece.row), uniform(piece.entry)};
         pipeline.fill(item, Tile::kBytes, write, [&](int, ptx::Barrier&) {
           tile.load(map, column, block.key_head, piece.row, piece.entry, full);
@@ -204,19 +213,20 @@ template <class C, class Tile, class Stored = KVElement>
 class TileCopy {
  public:
   DEVICE TileCopy(const Call& call, const CopyOrder& order)
-      : tile_(*reinterpret_cast<Tile*>(order.tile)) {
+      : call_(call),
+        tile_(*reinterpret_cast<Tile*>(order.tile)),
+        batch_(order.block.batch),
+        key_head_(order.block.key_head),
+        first_column_(order.column),
+        of_values_(order.of_values) {
     const KeyBlock& block = order.block;
-    const Tensor& scales = order.of_values ? call.value_scale : call.key_scale;
     u32 rows[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       int key = block.first + 32 * round + lane_index();
-      PageSlot slot = PageSlot::of(call, block.batch, key);
-      rows[round] = slot.row(call, block.live.holds(key));
-      scales_[round] = 1;
-      if (kScales && scales.data && rows[round] != kNoRow) {
-        scales_[round] = __ldg(slot.scale(call, scales, block.batch, block.key_head));
-      }
+      rows[round] = PageSlot::of(call, block.batch, key).row(call, block.live.holds(key));
+      scales_[round] = __float_as_uint(scale_at(rows[round], 0));
+      if constexpr (kHasBlocks) scales_[round] |= u64(rows[round]) << 32;
     }
     auto source =
         KeySource::of(order.of_values ? call.value : call.key, block.batch, block.key_head);
@@ -235,10 +245,15 @@ class TileCopy {
   DEVICE void finish() {
     ptx::wait_copies<0>();
     if constexpr (sizeof(Stored) == 1) {
-      for_own_chunks(scales_, [&](const float (&scale)[kAtOnce], int, auto bytes) {
+      for_own_chunks(scales_, [&](const RowScale(&of_row)[kAtOnce], int column, auto bytes) {
         uint4 stored[kAtOnce];
+        float scale[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) stored[i] = chunk_at(bytes(i));
+        for (int i = 0; i < kAtOnce; ++i) {
+          stored[i] = chunk_at(bytes(i));
+          scale[i] = kHasBlocks && column > 0 ? scale_at(u64(of_row[i]) >> 32, column)
+                                              : __uint_as_float(of_row[i]);
+        }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           uint2 low = {stored[i].x, stored[i].y}, high = {stored[i].z, stored[i].w};
@@ -251,22 +266,26 @@ class TileCopy {
   }
 
  private:
-  static constexpr bool kScales = kKeyScale || kValueScale;
+  static constexpr bool kHasBlocks = ScaleFormat<false>::kBlocks + ScaleFormat<true>::kBlocks > 2;
+  // The bits of a row's first scale, and above them its PageSlot::row if it has more. Loading the
+  // first one early brings the others into L1.
+  using RowScale = typename Choice<kHasBlocks, u64, u32>::Type;
   static constexpr int kRounds = ceil_div(C::kBlockKV, 32), kPerChunk = 16 / sizeof(Stored),
-                       kAtOnce = 4;
+                       kAtOnce = kHasBlocks ? 2 : 4;
 
   // Half of a row's lanes land in the second of their two chunks, so that all use other banks.
   static DEVICE bool lands_high() { return sizeof(Stored) == 1 && lane_index() % 8 >= 4; }
 
   DEVICE uint4& chunk_at(u32 bytes) { return *reinterpret_cast<uint4*>(tile_.bytes + bytes); }
 
-  template <class T = QElement>
   static DEVICE uint4 widened(uint2 stored, float scale) {
-    auto pair = [&](u32 word, int half) {
-      float2 x = widen_pair<Stored>(word, half);
-      return kScales ? ptx::pack<T>(x.x * scale, x.y * scale) : ptx::pack<T>(x.x, x.y);
-    };
-    return make_uint4(pair(stored.x, 0), pair(stored.x, 1), pair(stored.y, 0), pair(stored.y, 1));
+    return widen_eight < Stored, QElement, kKeyScale || kValueScale > (stored, scale);
+  }
+
+  DEVICE float scale_at(u32 row, int column) const {
+    column += first_column_;
+    return of_values_ ? ScaleFormat<true>::read(call_, batch_, key_head_, row, column)
+                      : ScaleFormat<false>::read(call_, batch_, key_head_, row, column);
   }
 
   // Calls `visit(of those rows, column, bytes)` for a chunk of kAtOnce rows, so that their
@@ -291,8 +310,12 @@ class TileCopy {
     });
   }
 
+  const Call& call_;
   Tile& tile_;
-  float scales_[kRounds];
+  Batch batch_;
+  int key_head_, first_column_;
+  bool of_values_;
+  RowScale scales_[kRounds];
 };
 
 // The whole work of a copier's warp. The pointers give the tiles' types.

@@ -3,6 +3,7 @@
 
 #include "sm90/block_loader.h"
 #include "sm90/block_relay.h"
+#include "sm90/gathered_queries.h"
 #include "sm90/query_inputs.h"
 #include "sm90/query_walk.h"
 #include "sm90/tile_feed.h"
@@ -49,7 +50,7 @@ class QueryLoads {
 
   DEVICE void begin_tile(const Tile& tile, u32 nth) {
     batch_ = tile.batch;
-    if constexpr (C::kQueryStages > 1) load_queries(tile, nth);
+    if constexpr (!kLoadsQueriesLate) load_queries(tile, nth);
   }
 
   DEVICE void step(const Tile& tile, u32 nth, Block block, bool is_first, bool is_last) {
@@ -59,8 +60,7 @@ class QueryLoads {
     if (Inputs::kDelaysValues && blocks_ > 0) load_values(blocks_ - 1);
     values_ = {&tile, batch_, tile.key_head, first_key, pages.own};
     if constexpr (!Inputs::kDelaysValues) load_values(blocks_);
-    // A single stage comes free only just before it is needed.
-    if (C::kQueryStages == 1 && is_first) load_queries(tile, nth);
+    if (kLoadsQueriesLate && is_first) load_queries(tile, nth);
     ++blocks_;
   }
 
@@ -73,12 +73,19 @@ class QueryLoads {
   }
 
  private:
+  // A single stage comes free only just before it is needed, and gathering holds up the producer.
+  static constexpr bool kLoadsQueriesLate = C::kQueryStages == 1 || C::kReadsPrefixes;
+
   DEVICE void load_queries(const Tile& tile, u32 nth) {
     using Rows = QueryRows<Inputs, Tile>;
-    shared_.query_pipeline.fill(nth, Rows::bytes(params_, shared_),
-                                [&](int stage, ptx::Barrier& full) {
-                                  Rows::load(params_, shared_, tile, batch_, stage, full);
-                                });
+    auto& pipeline = shared_.query_pipeline;
+    if constexpr (C::kReadsPrefixes) {
+      gather_queries(call_, tile, pipeline, nth, shared_.queries[pipeline.stage(nth)]);
+    } else {
+      pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int stage, ptx::Barrier& full) {
+        Rows::load(params_, shared_, tile, batch_, stage, full);
+      });
+    }
   }
 
   DEVICE void load_keys(const Tile& tile, KeyStep step, int page) {

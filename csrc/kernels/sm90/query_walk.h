@@ -2,6 +2,8 @@
 #pragma once
 
 #include "common/query_tile.h"
+#include "prefix/search.h"
+#include "prefix/tile.h"
 
 namespace sdpa {
 
@@ -17,13 +19,32 @@ template <class C>
 struct QueryWalk {
   using Params = typename C::Params;
   // A tile holds whole tokens, so its last rows may be unused. Its keys are whole blocks.
-  using Tile = QueryTile<C, C::kUsedRows, C::kColumnAlignment>;
+  using Tile = typename Choice<C::kReadsPrefixes, PrefixTile<C>,
+                               QueryTile<C, C::kUsedRows, C::kColumnAlignment>>::Type;
 
-  static DEVICE int tickets(const Params& params) {
-    return ticket_count(params.call, params.schedule);
+  // The whole CTA calls it, before it uses its shared memory.
+  static DEVICE bool has_work(const Params& params) {
+    if constexpr (C::kReadsPrefixes) return find_shared_prefixes<C>(params);
+    return true;
   }
 
-  static DEVICE void describe(const Params& params, Tile& tile, int ticket) {
+  static DEVICE int tickets(const Params& params) {
+    if constexpr (C::kReadsPrefixes) {
+      return Tile::count(params);
+    } else {
+      return ticket_count(params.call, params.schedule);
+    }
+  }
+
+  static DEVICE void describe(const Params& params, Tile& tile, int ticket)
+    requires C::kReadsPrefixes
+  {
+    tile = Tile::at(params, ticket);
+  }
+
+  static DEVICE void describe(const Params& params, Tile& tile, int ticket)
+    requires(!C::kReadsPrefixes)
+  {
     tile = Tile::at(params.call, params.schedule, ticket);
     if constexpr (kSelection) return;
     // The last block ends at the last visible key, so none reaches past the live length, where a

@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_sdpa.core import scales
+from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.core.operands import Operands, Shaped
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.core.task import Task
@@ -26,6 +28,8 @@ def job_for(task: Task, *, has_fp8_products: bool = False) -> Job:
 
     unit = 16 if shapes.key.dtype.itemsize == 1 else 8
     query, key, value = shapes[:3]
+    _check_blocks(key, shapes.key_scale)
+    _check_blocks(key if problem.value_columns else value, shapes.value_scale)
     if problem.value_columns and query.shape[-1] % unit:
         problem = dataclasses.replace(problem, value_columns=None)
         key, value = (_with_columns(key, x.shape[-1]) for x in (query, value))
@@ -39,7 +43,7 @@ def as_in(job: Job, problem: Problem, operands: Operands) -> Operands:
     """The arrays, changed as `job_for` has changed their shapes, padding aside."""
     if operands.query_scale is not None and job.operands.query_scale is None:
         operands = operands._replace(
-            query=operands.query.astype(jnp.float32) * operands.query_scale
+            query=scales.apply(operands.query.astype(jnp.float32), operands.query_scale)
         )
     if problem.value_columns and not job.problem.value_columns:
         pool, dim = operands.key, operands.query.shape[-1]
@@ -47,6 +51,11 @@ def as_in(job: Job, problem: Problem, operands: Operands) -> Operands:
             key=pool[..., :dim], value=pool[..., slice(*problem.value_columns)]
         )
     return operands
+
+
+def _check_blocks(x: Shaped, scale: Shaped) -> None:
+    if scale is not None and scale.shape[-1] > 1 and (block := x.shape[-1] // scale.shape[-1]) % 16:
+        raise Unsupported(f"the kernels take scales for multiples of 16 columns, not {block}")
 
 
 def _with_columns(x: Shaped, columns: int) -> Shaped:

@@ -5,6 +5,7 @@ import math
 
 from jax_sdpa.cuda.kernels.common import mma_tiles, splits
 from jax_sdpa.cuda.kernels.config import KernelConfig
+from jax_sdpa.cuda.kernels.decode import sharing
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import (
     FLOAT4,
@@ -21,6 +22,7 @@ STEP = 16  # cuts fall on multiples of this many keys
 _POOL_SIZE = 256  # every CTA reads the lengths of its whole pool
 _TASK_BYTES = 48 << 10  # what a CTA could read in the time that a task's two ends take
 _TARGET = Type("Target", 32, 16, "common/partial.h")
+_PREFIX_PARTS = Type("PrefixParts", 4 + 4 * sharing.MOST_PARTS, 4, "decode/prefix_parts.h")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,50 +78,40 @@ class Tiles:
         return ceil_div(self.job.keys_seen(self.queries), STEP) + 1
 
     def largest_pool(self, pool_splits: int) -> int:
-        return min(_POOL_SIZE, (2**31 - 1) // (pool_splits * (self.steps + task_cost(self.job))))
+        cost = self.steps + task_cost(self.job) + sharing.MOST_PARTS * sharing.may_pay(self.job)
+        return min(_POOL_SIZE, (2**31 - 1) // (pool_splits * cost))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecodeConfig(KernelConfig):
-    source = "decode/forward"
+class KeyLoop:
+    """What decode/key_loop.h reads."""
+
     block_q: int
     stages: int
     warp_keys: int
     warp_splits: int
-    resident_ctas: int
-    stream_k: bool
     output: mma_tiles.OutputColumns
     latent: bool
     splits_terms: bool
-    row_lanes: int  # how many merge a row
-    draws_tickets: bool = False
-    step: int = STEP
-    flag_bytes: int = 128  # before each partial result in scratch
 
     @classmethod
-    def of(cls, job: Job, tiling: SplitTiling) -> "DecodeConfig":
+    def of(cls, job: Job, tiling: SplitTiling) -> "KeyLoop":
         output = mma_tiles.OutputColumns.of(job)
-        threads = tiling.warp_splits * 2 * tiling.block_q * output.column_parts
-        rows = Tiles(job, tiling.block_q, tiling.pack).queries * tiling.pack
         return cls(
-            threads=threads,
             block_q=tiling.block_q,
             stages=tiling.stages,
             warp_keys=tiling.warp_keys,
             warp_splits=tiling.warp_splits,
-            resident_ctas=tiling.resident_ctas,
-            stream_k=tiling.stream_k,
             output=output,
             latent=mma_tiles.shares_keys(job),
             splits_terms=output.column_parts == 2 and _can_split_terms(job, tiling),
-            row_lanes=_row_lanes(job, threads, rows),
         )
 
     @property
-    def name(self) -> str:
-        return "decode"
+    def threads(self) -> int:
+        return self.warp_splits * 2 * self.block_q * self.output.column_parts
 
-    def _tiles(self, job: Job) -> Struct:
+    def tiles(self, job: Job) -> Struct:
         # Two float32 halves of each score take the queries' place, once those are held.
         halves = Array(FLOAT4, self.warp_keys // 8 * self.threads if self.splits_terms else 1)
         queries = Overlay(
@@ -128,17 +120,48 @@ class DecodeConfig(KernelConfig):
         stages = Array(mma_tiles.stage(job, self.warp_keys), self.warp_splits * self.stages)
         return Struct("DecodeTiles", {"queries": queries, "stages": stages})
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeConfig(KernelConfig):
+    source = "decode/forward"
+    loop: KeyLoop
+    resident_ctas: int
+    stream_k: bool
+    row_lanes: int  # how many merge a row
+    adds_prefixes: bool
+    draws_tickets: bool = False
+    step: int = STEP
+    flag_bytes: int = 128  # before each partial result in scratch
+
+    @classmethod
+    def of(cls, job: Job, tiling: SplitTiling) -> "DecodeConfig":
+        loop = KeyLoop.of(job, tiling)
+        rows = Tiles(job, tiling.block_q, tiling.pack).queries * tiling.pack
+        return cls(
+            threads=loop.threads,
+            loop=loop,
+            resident_ctas=tiling.resident_ctas,
+            stream_k=tiling.stream_k,
+            row_lanes=_row_lanes(job, loop.threads, rows),
+            adds_prefixes=sharing.may_pay(job),
+        )
+
+    @property
+    def name(self) -> str:
+        return "decode"
+
     def partial_rows(self, job: Job) -> int:
         """As many as fit in the tiles' place, and at least those of the warps and of one child."""
-        in_place = size_of(self._tiles(job)) // splits.partial_row(job).size
-        return max(in_place, (self.warp_splits + 1) * self.block_q)
+        in_place = size_of(self.loop.tiles(job)) // splits.partial_row(job).size
+        return max(in_place, (self.loop.warp_splits + 1) * self.loop.block_q)
 
     def shared_memory(self, job: Job) -> SharedMemory:
         parts = Array(splits.partial_row(job), self.partial_rows(job))
         return SharedMemory(
             0,
-            targets=Array(_TARGET, self.block_q),
-            both=Overlay({"tiles": self._tiles(job), "parts": parts}),
+            targets=Array(_TARGET, self.loop.block_q),
+            prefixes=Array(_PREFIX_PARTS, self.adds_prefixes),
+            both=Overlay({"tiles": self.loop.tiles(job), "parts": parts}),
         )
 
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from jax_sdpa.cuda.kernels.common import mma_tiles
+from jax_sdpa.cuda.kernels.decode import sharing
 from jax_sdpa.cuda.kernels.decode.config import STEP, DecodeConfig, SplitTiling, Tiles, key_bytes
 from jax_sdpa.cuda.kernels.job import FEW_QUERIES, Job
-from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div, round_up
+from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div, ceil_power_of_two, round_up
 
 LEAST_KEYS_TO_SPLIT = 1024  # in a call with many queries
 
@@ -39,16 +40,24 @@ def forward_tilings(job: Job) -> list[Tiling]:
     return list(dict.fromkeys(tilings))
 
 
-def ragged_tiling(job: Job) -> SplitTiling | None:
-    """For those sequences of a ragged call whose rows fit its one tile, if such a tile pays."""
-    group = job.sizes.group
-    if group > (16 if job.is_wide else 32):
-        return None
-    shape = next(_cta_shapes(job, round_up(group, 16), group), None)
-    if shape is None:
-        return None
+def ragged_tilings(job: Job) -> list[SplitTiling]:
+    """Each is for those sequences of a ragged call whose rows fit its one tile and no earlier one.
+
+    The first is for single queries. Where the shapes suggest a few draft tokens for each sequence,
+    a taller one lets those share their prefixes too.
+    """
+    sizes, most = job.sizes, 16 if job.is_wide else sharing.MOST_ROWS
+    heights = [round_up(sizes.group, 16)] if sizes.group <= min(most, 32) else []
+    usual = ceil_div(sizes.queries, sizes.batch[-1]) * sizes.group
+    if max(heights, default=0) < usual <= most and sharing.may_pay(job):
+        heights.append(ceil_power_of_two(usual))
+    shapes = (next(_cta_shapes(job, block_q, sizes.group), None) for block_q in heights)
+    return [_over_all_sequences(job, shape) for shape in shapes if shape]
+
+
+def _over_all_sequences(job: Job, shape: SplitTiling) -> SplitTiling:
     pool_splits = max(job.multiprocessors * shape.resident_ctas // job.sizes.key_heads, 1)
-    if not Tiles(job, shape.block_q, group).largest_pool(pool_splits):
+    if not Tiles(job, shape.block_q, shape.pack).largest_pool(pool_splits):
         return shape
     return dataclasses.replace(shape, splits=pool_splits, stream_k=True)
 
