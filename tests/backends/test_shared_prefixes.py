@@ -105,7 +105,9 @@ def assert_shared(backend, cuts, expected):
     ],
 )
 def test_nested_groups(backend, cuts, queries, page_size):
-    lengthened = [(max(length, keys + queries), source, keys) for length, source, keys in NESTED]
+    lengthened = [
+        (min(length + queries - 1, CAPACITY), source, keys) for length, source, keys in NESTED
+    ]
     call, paged = forked(lengthened, queries, page_size)
     call["sinks"] = normal((4,), np.float32)
     check_paged(backend, call, paged)

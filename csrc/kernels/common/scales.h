@@ -13,10 +13,10 @@ struct Exponent {
 
 DEVICE float scale_value(float scale) { return scale; }
 
-// The least is subnormal, and the greatest is NaN.
+// The least is subnormal, and counts as 0. The greatest is NaN, which infinity times 0 gives.
 DEVICE float scale_value(Exponent scale) {
-  u32 bits = scale.bits;
-  return __uint_as_float(bits << 23 | ((bits + 1) & 0xfe ? 0 : 1 << 22));
+  float power = __uint_as_float(u32(scale.bits) << 23);
+  return fmaf(power, 0, power);
 }
 
 template <bool kOfValues>

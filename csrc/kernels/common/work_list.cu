@@ -1,7 +1,8 @@
-// The first kernel of a ragged call. Its first CTA clamps the starts, decides how finely to split
-// long tiles, and lists the work. The others fill in the rows that no sequence owns.
+// The first kernel of a ragged call. Its first CTA clamps the starts, decides which kernel takes
+// the short sequences and how finely to split long tiles, and lists the work. The others fill in
+// the rows that no sequence owns.
 #include "common/work_list.h"
-#include "prefix/candidates.h"
+#include "prefix/first_look.h"
 
 namespace sdpa {
 
@@ -10,6 +11,7 @@ constexpr int kWarps = Config::kThreads / 32;
 struct Records {
   int counts[kWorkLists];
   int maxima[kWarps];
+  int long_tiles;
   // Of the long sequences and of the short ones: the most blocks of a tile, the blocks of all tiles
   // in each of the lists by length, and how many of those are listed.
   int longest[2];
@@ -106,13 +108,11 @@ class Sequences {
     }
   }
 
-  // Whole warps call `visit`, for each sequence that has tiles. Only `with_short` has a short one
-  // any.
+  // Whole warps call `visit`, for each long sequence.
   template <class Visit>
-  DEVICE void for_each(bool with_short, Visit visit) const {
+  DEVICE void for_each_long(Visit visit) const {
     for_own([&](const Sequence& own) {
-      bool has_tiles = own.tiles && (with_short || !own.is_short(params_));
-      for (u32 left = __ballot_sync(kAllLanes, has_tiles); left; left &= left - 1) {
+      for (u32 left = __ballot_sync(kAllLanes, !own.is_short(params_)); left; left &= left - 1) {
         visit(own.from(__ffs(left) - 1));
       }
     });
@@ -128,71 +128,71 @@ DEVICE void measure(const Params& params, const Sequences& sequences, Shared& sh
     if (!own.tiles) return;
     bool is_short = own.is_short(params);
     atomicMax(&shared.longest[is_short], max(own.longest, 1));
-    if (Config::kMayMix) atomicAdd(&shared.work[is_short][list_of(own.longest)], own.work());
+    atomicAdd(&shared.work[is_short][list_of(own.longest)], own.work());
+    if (!is_short) atomicAdd(&shared.long_tiles, own.tiles);
   });
   __syncthreads();
 }
 
 // The blocks of the long or the short sequences in the lists before `end`.
 DEVICE float work_before(const Shared& shared, bool is_short, int end = kWorkLists) {
-  return __reduce_add_sync(kAllLanes, lane_index() < end ? shared.work[is_short][lane_index()] : 0);
+  u32 sum = 0;
+#pragma unroll
+  for (int i = 1; i < kWorkLists; ++i) sum += i < end ? shared.work[is_short][i] : 0;
+  return sum;
 }
 
-// Whether the forward kernel should take the short sequences too. Memory bounds them and arithmetic
-// the long ones, so side by side they end sooner, unless their prefixes could be read once.
-template <class C>
-DEVICE bool mixes(const typename C::Params& params, Shared& shared) {
-  if (!C::kMayMix || !shared.longest[0] || !shared.longest[1]) return false;
-  float of_long = work_before(shared, false), of_short = work_before(shared, true);
-  float longest = max(shared.longest[0], shared.longest[1]);
-  if (2 * of_long < of_short || 2 * longest > (of_long + of_short) * params.share) return false;
-  if constexpr (C::kMayShare)
-    return !may_share<C::kThreads>(params.call, params.first_look, *shared.candidates);
-  return true;
-}
+// The forward kernel may take the short sequences too. Memory bounds them and arithmetic the long
+// ones, so side by side they end sooner. Both kinds then go from their longest tiles to their
+// shortest, at rates that let them end together.
+struct Mix {
+  static constexpr float kShortBlock =
+      0.7;  // its time, where one warpgroup has all of a tile's rows
 
-// Both kinds of sequence go from their longest tiles to their shortest, at rates that let them end
-// together. A warp finds the list of each of a sequence's tiles.
-class MixedOrder {
- public:
-  MixedOrder() = default;
+  float work[2], time;
 
-  DEVICE MixedOrder(const Params& params, const Sequence& sequence, Shared& shared) {
-    bool is_short = sequence.is_short(params);
-    int list = list_of(sequence.longest);
-    u32 ahead = lane_index() ? 0 : atomicAdd(&shared.listed[is_short][list], sequence.work());
-    float own = work_before(shared, is_short),
-          time = (own + work_before(shared, !is_short)) * params.share;
-    float rate =
-        (kWorkLists - 1) * (1 - sequence.longest * ptx::reciprocal(time)) * ptx::reciprocal(own);
-    first_ = (work_before(shared, is_short, list) + u32(uniform(ahead))) * rate;
-    each_ = sequence.work() / sequence.tiles * rate;
+  DEVICE Mix(const Params& params, const Shared& shared)
+      : work{work_before(shared, false), Config::kMayMix ? work_before(shared, true) : 0},
+        time((work[0] + kShortBlock * work[1]) * params.share) {}
+
+  DEVICE bool pays(const Shared& shared) const {
+    float longest = fmaxf(shared.longest[0], kShortBlock * shared.longest[1]);
+    return work[1] > 0 && 2 * work[0] >= work[1] && 2 * longest <= time;
   }
 
-  DEVICE int list_for(int nth) const { return 1 + clamp(first_ + nth * each_, 0, kWorkLists - 2); }
-
- private:
-  float first_, each_;
+  // The sequence's nth tile should start after x + y * nth of the lists.
+  DEVICE float2 starts(const Params& params, const Sequence& sequence, Shared& shared) const {
+    bool is_short = sequence.is_short(params);
+    int list = list_of(sequence.longest);
+    float ahead = atomicAdd(&shared.listed[is_short][list], sequence.work());
+    float latest = 1 - sequence.longest * ptx::reciprocal(time);
+    float rate = (kWorkLists - 1) * latest * ptx::reciprocal(is_short ? work[1] : work[0]);
+    return make_float2((work_before(shared, is_short, list) + ahead) * rate,
+                       0.5f * (sequence.shortest + sequence.longest + 2) * rate);
+  }
 };
 
 constexpr int kUnsplit = 1 << 29;
 
 // The most blocks in a part, so that the CTAs finish soonest. Each lane tries one value.
-DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, Shared& shared) {
+DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, float work,
+                              Shared& shared) {
   constexpr int kLeastBlocks = 4;
   constexpr float kItemCost = 1, kPartCost = 2, kMergeCost = 2;
   if (params.most_parts == 0 || shared.longest[0] <= kLeastBlocks) return kUnsplit;
+  float at_worst = ceilf(shared.long_tiles * params.share - 1e-3f) * shared.longest[0];
+  if (at_worst <= work * params.share + kPartCost + kMergeCost) return kUnsplit;
 
   int lane = lane_index(), splits = lane < 16 ? lane + 1 : 4 * lane - 44;
   int part_blocks = max(ceil_div(shared.longest[0], splits), kLeastBlocks);
   Estimate own = {};
-  sequences.for_each(false, [&](const Sequence& sequence) {
+  sequences.for_each_long([&](const Sequence& sequence) {
     int parts = sequence.parts(part_blocks);
     float items = float(sequence.tiles) * parts;
-    float work = 0.5f * (sequence.shortest + sequence.longest) * sequence.tiles +
+    float cost = 0.5f * (sequence.shortest + sequence.longest) * sequence.tiles +
                  items * (parts > 1 ? kPartCost : kItemCost);
-    own.work += work, own.parts += parts > 1 ? items : 0;
-    if (2 * sequence.longest > part_blocks) own.long_work += work, own.long_items += items;
+    own.work += cost, own.parts += parts > 1 ? items : 0;
+    if (2 * sequence.longest > part_blocks) own.long_work += cost, own.long_items += items;
   });
   shared.estimates[32 * warp_index() + lane] = own;
   __syncthreads();
@@ -212,32 +212,67 @@ DEVICE int choose_part_blocks(const Params& params, const Sequences& sequences, 
   return __shfl_sync(kAllLanes, part_blocks, best % 32);
 }
 
+// A warp lists its lanes' sequences, of which those that are not listed have no tiles. Each lane
+// takes its own if that has few entries, and all share each other one.
+DEVICE void list_entries(const Params& params, const Sequence& own, int part_blocks, bool is_mixed,
+                         const Mix& mix, Shared& shared) {
+  constexpr int kFewEntries = 2;
+  int own_parts = own.parts(part_blocks);
+  int own_first =
+      own.tiles && own_parts > 1 ? atomicAdd(&shared.counts[0], own.tiles * own_parts) : 0;
+  float2 own_starts = is_mixed && own.tiles ? mix.starts(params, own, shared) : float2{};
+  bool has_many = own.tiles * own_parts > kFewEntries;
+  u32 left = __ballot_sync(kAllLanes, has_many);
+  for (bool is_alone = true; is_alone || left; is_alone = false) {
+    int lane = is_alone ? lane_index() : __ffs(left) - 1;
+    if (!is_alone) left &= left - 1;
+    auto get = [&](auto x) { return __shfl_sync(kAllLanes, x, lane); };
+    Sequence sequence = own.from(lane);
+    int count = is_alone && has_many ? 0 : sequence.tiles, parts = get(own_parts),
+        first = get(own_first);
+    float2 starts = make_float2(get(own_starts.x), get(own_starts.y));
+#pragma unroll 1
+    for (int i = is_alone ? 0 : lane_index(); i < count * parts; i += is_alone ? 1 : 32) {
+      int part = parts > 1 ? u32(i) / count : 0, tile = count - 1 - (i - part * count);
+      int which = parts > 1  ? 0
+                  : is_mixed ? 1 + clamp(starts.x + starts.y * i, 0, kWorkLists - 2)
+                             : list_of(blocks_of(params, sequence.visibility, tile));
+      int index = parts > 1 ? first + i : atomicAdd(&shared.counts[which], 1);
+      WorkList(params.call).at(which, index) = {sequence.index, tile, u16(part),
+                                                u16(parts - 1 - part), count};
+    }
+  }
+}
+
+template <class C>
+DEVICE bool short_ones_may_share(const typename C::Params& params, Shared& shared) {
+  if constexpr (C::kMayShare)
+    return may_share<C::kThreads>(params.call, params.first_look, *shared.pages);
+  __syncthreads();
+  return false;
+}
+
 DEVICE void list_work(const Params& params, Shared& shared) {
   if (threadIdx.x < sizeof(Records) / sizeof(int)) reinterpret_cast<int*>(&shared)[threadIdx.x] = 0;
-  __syncthreads();
+  // It comes first, since its one wait for memory also fetches the starts and the lengths.
+  bool shares = short_ones_may_share<Config>(params, shared);
   clamp_starts(params.call, shared);
   Sequences sequences(params);
   measure(params, sequences, shared);
-  bool is_mixed = mixes<Config>(params, shared);
-  int part_blocks = is_mixed ? kUnsplit : choose_part_blocks(params, sequences, shared);
+  int few_queries = shared.longest[1] ? params.few_queries : 0;
+  if (shared.longest[0]) {
+    Mix mix(params, shared);
+    bool is_mixed = Config::kMayMix && !shares && mix.pays(shared);
+    int part_blocks =
+        is_mixed ? kUnsplit : choose_part_blocks(params, sequences, mix.work[0], shared);
+    sequences.for_own([&](Sequence own) {
+      if (own.is_short(params) && !is_mixed) own.tiles = 0;
+      list_entries(params, own, part_blocks, is_mixed, mix, shared);
+    });
+    if (is_mixed) few_queries = 0;
+  }
   WorkList list(params.call);
-  if (threadIdx.x == 0)
-    list.few_queries() = shared.longest[1] && !is_mixed ? params.few_queries : 0;
-  sequences.for_each(is_mixed, [&](const Sequence& sequence) {
-    MixedOrder order = is_mixed ? MixedOrder(params, sequence, shared) : MixedOrder();
-    int count = sequence.tiles, parts = sequence.parts(part_blocks), first = 0;
-    if (parts > 1 && lane_index() == 0) first = atomicAdd(&shared.counts[0], count * parts);
-    first = uniform(first);
-#pragma unroll 1
-    for (int i = lane_index(); i < count * parts; i += 32) {
-      int part = parts > 1 ? u32(i) / count : 0, tile = count - 1 - (i - part * count);
-      int which = parts > 1  ? 0
-                  : is_mixed ? order.list_for(i)
-                             : list_of(blocks_of(params, sequence.visibility, tile));
-      int index = parts > 1 ? first + i : atomicAdd(&shared.counts[which], 1);
-      list.at(which, index) = {sequence.index, tile, u16(part), u16(parts - 1 - part), count};
-    }
-  });
+  if (threadIdx.x == 0) list.few_queries() = few_queries, list.may_share() = shares;
   __syncthreads();
   if (threadIdx.x == 0) {
     for (int i = 0, end = 0; i < kWorkLists; ++i) list.ends()[i] = end += shared.counts[i];

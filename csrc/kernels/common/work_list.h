@@ -34,8 +34,11 @@ class WorkList {
   // The most queries of a sequence that the decode kernel takes, or 0 if it takes none.
   DEVICE int& few_queries() const { return ends()[kWorkLists]; }
 
+  // Whether those may share their prefixes (prefix/first_look.h).
+  DEVICE int& may_share() const { return ends()[kWorkLists + 1]; }
+
   DEVICE ListEntry& at(int list, int index) const {
-    constexpr int kHeader = ceil_div(kWorkLists + 1, 4);
+    constexpr int kHeader = ceil_div(kWorkLists + 2, 4);
     int capacity = u32(scratch_.rows - kHeader) / kWorkLists;
     return static_cast<ListEntry*>(scratch_.data)[kHeader + list * capacity + index];
   }

@@ -79,13 +79,12 @@ class Exchange {
 // at the named barrier kBarrier; `fan_in` is at most kWorkers. kLanes of them share a row.
 // `add_more(merged, row)` adds what else the item has of a row.
 template <int kWorkers, int kBarrier, int kOwn, int kLanes>
-DEVICE void combine(const Call& call, const SplitItem& item, const Target* targets,
+DEVICE void combine(const Call& call, int rows, const Split& split, const Target* targets,
                     PartialRow* parts, const auto& exchange, const auto& tree, int worker,
                     const auto& add_more) {
-  int rows = item.rows();
-  bool is_root = item.split.after == 0;
+  bool is_root = split.after == 0;
   // On each level of the tree: the parts that are left, and the CTAs between them.
-  u32 before = item.split.before, after = item.split.after, stride = tree.stride;
+  u32 before = split.before, after = split.after, stride = tree.stride;
   auto is_parent = [&] { return before > 0 && after % tree.fan_in == 0; };
   for (int own = kOwn;; own = 1, stride *= tree.fan_in.value) {
     int children = is_parent() ? min(before, tree.fan_in.value - 1) : 0;

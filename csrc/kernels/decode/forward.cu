@@ -28,13 +28,15 @@ DEVICE void attend(const typename C::Params& params, const SplitItem& item, cons
         if (int row = threadIdx.x; row < rows) {
           shared.targets[row] = {RowTarget::of(call, item, row), LseTarget::of(call, item, row)};
         }
+        if (threadIdx.x == 0) shared.split = item.split;
         if constexpr (C::kAddsPrefixes) shared.prefixes->template fetch<C::kThreads>(params, item);
       });
   __syncthreads();  // the partial results take the tiles' place
   loop.write(shared.parts + role.split * rows, rows);
   combine<C::kThreads, 0, C::kWarpSplits, C::kRowLanes>(
-      call, item, shared.targets, shared.parts, Exchange<C::kFlagBytes>(params.partials, cta),
-      params.tree, threadIdx.x, [&](auto& merged, int row) {
+      call, rows, shared.split, shared.targets, shared.parts,
+      Exchange<C::kFlagBytes>(params.partials, cta), params.tree, threadIdx.x,
+      [&](auto& merged, int row) {
         if constexpr (C::kAddsPrefixes) shared.prefixes->add_to(merged, params, row);
       });
 }

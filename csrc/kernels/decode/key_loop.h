@@ -46,13 +46,17 @@ DEVICE auto& values_of(auto& stage) {
   }
 }
 
-// Copies a warp split's slices that are not empty. It looks one slice ahead, so that the page
-// table's entries have arrived when they are needed.
+// Copies a warp split's slices that are not empty.
+//
+// A load from the page table returns only after the copies that were started before it, so waiting
+// for one drains the pipeline. With kWholeSteps, pages are whole steps of 16 keys, and a warp holds
+// the entries of 32 steps and loads those of the next 32. Otherwise it looks one slice ahead.
 template <class C, class Item, class Walk>
 class SliceLoader {
  public:
   DEVICE SliceLoader(const Call& call, const Item& item, int first_key, int thread, Walk walk)
       : call_(call), item_(item), first_key_(first_key), thread_(thread), walk_(walk) {
+    if constexpr (C::kWholeSteps) entries_ = entry_in(0), later_entries_ = entry_in(1);
     look_ahead();
   }
 
@@ -60,6 +64,7 @@ class SliceLoader {
   DEVICE Block fill(auto& stage) {
     Block slice = next_;
     if (slice.exists()) {
+      if constexpr (C::kWholeSteps) take_slots();
       if (kPaged && has_missing_page()) slice.cover = Cover::kMissing;
       stage.keys.template load<kSplitThreads>(thread_, rows_of(call_.key));
       if constexpr (!C::kLatent)
@@ -78,12 +83,38 @@ class SliceLoader {
  private:
   static constexpr int kSplitThreads = WarpRole<C>::kSplitThreads;
   static constexpr int kRounds = ceil_div(C::kWarpKeys, 32);
+  static constexpr int kSteps = C::kWarpKeys / 16, kRunSlices = 32 / kSteps;
+  static constexpr bool kLoadsRunAhead =
+      C::kColumnParts == 1;  // wide heads have no register for it
 
   DEVICE void look_ahead() {
+    int before = u32(next_.index) / kRunSlices;
     next_ = walk_.next();
+    if constexpr (C::kWholeSteps) {
+      if (int run = u32(next_.index) / kRunSlices; run != before) {
+        entries_ = kLoadsRunAhead && run == before + 1 ? later_entries_ : entry_in(run);
+        later_entries_ = entry_in(run + 1);
+      }
+      return;
+    }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       slots_[round] = PageSlot::of(call_, item_.batch, key_of(next_) + 32 * round + lane_index());
+    }
+  }
+
+  // This lane's, in the nth run of 32 steps.
+  DEVICE int entry_in(int run) const {
+    int key = key_of({run * kRunSlices + lane_index() / kSteps}) + lane_index() % kSteps * 16;
+    return PageSlot::of(call_, item_.batch, key).entry;
+  }
+
+  DEVICE void take_slots() {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      int ahead = 32 * round + lane_index();
+      slots_[round] = {__shfl_sync(kAllLanes, entries_, next_.index * kSteps + ahead / 16),
+                       int(u32(key_of(next_) + ahead) % call_.page_size)};
     }
   }
 
@@ -126,8 +157,9 @@ class SliceLoader {
   const Item& item_;
   int first_key_, thread_;
   Walk walk_;
-  Block next_;
+  Block next_ = {};
   PageSlot slots_[kRounds];  // of key 32 * round + lane
+  int entries_, later_entries_;
 };
 
 // A warp's attention over an item's keys.

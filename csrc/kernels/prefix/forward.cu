@@ -11,7 +11,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
   struct Records {
     Tile tile;
   };
-  if (!find_shared_prefixes<Config>(params)) return;
+  if (!may_have_shared_prefixes<Config>(params)) return;
+  find_shared_prefixes<Config>(params);
   const Call& call = params.call;
   auto& shared = shared_memory<Config::SharedMemory<Records>>();
   auto role = WarpRole<Config>::own();

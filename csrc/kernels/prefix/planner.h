@@ -8,7 +8,7 @@
 // Where a stretch's records lie depends on the order of atomics. No sum does.
 #pragma once
 
-#include "prefix/candidates.h"
+#include "prefix/first_look.h"
 
 namespace sdpa {
 
@@ -19,11 +19,14 @@ struct Stretch {
 };
 
 // The search's shared memory. It ends before its kernel needs any.
-struct PrefixRecords : Candidates {
+struct PrefixRecords {
   static constexpr int kMostStretches = kMostSharingSequences / 2;
 
+  NumberTable table;
+  // Of each sequence: the keys that it may share, and its match.
+  Span keys[kMostSharingSequences];
   int depths[kMostSharingSequences];
-  u16 parents[kMostSharingSequences];
+  u16 parents[kMostSharingSequences], queries[kMostSharingSequences];
   Stretch stretches[kMostStretches];
   int stretch_count, rows, tokens, entries;
 

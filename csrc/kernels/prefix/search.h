@@ -1,7 +1,8 @@
 // Finds the sequences whose page tables begin alike. It runs at the start of the kernel that reads
 // their shared pages, since a launch of its own would cost every step that shares nothing.
 //
-//   1. Every CTA looks at one entry of each table, and ends unless two are equal.
+//   1. Every CTA looks at one entry of each table, and ends unless two are equal. In a ragged
+//      call, common/work_list.cu has done that.
 //   2. A warp for each sequence finds the earlier one that it has most in common with.
 //   3. The first CTA turns those matches into work (prefix/planner.h), while the others wait.
 //
@@ -12,6 +13,22 @@
 #include "prefix/planner.h"
 
 namespace sdpa {
+
+// The keys that a sequence may share start with its first query's window, and end before any
+// query's does. It has none unless the decode kernel takes it.
+template <int kThreads>
+DEVICE void read_sequences(const Call& call, const auto& layout, PrefixRecords& records) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < call.batch_size; i += kThreads) {
+    Visibility view = Visibility::of(call, Batch(call, i));
+    bool takes_part =
+        view.queries > 0 && view.queries <= layout.most_queries && view.low <= view.high;
+    int end = takes_part ? clamp(view.high + 1, 0, view.keys) : 0;
+    records.keys[i] = {max(view.low, 0), int(end - end % layout.granule)};
+    records.queries[i] = view.queries;
+  }
+  __syncthreads();
+}
 
 // A warp's search for one sequence's match. Entries behind its window may be anything. So that a
 // match's table serves it too, the sequences are in the order of their windows' starts.
@@ -80,29 +97,34 @@ class MatchSearch {
   Span keys_;
 };
 
-// Tells whether the plan has work. Every thread of the launch calls it. C has kThreads, kBlockQ and
+// Every thread of the launch calls it, and if it says yes, the next. C has kThreads, kBlockQ and
 // kBlockKV.
 template <class C>
-DEVICE bool find_shared_prefixes(const typename C::Params& params) {
-  constexpr int kWarps = C::kThreads / 32, kMostSearchers = 32;
+DEVICE bool may_have_shared_prefixes(const typename C::Params& params) {
   static_assert(sizeof(PrefixRecords) <= C::template SharedMemory<Nothing>::kBytes);
   const Call& call = params.call;
   PrefixPlan plan(params);
-  PrefixRecords& records = ptx::shared_memory<PrefixRecords>();
-  if (kRagged && warp_any(WorkList(call).few_queries() == 0)) return false;
-  if (!may_share<C::kThreads>(call, plan.layout(), records)) {
-    if (blockIdx.x > 0) return false;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < call.batch_size; i += C::kThreads) plan.cuts()[i] = {};
-    return false;
-  }
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < call.batch_size; i += C::kThreads)
+    plan.cuts()[i] = {};
+  if constexpr (kRagged) return warp_any(WorkList(call).may_share());
+  return may_share<C::kThreads>(call, plan.layout(), ptx::shared_memory<PrefixRecords>().table);
+}
+
+template <class C>
+DEVICE void find_shared_prefixes(const typename C::Params& params) {
+  constexpr int kWarps = C::kThreads / 32, kMostSearchers = 32;
+  const Call& call = params.call;
+  PrefixPlan plan(params);
+  PrefixRecords& records = ptx::shared_memory<PrefixRecords>();
   if (int searchers = min(int(gridDim.x), kMostSearchers); blockIdx.x < searchers) {
+    read_sequences<C::kThreads>(call, plan.layout(), records);
     for (int i = warp_index() * searchers + blockIdx.x; i < call.batch_size;
          i += kWarps * searchers) {
       PrefixMatch found = MatchSearch(call, records, i).best();
       if (lane_index() == 0) {
         PrefixMatch& match = plan.matches()[i];
-        match.parent = found.parent,
+        match.parent = found.parent;
         match.depth = found.depth - found.depth % plan.layout().granule;
         ptx::store_release(&match.mark, plan.kReady);
       }
@@ -116,7 +138,6 @@ DEVICE bool find_shared_prefixes(const typename C::Params& params) {
     spin_until([&] { return ptx::load_acquire(plan.mark()) == plan.kReady; });
   }
   __syncthreads();
-  return warp_any(blockIdx.x < plan.entry_count() * call.key_heads);
 }
 
 }  // namespace sdpa

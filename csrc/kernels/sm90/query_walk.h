@@ -22,10 +22,14 @@ struct QueryWalk {
   using Tile = typename Choice<C::kReadsPrefixes, PrefixTile<C>,
                                QueryTile<C, C::kUsedRows, C::kColumnAlignment>>::Type;
 
-  // The whole CTA calls it, before it uses its shared memory.
-  static DEVICE bool has_work(const Params& params) {
-    if constexpr (C::kReadsPrefixes) return find_shared_prefixes<C>(params);
-    return true;
+  // Tells whether the CTA may have tiles. All its threads call it, before they use shared memory.
+  static DEVICE bool prepare(const Params& params) {
+    if constexpr (C::kReadsPrefixes) {
+      if (!may_have_shared_prefixes<C>(params)) return false;
+      find_shared_prefixes<C>(params);
+      return true;
+    }
+    return !kHasWorkList || warp_any(blockIdx.x < tickets(params));
   }
 
   static DEVICE int tickets(const Params& params) {

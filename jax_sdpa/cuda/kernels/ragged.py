@@ -32,14 +32,14 @@ class WorkListConfig(KernelConfig):
     used_rows: int
     block_kv: int
     may_mix: bool  # whether the forward kernel may take the short sequences too
-    may_share: bool  # whether it must first look for shared prefixes then
+    may_share: bool  # whether it takes the first look for shared prefixes
 
     def shared_memory(self, job: Job) -> SharedMemory:
         estimate = Type("Estimate", 16, 4, "common/work_list.h")
         return SharedMemory(
             512,
             estimates=Array(estimate, self.threads),
-            candidates=Array(sharing.CANDIDATES, self.may_share),
+            pages=Array(sharing.NUMBER_TABLE, self.may_share),
         )
 
 
@@ -68,13 +68,13 @@ def add_prelude(
     if not job.has_work_list:
         return
     short = decode_tilings.ragged_tilings(job) if job.may_split else []
-    entries = ceil_div(_LISTS + 1, 4) + _LISTS * most_entries(job, tiling, used_rows)
+    entries = ceil_div(_LISTS + 2, 4) + _LISTS * most_entries(job, tiling, used_rows)
     builder.scratch("work_list", (entries, 4), np.int32, "rc")
     builder.scratch("row_starts", (sizes.batch[-1] + 1,), np.int32, "c")
     out_bytes = sizes.queries * sizes.heads * sizes.value_dim * job.dtype.itemsize
     few_queries = short[-1].block_q // short[-1].pack if short else 0
     may_mix = bool(short) and _reads_at_full_speed(job, tiling)
-    may_share = may_mix and sharing.may_pay(job)
+    may_share = bool(short) and sharing.may_pay(job)
     first_look = (
         {"first_look": Struct("FirstLook", sharing.first_look(job, few_queries))}
         if may_share

@@ -33,7 +33,9 @@ def may_pay(job: Job, tiling: Tiling) -> bool:
     """Whether a sequence may have so many queries that see each key."""
     if not job.widens_keys or job.operands.selection is not None:
         return False
-    return min(job.sizes.queries, job.band_width or math.inf) >= _least_queries(job, tiling)
+    # A ragged step that has no room for one beside a query of each other sequence is for decoding.
+    queries = job.sizes.queries - (job.sizes.batch[-1] - 1 if job.sizes.is_ragged else 0)
+    return min(queries, job.band_width or math.inf) >= _least_queries(job, tiling)
 
 
 def add(builder: Builder, tiling: Tiling, with_values: bool) -> dict[str, Value]:

@@ -93,6 +93,7 @@ class KeyLoop:
     output: mma_tiles.OutputColumns
     latent: bool
     splits_terms: bool
+    whole_steps: bool  # whether there are pages, and each is whole steps
 
     @classmethod
     def of(cls, job: Job, tiling: SplitTiling) -> "KeyLoop":
@@ -105,6 +106,7 @@ class KeyLoop:
             output=output,
             latent=mma_tiles.shares_keys(job),
             splits_terms=output.column_parts == 2 and _can_split_terms(job, tiling),
+            whole_steps=(job.page_size or 1) % STEP == 0,
         )
 
     @property
@@ -160,6 +162,7 @@ class DecodeConfig(KernelConfig):
         return SharedMemory(
             0,
             targets=Array(_TARGET, self.loop.block_q),
+            split=Type("Split", 8, 4, "common/work_item.h"),
             prefixes=Array(_PREFIX_PARTS, self.adds_prefixes),
             both=Overlay({"tiles": self.loop.tiles(job), "parts": parts}),
         )

@@ -15,8 +15,8 @@ from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 # As in prefix/plan.h.
 MOST_SEQUENCES, MOST_PARTS = 2048, 176
-CANDIDATES = Type("Candidates", 30 * MOST_SEQUENCES, 8, "prefix/candidates.h")
-SEARCH_BYTES = 93 << 10  # of shared memory
+NUMBER_TABLE = Type("NumberTable", 16 * MOST_SEQUENCES, 8, "prefix/first_look.h")
+SEARCH_BYTES = 85 << 10  # of shared memory
 
 _LEAST_DEPTH = 256  # keys
 # What a multiprocessor reads in the time that finding and merging shared prefixes takes.
@@ -65,11 +65,12 @@ def _token_rows(job: Job) -> int:
     return round_up(job.sizes.group, 2 if has_window or job.has_mods else 1)
 
 
-def first_look(job: Job, most_queries: int, piece: int = 1) -> dict[str, Value]:
-    """The parameters of prefix/candidates.h."""
+def first_look(job: Job, most_queries: int) -> dict[str, Value]:
+    """The parameters of prefix/first_look.h."""
+    keys, left = job.sizes.keys, job.problem.window_left
     return {
         "most_queries": most_queries,  # of a sequence that takes part
-        "granule": divisor(math.lcm(16, piece)),  # stretches end at multiples of it
+        "window": keys if left is None else max(min(left, keys), 0),
         "least_depth": divisor(_least_depth(job)),
     }
 
@@ -95,7 +96,8 @@ def add_scratch(builder: Builder, most_queries: int, block_q: int, piece: int) -
     layout = {
         **dict(zip(words, map(np.uint32, starts), strict=True)),
         "most_rows": rows,  # of all parts, for each key head
-        **first_look(job, most_queries, piece),
+        **first_look(job, most_queries),
+        "granule": divisor(math.lcm(16, piece)),  # stretches end at multiples of it
         "token_rows": divisor(token_rows),
         "key_heads": divisor(sizes.key_heads),
         "least_saved": np.uint32(_least_saved(job) // 2),  # once the search is paid for

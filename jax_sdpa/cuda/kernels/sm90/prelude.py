@@ -36,7 +36,7 @@ def add_prefixes(builder: Builder, most_queries: int) -> Mapping[str, Value]:
         reads_prefixes=True,
         reads_widened=False,
         splits_keys=True,
-        producer_registers=max(config.tiles.producer_registers, 72 if job.has_mods else 56),
+        producer_registers=72,
     )
     plan = sharing.add_scratch(builder, most_queries, tiling.block_q, tiles.piece_rows or 1)
     config = dataclasses.replace(config, tiles=tiles)
