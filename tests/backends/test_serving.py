@@ -69,7 +69,7 @@ def test_short_sequences_beside_enough_long_ones_run_on_the_forward_kernel(backe
     from jax_sdpa.cuda.runtime import device
 
     copies = -(-device.current_target().multiprocessors // 4)
-    call = step(MIXED * copies, 384)
+    call = step([*MIXED, (150, 384)] * copies, 384)
     monkeypatch.setattr(launch, "add_all", lambda *_: None)
     jax.clear_caches()
     check_paged(backend, call, paginate(call, 16))

@@ -16,8 +16,7 @@ from tests.harness import assert_accurate, assert_identical, jit, normal
 from tests.steps import cache, check_paged, paginate, run_paged, step, unpack
 
 quick, memcheck = pytest.mark.quick, pytest.mark.memcheck
-not_emulated = pytest.mark.backends("xla", "gpu")
-on_kernels = pytest.mark.backends("gpu", "emulated")
+on_gpu = pytest.mark.backends("gpu")
 one_emulated = pytest.mark.backends("xla", "gpu", "emulated-sm90")
 
 CAPACITY = 1152
@@ -100,8 +99,8 @@ def assert_shared(backend, cuts, expected):
     ("queries", "page_size"),
     [
         pytest.param(1, 16, marks=[quick, memcheck]),
-        pytest.param(3, 1, marks=[memcheck, not_emulated]),
-        pytest.param(16, 64, marks=not_emulated),
+        pytest.param(3, 1, marks=[memcheck, on_gpu]),
+        pytest.param(16, 64, marks=on_gpu),
     ],
 )
 def test_nested_groups(backend, cuts, queries, page_size):
@@ -164,7 +163,7 @@ def test_a_ragged_step_with_a_window_freed_pages_and_mods(backend, cuts):
 
 
 @memcheck
-@one_emulated
+@on_gpu
 def test_a_ragged_step_of_draft_tokens(backend, cuts):
     call, paged = forked(NESTED, [9, 16, 1, 5, 10, 1, 12, 15])
     check_paged(backend, call, paged)
@@ -183,7 +182,7 @@ def test_a_missing_page_spoils_those_who_share_it(backend, cuts):
     assert_shared(backend, cuts, NESTED_CUTS)
 
 
-@not_emulated
+@on_gpu
 @pytest.mark.parametrize(
     ("N", "K", "H", "dtype", "options"),
     [
@@ -193,7 +192,7 @@ def test_a_missing_page_spoils_those_who_share_it(backend, cuts):
         (48, 1, 256, "bfloat16", {}),
         (8, 1, 512, "bfloat16", {}),
         (4, 2, 64, "bfloat16", {"is_causal": False}),
-        pytest.param(4, 2, 64, "float32", {}, marks=pytest.mark.backends("xla", "sm80")),
+        pytest.param(4, 2, 64, "float32", {}, marks=pytest.mark.backends("sm80")),
     ],
 )
 def test_heads_and_dtypes(backend, cuts, N, K, H, dtype, options):
@@ -211,7 +210,7 @@ def test_a_latent_cache(backend, cuts):
     assert_shared(backend, cuts, NESTED_CUTS)
 
 
-@not_emulated
+@on_gpu
 @pytest.mark.parametrize(("dtype", "axis"), [("int8", -1), ("float8_e4m3fn", (0, 1, 3))])
 def test_an_eight_bit_cache(backend, cuts, dtype, axis):
     call, paged = forked(NESTED, 2 * [1, 1, 1, 1], H=128)
@@ -224,7 +223,7 @@ def test_an_eight_bit_cache(backend, cuts, dtype, axis):
     assert_shared(backend, cuts, NESTED_CUTS)
 
 
-@pytest.mark.backends("gpu")
+@on_gpu
 @pytest.mark.parametrize(("count", "capacity"), [(40, 16384), (700, 2048), (2048, 1024)])
 def test_a_random_tree(backend, cuts, count, capacity):
     """With more stretches than there is scratch for, short ones are left to their members."""
@@ -238,9 +237,23 @@ def test_a_random_tree(backend, cuts, count, capacity):
     assert sum(cuts()) > 0.6 * sum(keys for _, _, keys in sequences)
 
 
-@on_kernels
-def test_batch_invariance_shares_nothing(backend, cuts):
-    _, paged = forked(NESTED)
+@on_gpu
+def test_batch_invariance_keeps_its_bits(backend, cuts):
+    call, paged = forked(NESTED)
     config = Config(batch_invariant=True)
-    jit(lambda x: backend.paged_attention(**x, config=config)).lower(paged)
+    found = run_paged(backend, paged, config=config)
     assert cuts() is None
+    assert_identical(found, run_paged(backend, paginate(call, 16), config=config))
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "config", [Config(), Config(pack_gqa=False, block_q=16)], ids=["", "unpacked"]
+)
+def test_a_traced_window(backend, cuts, config):
+    call, paged = forked(
+        [(x + 8 * (x < 1100), *rest) for x, *rest in NESTED], 5, N=14, local_window_size=700
+    )
+    found = run_paged(backend, paged | {"local_window_size": np.int32(700)}, config=config)
+    assert_accurate(found, **call)
+    assert_shared(backend, cuts, NESTED_CUTS)

@@ -46,12 +46,9 @@ struct PageSlot {
   // Any key will do, also one past the table's end.
   static DEVICE PageSlot of(const Call& call, const Batch& batch, u32 key) {
     if constexpr (!kPaged) return {0, int(key)};
-    return {__ldg(entry_of(call, batch, key)), int(key % call.page_size)};
-  }
-
-  static DEVICE const int* entry_of(const Call& call, const Batch& batch, u32 key) {
-    return batch.at<const int>(call.page_table) +
-           min(key / call.page_size, call.page_table.columns - 1u);
+    const int* table = batch.at<const int>(call.page_table);
+    return {__ldg(table + min(key / call.page_size, call.page_table.columns - 1u)),
+            int(key % call.page_size)};
   }
 
   // The reverse of `row`.

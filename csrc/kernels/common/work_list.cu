@@ -231,6 +231,7 @@ DEVICE void list_entries(const Params& params, const Sequence& own, int part_blo
     int count = is_alone && has_many ? 0 : sequence.tiles, parts = get(own_parts),
         first = get(own_first);
     float2 starts = make_float2(get(own_starts.x), get(own_starts.y));
+    bool goes_by_heads = is_mixed && 2 * sequence.shortest > sequence.longest;
 #pragma unroll 1
     for (int i = is_alone ? 0 : lane_index(); i < count * parts; i += is_alone ? 1 : 32) {
       int part = parts > 1 ? u32(i) / count : 0, tile = count - 1 - (i - part * count);
@@ -238,8 +239,8 @@ DEVICE void list_entries(const Params& params, const Sequence& own, int part_blo
                   : is_mixed ? 1 + clamp(starts.x + starts.y * i, 0, kWorkLists - 2)
                              : list_of(blocks_of(params, sequence.visibility, tile));
       int index = parts > 1 ? first + i : atomicAdd(&shared.counts[which], 1);
-      WorkList(params.call).at(which, index) = {sequence.index, tile, u16(part),
-                                                u16(parts - 1 - part), count};
+      WorkList(params.call).at(which, index) = {
+          sequence.index, tile, u16(part), u16(parts - 1 - part), goes_by_heads ? -count : count};
     }
   }
 }

@@ -10,6 +10,14 @@ struct alignas(16) ListEntry {
   int sequence, tile;
   u16 before, after;  // as in Split
   int stride;         // in entries, from one part of the tile to the next
+
+  // With a negative stride, of minus the sequence's tiles, its tickets go through all tiles of one
+  // pack of heads before the next. Tiles that do not run in step then still meet their keys in L2.
+  DEVICE void order_by_heads(u32& member, u32 head_packs) {
+    if (stride >= 0) return;
+    u32 tiles = -stride, nth = (tiles - 1 - tile) * head_packs + member;
+    member = nth / tiles, tile = tiles - 1 - nth % tiles;
+  }
 };
 
 constexpr int kWorkLists = 12;  // as in cuda/kernels/ragged.py

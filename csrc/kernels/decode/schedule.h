@@ -118,6 +118,12 @@ class SplitScheduler {
     u32 busy = plan_.pool_splits.value, least = tasks * (task_cost + 1);
     // Equal tasks get splits of their own. Only for a ragged call can the planner not count them.
     if (kRagged && 8 * (busy % tasks) <= busy) busy -= busy % tasks;
+    // Many short tasks, as after a shared prefix, are likely to be equal, and then none need be
+    // cut.
+    if (C::kAddsPrefixes && tasks > busy && total <= 8 * tasks * task_cost) {
+      u32 each = (tasks - 1) / busy + 1, fewer = tasks / each;
+      if (fewer * each == tasks && 8 * fewer >= 7 * busy) busy = fewer;
+    }
     // With little work, fewer splits: no stretch is empty, and equal tasks are cut alike.
     if (total < busy * (task_cost + 1) + least) busy = min(busy, total / least * tasks);
     if (split >= busy) return;

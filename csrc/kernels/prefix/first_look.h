@@ -13,9 +13,8 @@ struct alignas(8) NumberTable {
 
   int numbers[2 * kMostSharingSequences], values[2 * kMostSharingSequences];
 
-  static DEVICE int slots_for(int count) { return 4 << (31 - __clz(max(count - 1, 1))); }
-
-  // Gives the number's slot, and tells whether it was there before.
+  // Gives the number's slot, of the first `slots`, a power of two, and tells whether it was there
+  // before.
   DEVICE bool insert(int number, int slots, int& slot) {
     for (slot = __umulhi(u32(number) * 0x9e3779b9, slots);; slot = (slot + 1) & (slots - 1)) {
       int found = atomicCAS(numbers + slot, kFree, number);
@@ -49,7 +48,8 @@ DEVICE int telling_page(const Call& call, const auto& look, int sequence) {
 // Whether two sequences have the same such page. The whole CTA calls it.
 template <int kThreads>
 DEVICE bool may_share(const Call& call, const auto& look, NumberTable& table) {
-  int slots = NumberTable::slots_for(call.batch_size);
+  // A warp waits for its longest run of collisions, so the table stays nearly empty where it can.
+  int slots = min(32 << (31 - __clz(call.batch_size - 1)), 2 * kMostSharingSequences);
 #pragma unroll 1
   for (int i = threadIdx.x; i < call.batch_size; i += kThreads)
     table.values[i] = telling_page(call, look, i);

@@ -118,7 +118,7 @@ class PrefixPlanner {
   DEVICE bool find_stretches(int bucket_bits) {
     constexpr int kBucketBits = 28 - kLeastBucketBits;
     NumberTable& table = records_.table;
-    int slots = NumberTable::slots_for(call_.batch_size);
+    int slots = 4 << (31 - __clz(call_.batch_size - 1));  // at most half are taken
     for_own(slots, [&](int i) { table.numbers[i] = table.kFree, table.values[i] = 1 << 30; });
     if (threadIdx.x == 0) records_.stretch_count = records_.rows = 0;
     __syncthreads();

@@ -75,15 +75,20 @@ class MatchSearch {
   }
 
   DEVICE int common_depth(int other) const {
-    constexpr int kAtOnce = 16;
+    constexpr int kAtOnce = 32;
     const int *ours = table_of(sequence_), *theirs = table_of(other);
     int end = min(keys_.end, records_.keys[other].end), last = (end - 1) / call_.page_size;
     for (int first = keys_.begin / call_.page_size; first <= last; first += 32 * kAtOnce) {
-      u32 differs = ~0u;
+      int own = first + lane_index(), pages[2][kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        int column = min(first + 32 * i + lane_index(), last);
-        differs = min(differs, __ldg(ours + column) == __ldg(theirs + column) ? ~0u : u32(column));
+        if (32 * i <= last - own)
+          pages[0][i] = __ldg(ours + own + 32 * i), pages[1][i] = __ldg(theirs + own + 32 * i);
+      }
+      u32 differs = ~0u;
+#pragma unroll
+      for (int i = kAtOnce - 1; i >= 0; --i) {
+        if (pages[0][i] != pages[1][i]) differs = own + 32 * i;
       }
       differs = __reduce_min_sync(kAllLanes, differs);
       if (differs != ~0u) return differs * call_.page_size.value;
@@ -108,7 +113,19 @@ DEVICE bool may_have_shared_prefixes(const typename C::Params& params) {
   for (int i = threadIdx.x; blockIdx.x == 0 && i < call.batch_size; i += C::kThreads)
     plan.cuts()[i] = {};
   if constexpr (kRagged) return warp_any(WorkList(call).may_share());
-  return may_share<C::kThreads>(call, plan.layout(), ptx::shared_memory<PrefixRecords>().table);
+  PrefixRecords& records = ptx::shared_memory<PrefixRecords>();
+  // A small table comes into L2 meanwhile, where the search or the decode kernel will find it.
+  const Tensor& table = call.page_table;
+  i64 entries = i64(table.batch[0]) * table.columns,
+      own = 8 * (threadIdx.x / 32 * gridDim.x * 32 + blockIdx.x * 32 + lane_index());
+  if (own < entries && entries <= 8 * C::kThreads * gridDim.x) {
+    ptx::copy_word_async(ptx::shared_address(records.depths + threadIdx.x),
+                         static_cast<const int*>(table.data) + own, true);
+  }
+  ptx::commit_copies();
+  bool is_shared = may_share<C::kThreads>(call, plan.layout(), records.table);
+  ptx::wait_copies<0>();
+  return is_shared;
 }
 
 template <class C>

@@ -63,26 +63,17 @@ struct BlockPages {
   Cover cover;
 };
 
-// An entry of the page table, and the low bits of its address.
-struct EntryAhead {
-  u32 address;
-  int entry;
-};
-
 // The copiers' part of shared memory.
 template <class C>
 struct CopierRecords {
   CopyOrder orders[kCopiers];
   alignas(16) Piece pieces[kCopiers][kPieces<C>];
-  EntryAhead ahead[kPieces<C>];
   Pipeline<1> pipelines[kCopiers];
   ptx::Barrier tails[kCopiers];
 
   DEVICE void init() {
     for (Pipeline<1>& pipeline : pipelines) pipeline.init(1);
     for (ptx::Barrier& tail : tails) tail.init(1);
-#pragma unroll
-    for (EntryAhead& one : ahead) one.address = 1;
   }
 };
 
@@ -96,7 +87,7 @@ class BlockLoader {
   DEVICE BlockLoader(const Params& params, Records& shared) : params_(params), shared_(shared) {}
 
   // Looks up a tile's block that starts at key `first`, and has `cover` if no page is missing.
-  DEVICE BlockPages look_up(const auto& tile, int first, Cover cover) {
+  DEVICE BlockPages look_up(const auto& tile, int first, Cover cover) const {
     const Call& call = params_.call;
     if constexpr (!kPaged || C::kCopiesKeys) {
       int row = 0;
@@ -106,7 +97,7 @@ class BlockLoader {
     } else {
       int key = own_key(first);
       bool is_live = has_live_key(tile.visibility.live_keys(), key);
-      PageSlot slot = {entry_for(tile.batch, key)};
+      PageSlot slot = PageSlot::of(call, tile.batch, key);
       bool is_missing = slot.is_missing(call);
       return {is_live && !is_missing ? slot.entry : -1,
               warp_any(is_live && is_missing) ? Cover::kMissing : cover};
@@ -146,7 +137,6 @@ class BlockLoader {
 
   DEVICE void close() {
     if constexpr (!kLoadsBoxes<C>) {
-      ptx::wait_copies<0>();
 #pragma unroll
       for (int i = 0; i < kCopiers; ++i) post({}, {}, [] {});
     }
@@ -155,21 +145,6 @@ class BlockLoader {
  private:
   // Where this lane's piece of a block starts. Hidden, the lane's part is not kept in a register.
   static DEVICE int own_key(int first) { return first + ptx::opaque(lane_index()) * C::kPieceRows; }
-
-  // The table's entry for this lane's piece. That for the block after it, which is most often the
-  // next, loads meanwhile.
-  DEVICE int entry_for(const Batch& batch, int key) {
-    if (lane_index() >= kPieces<C>) return 0;
-    EntryAhead& ahead = shared_.ahead[lane_index()];
-    const int* place = PageSlot::entry_of(params_.call, batch, key);
-    ptx::wait_copies<0>();
-    int entry = u32(u64(place)) == ahead.address ? ahead.entry : __ldg(place);
-    place = PageSlot::entry_of(params_.call, batch, key + C::kBlockKV);
-    ahead.address = u32(u64(place));
-    ptx::copy_word_async(ptx::shared_address(&ahead.entry), place, true);
-    ptx::commit_copies();
-    return entry;
-  }
 
   static DEVICE bool has_live_key(Span live, int key) {
     return lane_index() < kPieces<C> && key < live.end && key + C::kPieceRows > live.begin;

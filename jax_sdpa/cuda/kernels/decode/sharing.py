@@ -21,7 +21,8 @@ SEARCH_BYTES = 85 << 10  # of shared memory
 _LEAST_DEPTH = 256  # keys
 # What a multiprocessor reads in the time that finding and merging shared prefixes takes.
 _LEAST_SAVED_BYTES = 384 << 10
-_NESTED = 3  # stretches for which every token has scratch
+# Every token has scratch for one stretch, and for two more inside it up to this size.
+_NESTED_BYTES = 32 << 20
 MOST_ROWS = 64  # of a sequence, for each key head: more fill tiles of their own
 # Only these may differ from one sequence to the next.
 _OWN_OPERANDS = ("query", "page_table", "key_lengths", "band", "sinks", "batch_ids", "query_origin")
@@ -84,8 +85,11 @@ def add_scratch(builder: Builder, most_queries: int, block_q: int, piece: int) -
     (sequences,), token_rows = sizes.batch, _token_rows(job)
     tokens = min(sequences * most_queries, math.prod(sizes.result_batch) * sizes.queries)
     slots = max(job.multiprocessors / sizes.key_heads, 1.0)
+    nested = min(
+        2 * tokens * token_rows, _NESTED_BYTES // (sizes.key_heads * splits.partial_row(job).size)
+    )
     # A stretch has two sequences at least, and its rows are rounded up to a strip.
-    rows = round_up(_NESTED * tokens * token_rows + 8 * sequences + math.ceil(slots) * block_q, 16)
+    rows = round_up(tokens * token_rows + nested + 8 * sequences + math.ceil(slots) * block_q, 16)
     words = {
         "cuts": round_up(2 * sequences, 4),
         "entries": 8 * rows // 16,

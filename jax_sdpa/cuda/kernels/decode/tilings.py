@@ -79,6 +79,11 @@ def _cta_shapes(job: Job, block_q: int, pack: int) -> Iterator[SplitTiling]:
     warps = block_q // 16 * mma_tiles.OutputColumns.of(job).column_parts  # in a warp split
     wanted = _WARP_SLICE_BYTES * warps // key_bytes(job)
     slices = [x for x in (64, 32, 16) if x <= max(wanted, STEP)]
+    # After a shared prefix a task is short, and its ends take more hiding.
+    has_many = tiles.tasks * tiles.head_packs > 4 * job.multiprocessors and sharing.may_pay(job)
+    if has_many and warps == 1 and not job.widens_keys:
+        shape = _shape(job, tiles, 2, STEP, 4)
+        yield from [shape] if shape and shape.stages == 3 else []
     for resident in (2, 1) if crowded and not job.is_wide else (1, 2):
         # More warps keep no more bytes in flight, and have more to merge at the end.
         most = 4 // resident if warps == 1 and not job.widens_keys else 8 // resident // warps
