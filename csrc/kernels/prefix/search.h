@@ -113,19 +113,7 @@ DEVICE bool may_have_shared_prefixes(const typename C::Params& params) {
   for (int i = threadIdx.x; blockIdx.x == 0 && i < call.batch_size; i += C::kThreads)
     plan.cuts()[i] = {};
   if constexpr (kRagged) return warp_any(WorkList(call).may_share());
-  PrefixRecords& records = ptx::shared_memory<PrefixRecords>();
-  // A small table comes into L2 meanwhile, where the search or the decode kernel will find it.
-  const Tensor& table = call.page_table;
-  i64 entries = i64(table.batch[0]) * table.columns,
-      own = 8 * (threadIdx.x / 32 * gridDim.x * 32 + blockIdx.x * 32 + lane_index());
-  if (own < entries && entries <= 8 * C::kThreads * gridDim.x) {
-    ptx::copy_word_async(ptx::shared_address(records.depths + threadIdx.x),
-                         static_cast<const int*>(table.data) + own, true);
-  }
-  ptx::commit_copies();
-  bool is_shared = may_share<C::kThreads>(call, plan.layout(), records.table);
-  ptx::wait_copies<0>();
-  return is_shared;
+  return may_share<C::kThreads>(call, plan.layout(), ptx::shared_memory<PrefixRecords>().table);
 }
 
 template <class C>
