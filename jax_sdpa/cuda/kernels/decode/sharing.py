@@ -19,8 +19,8 @@ NUMBER_TABLE = Type("NumberTable", 16 * MOST_SEQUENCES, 8, "prefix/first_look.h"
 SEARCH_BYTES = 85 << 10  # of shared memory
 
 _LEAST_DEPTH = 256  # keys
-# What a multiprocessor reads in the time that finding and merging shared prefixes takes.
-_LEAST_SAVED_BYTES = 384 << 10
+# What a multiprocessor reads from L2 in the time that finding and merging shared prefixes takes.
+_LEAST_SAVED_BYTES = 1 << 20
 # Every token has scratch for one stretch, and for two more inside it up to this size.
 _NESTED_BYTES = 32 << 20
 MOST_ROWS = 64  # of a sequence, for each key head: more fill tiles of their own
