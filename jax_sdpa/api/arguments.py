@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sdpa.api import band, checks, empty_pool
-from jax_sdpa.core import captures, dropout, latent, ragged
+from jax_sdpa.core import captures, dropout, latent, ragged, scales
 from jax_sdpa.core.operands import SPECS, Operands, Shaped, axes_after_batch, map_present
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 
@@ -54,6 +54,7 @@ def to_operands(problem: Problem, arguments: Arguments) -> Operands:
         is_wide = spec.dtype == "wide" or (
             spec.dtype == "float" and x.dtype.name not in checks.FLOATS
         )
+        is_wide |= spec.dtype == "scale" and x.dtype.name != scales.EXPONENT
         # Naming the dtype also drops a weak type.
         x = jnp.asarray(x, wide if is_wide else jnp.int32 if spec.dtype == "int32" else x.dtype)
         if spec.layout:

@@ -16,6 +16,7 @@ from jax_sdpa.api.checks import describe
 from jax_sdpa.api.paged import check_paged_call
 from jax_sdpa.api.selection import at_most, check_size
 from jax_sdpa.api.validation import check_call
+from jax_sdpa.core import scales
 from jax_sdpa.core.config import Config
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, accumulator_dtype, product_dtype
@@ -136,8 +137,10 @@ def _with_scales_in_weights(problem: Problem, operands: Operands) -> Operands:
     """relu(s * x) is |s| * relu(sign(s) * x), so back ends need know of no scale but the keys'."""
     query = operands.query.astype(product_dtype(operands.query.dtype))
     scale: Any = problem.scale if operands.scale is None else operands.scale[..., None, None]
-    if operands.query_scale is not None:
-        scale = scale * operands.query_scale[..., 0]
+    if (given := operands.query_scale) is not None and given.shape[-1] > 1:
+        query = scales.apply(query.astype(jnp.float32), given).astype(query.dtype)
+    elif given is not None:
+        scale = scale * given[..., 0].astype(jnp.float32)
     if problem.top_relu and not (isinstance(scale, float) and scale >= 0):
         query = jnp.where(jnp.asarray(scale < 0)[..., None], -query, query)
         scale = abs(scale)

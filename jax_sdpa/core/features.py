@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jax_sdpa.core import scales
 from jax_sdpa.core.operands import present
 from jax_sdpa.core.passes import Backward, Forward, Hessian, Tangent
 from jax_sdpa.core.problem import product_dtype
@@ -55,6 +56,12 @@ def features_of(task: Task) -> dict[str, str]:
         words["precise_gradients"] = "Config.precise_gradients"
     if operands.key.dtype.itemsize == 1:
         words["eight_bit_keys"] = "eight-bit keys"
+    elif operands.key.dtype != operands.query.dtype:
+        words["sixteen_bit_cache"] = "16-bit keys beside a float32 query"
+    if any(
+        map(scales.is_by_block, (operands.query_scale, operands.key_scale, operands.value_scale))
+    ):
+        words["block_scales"] = "scales for blocks of columns"
     if isinstance(arrays, Backward | Hessian) and arrays.cotangents.residual is not None:
         words["residual_cotangent"] = "a cotangent of the residual"
     mask = problem.mask_mod

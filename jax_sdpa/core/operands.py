@@ -19,8 +19,8 @@ class Spec(NamedTuple):
     Attributes:
       axes: A letter for each axis after the batch: those of docs/api.md, or "-" for any other.
       dtype: "input" is the query's `product_dtype` or, in an operand, eight bits. "wide" is its
-        `accumulator_dtype`. "float" keeps a float dtype and widens any other. "index" saturates to
-        int32: back ends clamp it. "own" stays as it is.
+        `accumulator_dtype`. "float" keeps a float dtype and widens any other. "scale" is "wide" or
+        float8_e8m0fnu. "index" saturates to int32: back ends clamp it. "own" stays as it is.
       differentiable: Whether it has a gradient.
       specializes: Whether kernels are compiled apart for calls that have it, which they learn from
         a constant such as `kPageTable`. Otherwise an absent one has no data.
@@ -29,7 +29,7 @@ class Spec(NamedTuple):
     """
 
     axes: str
-    dtype: Literal["input", "wide", "float", "index", "int32", "bfloat16", "own"]
+    dtype: Literal["input", "wide", "float", "scale", "index", "int32", "bfloat16", "own"]
     differentiable: bool = False
     specializes: bool = False
     layout: str | None = None
@@ -78,10 +78,10 @@ class Operands(NamedTuple):
     key_origin: Annotated[Shaped, Spec("", "int32", specializes=True)] = None
     # Makes a paged call ragged (ragged.py). It has one more entry than there are sequences.
     query_starts: Annotated[Shaped, Spec("-", "index", specializes=True)] = None
-    # Eight-bit vectors are multiplied by these, which broadcast on any axis.
-    query_scale: Annotated[Shaped, Spec("TN-", "wide", specializes=True)] = None
-    key_scale: Annotated[Shaped, Spec("SK-", "wide", specializes=True)] = None
-    value_scale: Annotated[Shaped, Spec("SK-", "wide", specializes=True)] = None
+    # Eight-bit vectors are multiplied by these, which broadcast on any axis (scales.py).
+    query_scale: Annotated[Shaped, Spec("TN-", "scale", specializes=True)] = None
+    key_scale: Annotated[Shaped, Spec("SK-", "scale", specializes=True)] = None
+    value_scale: Annotated[Shaped, Spec("SK-", "scale", specializes=True)] = None
     # Lists of blocks of keys (selection.py). Neighbouring rows and heads may share one.
     selection: Annotated[Shaped, Spec("TN-", "index", specializes=True)] = None
     # The same while a call is split over devices, if the lists go with the key heads.
@@ -178,5 +178,10 @@ def obstacle_to_derivatives(operands: Operands) -> str | None:
         return (
             "jax_sdpa.attention with eight-bit inputs is forward only and cannot be "
             "differentiated. Widen them first, or wrap the inputs in jax.lax.stop_gradient."
+        )
+    if operands.key.dtype != operands.query.dtype:
+        return (
+            f"a float32 query on {operands.key.dtype} keys is forward only and cannot be "
+            "differentiated. Give all inputs one dtype, or wrap them in jax.lax.stop_gradient."
         )
     return None

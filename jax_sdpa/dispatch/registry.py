@@ -18,7 +18,7 @@ ENTRIES = (
     *cudnn.ENTRIES,
     *sm90.ENTRIES,
     *sm80.ENTRIES,
-    *decode.ENTRIES,
+    decode.entry(sm90.prelude.add_prefixes),
     *sparse.ENTRIES,
     *operand_gradients.ENTRIES,
     *second.ENTRIES,

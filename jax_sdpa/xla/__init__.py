@@ -32,6 +32,7 @@ _FEATURES = frozenset(
         *("dropout_rate", "dropout_seeds", "page_table", "query_starts", "value_columns"),
         *("selection", "head_weights", "mask_within_list"),
         *("eight_bit_keys", "query_scale", "key_scale", "value_scale"),
+        *("block_scales", "sixteen_bit_cache"),
         *("score_mod", "mask_mod", "opaque_mod", "float_captures", "word_captures"),
         *("bool_captures", "capture_bounds", "batch_ids", "head_ids", "query_origin", "key_origin"),
         *("precise_gradients", "residual_cotangent", "bias_gradient", "capture_gradient"),

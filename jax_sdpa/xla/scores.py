@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core import dropout, result_types
+from jax_sdpa.core import dropout, result_types, scales
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 from jax_sdpa.xla import indexing, mods
@@ -84,14 +84,13 @@ class Scorer:
         if (missing := self.visibility.missing_keys(keys)) is not None:
             real &= ~missing
         key = self._take_keys(operands.key, keys)
-        if columns := self._problem.value_columns:
-            key, value = key[..., : self.sizes.head_dim], key[..., slice(*columns)]
-        else:
-            value = self._take_keys(operands.value, keys)
-        return (
-            self._head_major(key, self._take_keys(operands.key_scale, keys), real),
-            self._head_major(value, self._take_keys(operands.value_scale, keys), real),
-        )
+        columns = self._problem.value_columns
+        value = key if columns else self._take_keys(operands.value, keys)
+        key = self._head_major(key, self._take_keys(operands.key_scale, keys), real)
+        value = self._head_major(value, self._take_keys(operands.value_scale, keys), real)
+        if columns:
+            return key[..., : self.sizes.head_dim], value[..., slice(*columns)]
+        return key, value
 
     def _take_keys(self, x: Any, keys: Block) -> Any:
         table = self._operands.page_table
@@ -107,9 +106,7 @@ class Scorer:
 
     def _head_major(self, x: jax.Array, scale: Any, real: jax.Array | None) -> jax.Array:
         """Padding becomes 0, since a NaN there would survive a weight of 0."""
-        x = x.astype(self.dtype)
-        if scale is not None:
-            x *= scale
+        x = scales.apply(x.astype(self.dtype), scale)
         if real is not None:
             x = jnp.where(real[..., None, None], x, 0)
         return jnp.broadcast_to(x, (*self.sizes.batch, *x.shape[-3:])).swapaxes(-2, -3)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sdpa.core import dropout, residuals, selection
+from jax_sdpa.core import dropout, residuals, scales, selection
 from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
 from jax_sdpa.xla import indexing, passes
@@ -239,7 +239,7 @@ class Chunk:
 
         def gather(x: jax.Array, scale: Any) -> jax.Array:
             x = self._take(x, *place, self._key_heads).astype(self._dtype)
-            x = x if scale is None else x * self._take(scale, *place, self._key_heads)
+            x = x if scale is None else scales.apply(x, self._take(scale, *place, self._key_heads))
             return jnp.where(is_there[..., None], x, 0)[..., None, :]
 
         key = gather(whole.key, whole.key_scale)

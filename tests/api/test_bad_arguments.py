@@ -30,7 +30,7 @@ BAD = [
     ({"query": ints(2, 5, 4, 8)}, TypeError, "int32[2, 5, 4, 8]"),
     ({"query": zeros(2, 5, 4, 8, dtype=jnp.float8_e4m3fn)}, TypeError, "float8_e4m3fn"),
     ({"query": zeros(2, 5, 3, 8)}, ValueError, "heads (3) must be a multiple of key's (2)"),
-    ({"key": zeros(2, 7, 2, 8, dtype=np.float16)}, TypeError, "dtype float32, got float16"),
+    ({"value": zeros(2, 7, 2, 6, dtype=np.float16)}, TypeError, "dtype float32, got float16"),
     ({"key": zeros(1, 7, 2, 8)}, ValueError, "batch axes"),
     ({"key": zeros(2, 7, 2, 9)}, ValueError, "head dim"),
     ({"key": zeros(2, 7, 0, 8)}, ValueError, "multiple of key's (0)"),

@@ -52,6 +52,23 @@ def latent(N, **options):
     return paged(576, N=N, K=1, page_size=64, **options) | {"value_pages": None, "value_dim": 512}
 
 
+def crowded(call, B=64):
+    """A paged call with so many sequences that it looks for shared prefixes."""
+    query, table = call["query"], call["page_table"]
+    call = call | {"page_table": ints(B, table.shape[1]), "key_value_seq_lengths": ints(B)}
+    if "query_starts" in call:
+        return call | {"query_starts": ints(B + 1)}
+    return call | {"query": query.update(shape=(B, *query.shape[1:]))}
+
+
+def mxfp8(call):
+    def quantised(x):
+        scale = array(*x.shape[:-1], x.shape[-1] // 32, dtype=jnp.float8_e8m0fnu)
+        return jax_sdpa.Quantized(x.update(dtype=jnp.float8_e4m3fn), scale)
+
+    return call | {name: quantised(call[name]) for name in ("key_pages", "value_pages")}
+
+
 def selected(call, G, picks, block=1, rows=1):
     *batch, queries, _, _ = call["query"].shape
     indices = ints(*batch, -(-queries // rows), G, picks)

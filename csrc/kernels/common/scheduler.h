@@ -57,6 +57,7 @@ DEVICE Ticket ticket_at(const Call& call, const QuerySchedule& schedule, int num
   if constexpr (kHasWorkList) {
     ListEntry entry = WorkList(call)[number / schedule.head_packs];
     u32 member = number % schedule.head_packs;
+    entry.order_by_heads(member, schedule.head_packs.value);
     u32 batch_head = entry.sequence * schedule.key_heads.value + member / schedule.packs;
     u32 tile = (schedule.last_tile - entry.tile) * schedule.packs.value + member % schedule.packs;
     return {{int(batch_head), int(tile)},

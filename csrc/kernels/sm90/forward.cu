@@ -2,7 +2,8 @@
 // each 64 rows of a tile.
 //
 // A consumer starts one block's scores together with the previous block's output, also across two
-// tiles, so the pipeline drains only when the kernel ends.
+// tiles, so the pipeline drains only when the kernel ends, or before a tile that has no rows for
+// it.
 #include "sm90/query_cta.h"
 #include "sm90/weight_sums.h"
 
@@ -19,7 +20,7 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void run() {
     await_step();
-    if (has_step()) {
+    while (sit_out(), has_step()) {
       ping_pong_.take();
       start_scores<true>();
       ping_pong_.pass();
@@ -29,6 +30,8 @@ class Consumer : QueryConsumer<Config> {
       softmax_step<true>();
       while (run_tile()) {
       }
+      if constexpr (!kMayIdle) break;
+      __syncwarp();  // or ptxas takes the whole loop for divergent, which costs 4%
     }
     ping_pong_.close();
   }
@@ -54,10 +57,11 @@ class Consumer : QueryConsumer<Config> {
     }
     await_step();
     ++tile_;
-    if (!has_step()) {
+    if (!has_step() || is_idle()) {
       start_output(accumulate);
       Epilogue epilogue = end_tile();
       finish_output();
+      if constexpr (kMayIdle) shared_.value_pipeline.release(block_ - 1);
       store(epilogue);
       return false;
     }

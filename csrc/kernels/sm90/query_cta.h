@@ -28,6 +28,29 @@ class QueryConsumer {
   DEVICE bool has_step() const { return warp_any(step_.cover != Cover::kEmpty); }
   DEVICE const Tile& tile() const { return shared_.tile(tile_); }
 
+  // Where tiles are planned on the device, one may have no rows for this warpgroup. Wider heads and
+  // mods leave no registers to tell.
+  static constexpr bool kMayIdle =
+      (kHasWorkList || C::kReadsPrefixes) && kValueDim <= 128 && !kScoreMod && !kMaskMod;
+
+  DEVICE bool is_idle() const { return kMayIdle && warp_any(tile().rows(call_) <= 64 * group_); }
+
+  // Lets the steps of such tiles pass, which leaves the tensor cores to the other warpgroup.
+  DEVICE void sit_out() {
+    while (kMayIdle && has_step() && is_idle()) {
+      ping_pong_.take();
+      ping_pong_.pass();
+      if (warp_any(step_.is_last)) {
+        shared_.query_pipeline.wait(tile_);
+        shared_.query_pipeline.release(tile_++);
+      }
+      shared_.key_pipeline.release(block_);
+      shared_.value_pipeline.wait(block_);
+      shared_.value_pipeline.release(block_++);
+      await_step();
+    }
+  }
+
   // Of the current tile's queries, and of the block that is `back` before the current one.
   DEVICE int query_stage() const { return tile_ % C::kQueryStages; }
   DEVICE int stage(int back = 0) const { return (block_ - back) % C::kStages; }
@@ -67,6 +90,7 @@ DEVICE void run_query_cta(const typename C::Params& params, Consume consume) {
   using Walk = QueryWalk<C>;
   using Tile = typename Walk::Tile;
   using Rows = QueryRows<Inputs, Tile>;
+  if (!Walk::prepare(params)) return;
   auto& shared = shared_memory<QueryShared<C>>();
   if (threadIdx.x == 0) shared.init();
   Rows::template clear_unused<C::kQueryStages, C::kThreads>(params, shared);

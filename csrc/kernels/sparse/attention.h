@@ -15,16 +15,11 @@ DEVICE void load_stage(auto& stage, const Call& call, const auto& item,
   if constexpr (!C::kLatent) {
     gather<C::kThreads>(*stage.values, rows_in(keys, call.value, item));
   }
-  auto load_scale = [&](float* target, const Tensor& scales, u32 row) {
-    PageSlot slot = {int(row / call.page_size), int(row % call.page_size)};
-    ptx::copy_word_async(ptx::shared_address(target),
-                         slot.scale(call, scales, item.batch, item.key_head), row != kNoRow);
-  };
-  if (int i = threadIdx.x; i < C::kBlockKV) {
-    if constexpr (kTokenKeyScale)
-      load_scale(stage.key_scales->values + i, call.key_scale, keys.rows[i]);
-    if constexpr (kTokenValueScale)
-      load_scale(stage.value_scales->values + i, call.value_scale, keys.rows[i]);
+  if (int i = threadIdx.x; i < C::kBlockKV && (kTokenKeyScale || kTokenValueScale)) {
+    PageSlot slot = PageSlot::of_row(call, keys.rows[i]);
+    bool is_live = keys.rows[i] != kNoRow;
+    if constexpr (kTokenKeyScale) stage.key_scales->load(call, item, i, slot, is_live);
+    if constexpr (kTokenValueScale) stage.value_scales->load(call, item, i, slot, is_live);
   }
 }
 

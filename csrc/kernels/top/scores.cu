@@ -1,6 +1,7 @@
 // Scores a span of keys for a tile of tokens. The keys are the matmul's rows and each token's heads
 // are its columns, so most of the sum over heads stays within a thread.
 #include "common/bytes.h"
+#include "common/scales.h"
 #include "sparse/stream.h"
 #include "top/ranks.h"
 
@@ -24,9 +25,10 @@ struct Records {
 };
 using Shared = Config::SharedMemory<Records>;
 
-// The matmul takes eight-bit keys from shared memory, so they are widened on their way there.
-template <class Tile>
-DEVICE void widen_into(Tile& tile, auto source) {
+// The matmul takes narrower keys from shared memory, so they are widened on their way there.
+// `block_scale(row, column)` is 1 unless blocks of columns have scales.
+template <class Tile, class Stored = KVElement>
+DEVICE void widen_into(Tile& tile, auto source, auto block_scale) {
   constexpr int kEach = 16 / sizeof(QElement), kChunks = kHeadDim / kEach;
   constexpr int kAll = Config::kBlockKV * kChunks, kAtOnce = 8;
   for_rolled<kAll, kAtOnce * Config::kThreads>([&](int first) {
@@ -36,18 +38,27 @@ DEVICE void widen_into(Tile& tile, auto source) {
       u32 chunk = first + i * Config::kThreads + threadIdx.x;
       RowSource<KVElement> row = source(min(chunk, kAll - 1u) / kChunks);
       const KVElement* bytes = row.data + chunk % kChunks * kEach;
-      if (row.live && kEach == 8) words[i] = __ldg(reinterpret_cast<const uint2*>(bytes));
-      if (row.live && kEach == 4) words[i].x = __ldg(reinterpret_cast<const u32*>(bytes));
+      constexpr int kBytes = kEach * sizeof(Stored);
+      if (row.live && kBytes == 8) words[i] = __ldg(reinterpret_cast<const uint2*>(bytes));
+      if (row.live && kBytes == 4) words[i].x = __ldg(reinterpret_cast<const u32*>(bytes));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       u32 chunk = first + i * Config::kThreads + threadIdx.x, wide[4];
+      float scale = block_scale(min(chunk, kAll - 1u) / kChunks, chunk % kChunks * kEach);
 #pragma unroll
       for (int j = 0; j < kEach / 2; ++j) {
-        float2 pair = widen_pair<KVElement>(j < 2 ? words[i].x : words[i].y, j % 2);
+        float2 pair;
+        if constexpr (sizeof(Stored) == 2) {
+          pair = unpack<Stored>(j ? words[i].y : words[i].x);
+        } else {
+          pair = widen_pair<Stored>(j < 2 ? words[i].x : words[i].y, j % 2);
+        }
+        pair.x *= scale, pair.y *= scale;
         if constexpr (kEach == 8) {
           wide[j] = ptx::pack<QElement>(pair.x, pair.y);
         } else {
+          if (kKeyScaleColumns > 0) pair = as_operand<float>(pair.x, pair.y);
           wide[2 * j] = __float_as_uint(pair.x), wide[2 * j + 1] = __float_as_uint(pair.y);
         }
       }
@@ -60,9 +71,9 @@ DEVICE void widen_into(Tile& tile, auto source) {
 }
 
 template <class Element = KVElement>
-DEVICE void load_keys(auto& tile, auto source) {
-  if constexpr (sizeof(Element) == 1) {
-    widen_into(tile, source);
+DEVICE void load_keys(auto& tile, auto source, auto block_scale) {
+  if constexpr (sizeof(Element) < sizeof(QElement)) {
+    widen_into(tile, source, block_scale);
   } else {
     gather<Config::kThreads>(tile, source);
   }
@@ -115,21 +126,22 @@ DEVICE void run_item(const Call& call, Shared& shared, int first_row, u32* ranks
         return ListedKey::of(call, item, key < item.keys.end ? key : call.keys);
       },
       [&](const Keys& keys, int stage) {
-        load_keys(shared.stages[stage], rows_in(keys, call.key, item));
+        load_keys(shared.stages[stage], rows_in(keys, call.key, item), [&](int i, int column) {
+          if constexpr (kKeyScaleColumns == 0) return 1.f;
+          return ScaleFormat<false>::read(call, item.batch, item.key_head, keys.rows[i], column);
+        });
       },
       [&](int stage, bool is_first) {
         if (is_first) make_ready<Config::kThreads>(shared.queries);
-        if (Config::kWgmma || sizeof(KVElement) > 1)
+        if (Config::kWgmma || sizeof(KVElement) == sizeof(QElement))
           make_ready<Config::kThreads>(shared.stages[stage]);
       },
       [&](const Keys& keys, int stage, auto prefetch) {
         float scales[2] = {1, 1}, products[1][kCount];
 #pragma unroll
-        for (int r = 0; r < 2 * kKeyScale; ++r) {
-          u32 at = keys.rows[row + strip_row(r)];
-          PageSlot slot = {int(at / call.page_size), int(at % call.page_size)};
-          if (at != kNoRow)
-            scales[r] = __ldg(slot.scale(call, call.key_scale, item.batch, item.key_head));
+        for (int r = 0; r < 2 * (kKeyScaleColumns == 0); ++r) {
+          scales[r] = ScaleFormat<false>::read(call, item.batch, item.key_head,
+                                               keys.rows[row + strip_row(r)]);
         }
         dot_rows<kHeadDim>(products, shared.stages[stage], row, shared.queries, prefetch);
         int key = keys.positions[own];

@@ -86,6 +86,7 @@ def constants(job: Job, heeded: Collection[str] | None, reads_vectors: bool) -> 
         "kSegmentCell": SEGMENT_CELL,
         "kMaskCell": MASK_CELL,
         **_list_constants(job, features["selection"]),
+        **_scale_constants(job, features),
         **{f"k{camel_case(name)}": on for name, on in features.items()},
         **mods.constants(job.problem, features["score_mod"], features["mask_mod"]),
     }
@@ -98,6 +99,16 @@ def _list_constants(job: Job, has_selection: bool) -> Constants:
         return dict.fromkeys(names, 1)
     heads = job.sizes.heads // job.operands.selection.shape[-2]
     return dict(zip(names, (problem.selection_block, problem.selection_rows, heads), strict=True))
+
+
+def _scale_constants(job: Job, features: Mapping[str, bool]) -> Constants:
+    """Those of common/scales.h."""
+    found: dict[str, bool | int] = {}
+    for name, columns in zip(("key_scale", "value_scale"), job.scale_columns, strict=True):
+        is_exponent = features[name] and getattr(job.operands, name).dtype.itemsize == 1
+        found[f"k{camel_case(name)}Columns"] = columns * features[name]
+        found[f"k{camel_case(name)}IsExponent"] = is_exponent
+    return found
 
 
 def struct(

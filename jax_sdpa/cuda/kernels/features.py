@@ -34,11 +34,14 @@ SCORES = (
     | MODS
     | {"bias", "mask", "dropout_rate", "dropout_seeds", "precise_gradients"}
 )
-EIGHT_BITS = frozenset({"eight_bit_keys", "query_scale", "key_scale", "value_scale"})
+# Keys and values that are narrower than the matmuls take them.
+EIGHT_BITS = frozenset(
+    {"eight_bit_keys", "sixteen_bit_cache", "query_scale", "key_scale", "value_scale"}
+)
 # common/key_source.h and common/missing_pages.h
 PAGES = frozenset({"page_table", "value_columns"})
 
-FORWARD = BASIC | SCORES | EIGHT_BITS | PAGES | {"max_logits"}
+FORWARD = BASIC | SCORES | EIGHT_BITS | PAGES | {"block_scales", "max_logits"}
 # What needs each row's keys to go through one CTA in order, or the list of common/work_list.h.
 WHOLE_TILES = frozenset({"batch_invariant", "query_starts"})
 DERIVATIVE = BASIC | SCORES | {"value_columns"}

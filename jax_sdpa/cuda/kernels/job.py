@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from jax_sdpa import trace
-from jax_sdpa.core import selection
+from jax_sdpa.core import scales, selection
 from jax_sdpa.core.cards import Target
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, product_dtype
@@ -51,8 +51,21 @@ class Job:
     def token_scales(self) -> list[bool]:
         """Whether each key has a scale of its own, and whether each value has."""
         tokens = slice(-4 if self.page_size else -3, -2)
-        scales = self.operands.key_scale, self.operands.value_scale
-        return [x is not None and math.prod(x.shape[tokens]) > 1 for x in scales]
+        given = self.operands.key_scale, self.operands.value_scale
+        return [
+            scales.is_by_block(x) or (x is not None and math.prod(x.shape[tokens]) > 1)
+            for x in given
+        ]
+
+    @property
+    def scale_columns(self) -> list[int]:
+        """Of a block of the keys that has a scale, and of the values; or 0."""
+        operands = self.operands
+        values = operands.key if self.problem.value_columns else operands.value
+        pairs = (operands.key, operands.key_scale), (values, operands.value_scale)
+        return [
+            x.shape[-1] // scale.shape[-1] if scales.is_by_block(scale) else 0 for x, scale in pairs
+        ]
 
     @property
     def is_wide(self) -> bool:

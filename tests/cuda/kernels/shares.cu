@@ -3,7 +3,7 @@
 
 extern "C" __global__ void KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   int keys = 0, items = 0;
-  sdpa::SplitScheduler<sdpa::Config>(params.call, params.schedule, blockIdx.x)
+  sdpa::SplitScheduler<sdpa::Config>(params, blockIdx.x)
       .for_each_item([&](const sdpa::SplitItem& item) {
         keys += item.keys.size();
         ++items;

@@ -106,6 +106,7 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
+  if (!Loads::Walk::prepare(params)) return;
   run_wide_cta<Config, Loads>(
       params, [&](Shared& shared, Leader<Config>& leader) { lead(params, shared, leader); },
       [&](const Tile& tile, auto& sum, auto& factor) { store(params, tile, sum, factor); });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/block_loader.h"
+#include "sm90/gathered_queries.h"
 #include "sm90/query_inputs.h"
 #include "sm90/query_walk.h"
 #include "sm90/wide/cta.h"
@@ -50,6 +51,9 @@ class WideRowLoads {
   using Rows = QueryRows<Inputs, Tile>;
 
   DEVICE void load_rows(const Tile& tile, u32 nth) {
+    if constexpr (C::kReadsPrefixes) {
+      return gather_queries(params_.call, tile, shared_.held_pipeline, nth, *shared_.queries);
+    }
     shared_.held_pipeline.fill(nth, Rows::bytes(params_, shared_), [&](int, ptx::Barrier& full) {
       Rows::load(params_, shared_, tile, tile.batch, 0, full);
     });

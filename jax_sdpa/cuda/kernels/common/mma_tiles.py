@@ -61,14 +61,18 @@ def keys_and_values(job: Job, keys: int) -> tuple[Type, Type]:
 
 def scales(job: Job, keys: int) -> dict[str, Member]:
     """Those of the keys and of the values, where each has its own."""
-    return {
-        f"{name}_scales": Array(
-            Type(f"Scales<{keys}, {of_values}>", 4 * keys, 16, "sm80/key_tiles.h"), is_there
-        )
-        for name, of_values, is_there in zip(
-            ("key", "value"), ("false", "true"), job.token_scales, strict=True
-        )
-    }
+    found: dict[str, Member] = {}
+    for of_values, (name, dim) in enumerate(
+        {"key": job.sizes.head_dim, "value": job.sizes.value_dim}.items()
+    ):
+        size = 4
+        if columns := job.scale_columns[of_values]:
+            size = round_up(
+                ceil_div(dim, columns) * getattr(job.operands, f"{name}_scale").dtype.itemsize, 4
+            )
+        of_tile = Type(f"Scales<{keys}, {of_values}>", size * keys, 16, "sm80/key_tiles.h")
+        found[f"{name}_scales"] = Array(of_tile, job.token_scales[of_values])
+    return found
 
 
 def shares_keys(job: Job) -> bool:

@@ -9,6 +9,7 @@ from jax_sdpa.cuda.kernels.sm90 import (
     forward,
     fp8,
     key_tilings,
+    prelude,
     query_tilings,
     tangent,
     tiles,
@@ -42,13 +43,13 @@ ENTRIES = (
         "forward",
         "forward",
         _FORWARD,
-        KernelPlanner(forward.tilings, forward.add, query_tilings.defers),
+        KernelPlanner(forward.tilings, prelude.before(forward.add), query_tilings.defers),
     ),
     _entry(
         "wide_forward",
         "forward",
         _FORWARD,
-        KernelPlanner(wide.forward_tilings, wide.add_forward, query_tilings.defers),
+        KernelPlanner(wide.forward_tilings, prelude.before(wide.add_forward), query_tilings.defers),
     ),
     _entry(
         "backward", "backward", features.BACKWARD, KernelPlanner(key_tilings.tilings, backward.add)

@@ -44,7 +44,7 @@ class ForwardConfig(QueryConfig):
         return summing if can_sum and not is_tight and summing.fits(job) else self
 
 
-def _config(job: Job, tiling: QueryTiling) -> ForwardConfig:
+def config_of(job: Job, tiling: QueryTiling) -> ForwardConfig:
     tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
     spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
     held = query_tilings.held_columns(job, tiling, spare, with_values=False)
@@ -119,13 +119,13 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     is_given = job.problem.config.block_kv or job.problem.config.batch_invariant
     if block_kv > 64 and is_crowded and not is_given:
         return None
-    return query_tilings.deepest(job, block_q, block_kv, pack, _config)
+    return query_tilings.deepest(job, block_q, block_kv, pack, config_of)
 
 
 def add(builder: Builder, tiling: QueryTiling) -> None:
     """Adds the launches of a forward pass."""
     summaries.add(builder)
-    query_launch.add(builder, tiling, _config(builder.job, tiling), {})
+    query_launch.add(builder, tiling, config_of(builder.job, tiling), {})
 
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_sdpa.cuda.kernels.common import splits
+from jax_sdpa.cuda.kernels.common import splits, widening
 from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Array, Member, SharedMemory
@@ -50,8 +50,10 @@ class QueryTiles:
     relays_blocks: bool
     piece_rows: int  # of a TMA box, where a block comes in several
     copies_keys: bool
+    reads_widened: bool
     stages_bias: bool
     stages_result: bool = False
+    reads_prefixes: bool = False  # whether its tiles are those of prefix/tile.h
     ping_pong: bool
     producer_registers: int
 
@@ -85,6 +87,7 @@ class QueryTiles:
             relays_blocks=relays_blocks(job),
             piece_rows=piece,
             copies_keys=copies,
+            reads_widened=copies and widening.may_pay(job, tiling),
             stages_bias=may_stage_bias and stages_bias(job, tiling.pack),
             # With one block a tile, stores spread the warpgroups out by themselves.
             ping_pong=job.keys_seen(tiling.tokens) > tiling.block_kv or tiling.block_kv <= 128,
@@ -100,6 +103,14 @@ class QueryTiles:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QueryConfig(KernelConfig):
     tiles: QueryTiles
+
+    @property
+    def name(self) -> str:
+        return super().name + "_prefixes" * self.tiles.reads_prefixes
+
+    @property
+    def loads_values(self) -> bool:
+        return True
 
     def staged_result(self, job: Job) -> str | None:
         """The buffer that may leave by TMA, if there is room."""

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jax_sdpa.cuda.kernels import ragged
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.common import scheduler, splits
+from jax_sdpa.cuda.kernels.common import scheduler, splits, widening
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm90 import memory
@@ -23,18 +22,35 @@ def add(
     *,
     mask_bits: str = "mask_bits",
 ) -> None:
-    """Adds the kernel's launch, with a ragged call's before it and the merging of parts after."""
+    """Adds the kernel's launch, and the merging of parts after."""
     job = builder.job
     config = _with_staged_result(job, config).with_spare_room(job)
-    tiles, tokens, count = config.tiles, tiling.tokens, tiling.head_tiles(job)
+    tokens, count = tiling.tokens, tiling.head_tiles(job)
     used_rows, parts = tiling.used_rows, tiling.most_parts(job)
     schedule = scheduler.query_schedule(
         job, tiling, ceil_div(job.sizes.queries, tokens), _section_width(job, count)
     )
     if job.operands.selection is not None:
         lists.add(builder)
-    ragged.add_prelude(builder, tiling, used_rows)
     splits.add_scratch(builder, tiling, parts)
+    members = {"partials": builder.tensor("partials"), "schedule": schedule, **members}
+    if config.tiles.reads_widened:
+        members |= widening.add(builder, tiling, config.loads_values)
+    most = job.batch_heads * (count + job.has_work_list * job.sizes.queries) + parts
+    launch(builder, tiling, config, members, job.persistent_ctas(most), mask_bits)
+    splits.add_merge(builder, tiling, used_rows, schedule)
+
+
+def launch(
+    builder: Builder,
+    tiling: QueryTiling,
+    config: QueryConfig,
+    members: Mapping[str, Value],
+    max_ctas: int,
+    mask_bits: str = "mask_bits",
+) -> None:
+    """Adds the kernel's launch alone."""
+    job, tiles, tokens = builder.job, config.tiles, tiling.tokens
     result = config.staged_result(job) if tiles.stages_result else None
     box_rows = tiles.piece_rows or tiling.block_kv
 
@@ -53,16 +69,11 @@ def add(
                 "out_error" if result == "out" and job.problem.is_precise else None
             ),
             "tile_queue": builder.tile_queue(),
-            "partials": builder.tensor("partials"),
-            "schedule": schedule,
             **members,
         },
-        max_ctas=job.persistent_ctas(
-            job.batch_heads * (count + job.has_work_list * job.sizes.queries) + parts
-        ),
+        max_ctas=max_ctas,
         mask_bits=mask_bits,
     )
-    splits.add_merge(builder, tiling, used_rows, schedule)
 
 
 def _with_staged_result(job: Job, config: QueryConfig) -> QueryConfig:

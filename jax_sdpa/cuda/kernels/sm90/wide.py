@@ -24,7 +24,7 @@ _BLOCK = 64
 _PART_COLUMNS, _LATENT_PART_COLUMNS = 128, 192
 # The weights that the leader hands over, and the other records. Tiles of keys also have stats.
 _QUERY_RECORD_BYTES, _KEY_RECORD_BYTES = 10 << 10, 12 << 10
-_LIST_BYTES = 1 << 10  # the keys of two steps, where they are gathered
+_LIST_BYTES = 1 << 10  # the gathered keys of two steps, or the larger tiles of shared prefixes
 _THREADS = 384
 
 
@@ -59,9 +59,14 @@ class WideForwardConfig(QueryConfig):
     parts: Parts
     keeps_weights: bool = False  # weights/kept.h
 
+    @property
+    def loads_values(self) -> bool:
+        return not self.parts.latent
+
     def shared_memory(self, job: Job) -> SharedMemory:
         queries = _held(job, job.sizes.head_dim)
-        records = _QUERY_RECORD_BYTES + (job.operands.selection is not None) * _LIST_BYTES
+        gathers = job.operands.selection is not None or self.tiles.reads_prefixes
+        records = _QUERY_RECORD_BYTES + gathers * _LIST_BYTES
         return self.parts.memory(job, records, self.tiles.stages, queries=queries)
 
 
@@ -107,7 +112,7 @@ def _dq_config(job: Job, tiling: QueryTiling) -> WideDqConfig:
     return WideDqConfig(tiles=QueryTiles.of(job, tiling), parts=Parts(job.sizes.head_dim))
 
 
-def _deepest(
+def deepest(
     job: Job, pack: int, config_of: Callable[[Job, QueryTiling], WideForwardConfig | WideDqConfig]
 ) -> QueryTiling:
     """The tiling with as many parts as fit beside the rows."""
@@ -119,7 +124,7 @@ def _deepest(
 def forward_tilings(job: Job) -> list[QueryTiling]:
     """The tilings, the default first."""
     memory.require_width(job, is_wide=True)
-    wholes = (_deepest(job, pack, forward_config) for pack in query_tilings.packs(job))
+    wholes = (deepest(job, pack, forward_config) for pack in query_tilings.packs(job))
     return [tiling for whole in wholes for tiling in with_splits(job, whole)]
 
 
@@ -148,7 +153,7 @@ def add_backward(builder: Builder, tiling: KeyTiling) -> None:
     job = builder.job
     summaries.add(builder, transposed=True)
     gradients.add_prepare(builder, _BLOCK)
-    of_dq = _deepest(job, query_tilings.largest_pack(job), _dq_config)
+    of_dq = deepest(job, query_tilings.largest_pack(job), _dq_config)
     backward_dq.launch(builder, of_dq, _dq_config(job, of_dq))
     for with_dk in (False, True):
         config = WideKeyConfig(

@@ -18,7 +18,8 @@ ENTRIES = (
         _SHARED
         | features.BANDS
         | (features.MODS - {"score_mod"})
-        | {"mask", "page_table", "query_starts", "eight_bit_keys", "key_scale"},
+        | {"mask", "page_table", "query_starts", "eight_bit_keys", "key_scale"}
+        | {"block_scales", "sixteen_bit_cache"},
         KernelPlanner(forward.tilings, forward.add),
     ),
     Entry(
