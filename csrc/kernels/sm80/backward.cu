@@ -258,6 +258,7 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
+  if (passes_over_all(call)) return;
   if (warp_index() == 0) {
     // A tile may wait only for tiles that have started.
     int ticket = Config::kDeterministic ? start_order(params.tile_queue) : blockIdx.x;
@@ -271,6 +272,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   if (threadIdx.x == 32)
     shared_memory<Shared>().has_far_rows = has_far_rows(params.call, params.gradients);
   __syncthreads();
+  const KeyTile& tile = shared_memory<Shared>().tile;
+  if (is_passed_over(call, tile.batch, tile.key_head)) return;
   Worker worker(params);
   with_far_rows(shared_memory<Shared>().has_far_rows,
                 [&](auto far) { worker.accumulate<decltype(far)::kIsSet>(); });

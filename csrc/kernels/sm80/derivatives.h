@@ -88,7 +88,7 @@ struct Derivatives {
   DEVICE Derivatives(const Call& call, const Batch& batch, const Visibility& visibility,
                      const Scores& scores, const ScoreBlock& block, Tiles& tiles, const Bias& bias,
                      int row, int column, float gain) {
-    multiply(p, rows_of(tiles.keys, row), rows_of(tiles.queries, column));
+    multiply<true>(p, rows_of(tiles.keys, row), rows_of(tiles.queries, column));
     multiply(ds, rows_of(tiles.values, row), rows_of(tiles.d_out, column));
     auto stat = [&](Stat which, int i) { return tiles.stats.of_slot(which, slot_of(i), column); };
 #pragma unroll

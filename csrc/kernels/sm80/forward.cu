@@ -193,11 +193,14 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
   using namespace sdpa;
   const Call& call = params.call;
   if (kRagged && blockIdx.x >= ticket_count(call, params.schedule)) return;
+  if (passes_over_all(call)) return;
   if (threadIdx.x == 0) {
     shared_memory<Shared>().tile =
         Work(call, QueryTile<Config>::at(call, params.schedule, blockIdx.x));
   }
   __syncthreads();
+  const Work& tile = shared_memory<Shared>().tile;
+  if (is_passed_over(call, tile.batch, tile.key_head)) return;
   Rows rows(call);
   rows.attend();
   rows.store(params.partials);

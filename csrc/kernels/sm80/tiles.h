@@ -1,4 +1,5 @@
-// Tiles in shared memory, and a warp's matmuls on them. Floats multiply as TF32.
+// Tiles in shared memory, and a warp's matmuls on them. Floats multiply as TF32, or with
+// kFullPrecision as two TF32 parts each.
 //
 //   keys.load<kThreads>(threadIdx.x, rows);  ptx::commit_copies();
 //   ptx::wait_copies<0>();  keys.round<kThreads>(threadIdx.x);  __syncthreads();
@@ -11,6 +12,11 @@
 #include "ptx/mma.h"
 
 namespace sdpa {
+
+// A float as tiles and left operands keep it. The matmuls would truncate what is not rounded.
+DEVICE u32 operand_bits(float x) {
+  return kFullPrecision ? __float_as_uint(x) : ptx::round_to_tf32(x);
+}
 
 // kRows, a multiple of 8, of kColumns elements, with zeros after them up to a multiple of kUnit.
 template <class T, int kRows, int kColumns, int kUnit = 16>
@@ -59,15 +65,15 @@ struct alignas(128) MmaTile {
     });
   }
 
-  // Rounds floats to TF32, which the matmuls would otherwise truncate. Each loader calls it between
-  // the wait for its copies and the barrier that publishes them.
+  // Makes `operand_bits` of floats. Each loader calls it between the wait for its copies and the
+  // barrier that publishes them.
   template <int kLoaders>
   DEVICE void round(int thread) {
-    if constexpr (kSame<T, float>) {
+    if constexpr (kSame<T, float> && !kFullPrecision) {
       auto round_chunk = [&](int, int, u32 bytes) {
         float4 x = at<float4>(bytes);
-        at<uint4>(bytes) = make_uint4(ptx::round_to_tf32(x.x), ptx::round_to_tf32(x.y),
-                                      ptx::round_to_tf32(x.z), ptx::round_to_tf32(x.w));
+        at<uint4>(bytes) =
+            make_uint4(operand_bits(x.x), operand_bits(x.y), operand_bits(x.z), operand_bits(x.w));
       };
       for_own_chunks<kLoaders>(thread, [](int row) { return row; }, round_chunk);
     }
@@ -89,8 +95,7 @@ struct alignas(128) MmaTile {
                                                  i / 4 * 8 / kPerChunk) +
                   first % 16;
       if constexpr (kSame<T, float>) {
-        at<uint2>(bytes) =
-            make_uint2(ptx::round_to_tf32(values[i]), ptx::round_to_tf32(values[i + 1]));
+        at<uint2>(bytes) = make_uint2(operand_bits(values[i]), operand_bits(values[i + 1]));
       } else {
         at<u32>(bytes) = ptx::pack<T>(values[i], values[i + 1]);
       }
@@ -249,7 +254,7 @@ DEVICE auto from_values(const float (&values)[kStrips][kCount]) {
     for (int i = 0; i < kCount; ++i) {
       const float* from = values[strip];
       if constexpr (kSame<T, float>) {
-        result.held[strip][i / 4][i % 2 * 2 + row_of(i)] = ptx::round_to_tf32(from[i]);
+        result.held[strip][i / 4][i % 2 * 2 + row_of(i)] = operand_bits(from[i]);
       } else if (i % 2 == 0) {
         result.held[strip][i / 8][i / 2 % 4] = ptx::pack<T>(from[i], from[i + 1]);
       }
@@ -258,28 +263,73 @@ DEVICE auto from_values(const float (&values)[kStrips][kCount]) {
   return result;
 }
 
+// The four words of a fetch. At full precision each float is the sum of a high and a low part.
+template <class T>
+struct Fetched {
+  static constexpr bool kIsSplit = kSame<T, float> && kFullPrecision;
+  u32 high[4], low[4];
+
+  DEVICE void split() {
+#pragma unroll
+    for (int w = 0; w < 4 * kIsSplit; ++w) {
+      // This rounds in two instructions. A NaN may become zero, but the low part keeps it.
+      u32 rounded = (high[w] + 0x1000) & 0xffffe000;
+      low[w] = __float_as_uint(__uint_as_float(high[w]) - __uint_as_float(rounded));
+      high[w] = rounded;
+    }
+  }
+};
+
+// One step for 8 right lines, whose words start at `first`.
+template <bool kSwapped, class T>
+DEVICE void multiply_step(float* result, const Fetched<T>& a, const Fetched<T>& b, int first) {
+  auto add = [first](float* sum, const u32* left, const u32* right) {
+    ptx::mma<T>(sum, left, right[first], right[first + 1]);
+  };
+  if constexpr (Fetched<T>::kIsSplit) {
+    // Tensor cores truncate what they add up, which would bias a long sum.
+    float step[4] = {};
+    add(step, kSwapped ? a.high : a.low, kSwapped ? b.low : b.high);
+    add(step, kSwapped ? a.low : a.high, kSwapped ? b.high : b.low);
+    add(step, a.high, b.high);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) result[i] += step[i];
+  } else {
+    add(result, a.high, b.high);
+  }
+}
+
 // Adds the dot products of 16 * kStrips left lines and 2 * kCount right lines to `result`. The left
-// operand decides how long the lines are.
-template <int kStrips, int kCount, class Left, class Right>
+// operand decides how long the lines are. With kSwapped, they have the bits that they would have
+// if the operands changed sides.
+template <bool kSwapped = false, int kStrips, int kCount, class Left, class Right>
 DEVICE void multiply(float (&result)[kStrips][kCount], const Left& left, const Right& right) {
   static_assert(kCount % 8 == 0 && Left::kSteps <= Right::kSteps);
-#pragma unroll
-  for (int step = 0; step < Left::kSteps; ++step) {
-    u32 a[kStrips][4];
+  auto add_step = [&](int step) {
+    Fetched<typename Left::Value> a[kStrips], b;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      left.template fetch<Side::kLeft, kStrips, false>(a[strip], strip, step);
+      left.template fetch<Side::kLeft, kStrips, false>(a[strip].high, strip, step);
+      a[strip].split();
     }
 #pragma unroll
     for (int bundle = 0; bundle < kCount / 8; ++bundle) {
-      u32 b[4];
-      right.template fetch<Side::kRight, kCount / 8, Left::kPaired>(b, bundle, step);
+      right.template fetch<Side::kRight, kCount / 8, Left::kPaired>(b.high, bundle, step);
+      b.split();
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        ptx::mma<typename Left::Value>(result[strip] + 8 * bundle, a[strip], b[0], b[1]);
-        ptx::mma<typename Left::Value>(result[strip] + 8 * bundle + 4, a[strip], b[2], b[3]);
+        multiply_step<kSwapped>(result[strip] + 8 * bundle, a[strip], b, 0);
+        multiply_step<kSwapped>(result[strip] + 8 * bundle + 4, a[strip], b, 2);
       }
     }
+  };
+  if constexpr (Fetched<typename Left::Value>::kIsSplit && Left::kSteps % 2 == 0 &&
+                !requires { left.held; }) {
+    // These steps do not depend on each other. Unrolled, they would all start at once and spill.
+    for_rolled<Left::kSteps, 2>([&](int step) { add_step(step), add_step(step + 1); });
+  } else {
+#pragma unroll
+    for (int step = 0; step < Left::kSteps; ++step) add_step(step);
   }
 }
 

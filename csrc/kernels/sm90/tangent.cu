@@ -41,6 +41,15 @@ DEVICE void store_lse_tangent(const Params& params, const Tile& tile, int row, f
   *tile.batch.at<float>(params.tangents.residual, tile.head(row), tile.query(row)) = tangent;
 }
 
+template <class T>
+DEVICE float2 pair_at(const T* place) {
+  if constexpr (kSame<T, float>) {
+    return __ldg(reinterpret_cast<const float2*>(place));
+  } else {
+    return unpack<T>(__ldg(reinterpret_cast<const u32*>(place)));
+  }
+}
+
 // Each tangent travels with the array that it is the tangent of.
 struct Inputs : ForwardInputs {
   static DEVICE void with_queries(const Params& params, auto& shared, auto visit) {
@@ -144,13 +153,14 @@ class Consumer : QueryConsumer<Config> {
     if constexpr (kHasGain) apply_gain();
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
-      float2 rounded = as_operand<KVElement>(score_tangents_[i], score_tangents_[i + 1]);
+      float2 rounded = make_float2(score_tangents_[i], score_tangents_[i + 1]);
+      if constexpr (kFloatParts == 1) rounded = as_operand<MatmulElement>(rounded.x, rounded.y);
       sum_[row_of(i)] += score_tangents_[i] + score_tangents_[i + 1];
       rounded_sum_[row_of(i)] += rounded.x + rounded.y;
     }
     if constexpr (kDropout) kept.fill_unset(scores_, 0), kept.fill_unset(score_tangents_, 0);
-    pack_values<KVElement>(p_, scores_);
-    pack_values<KVElement>(w_, score_tangents_);
+    pack_words(p_, scores_);
+    pack_words(w_, score_tangents_);
   }
 
   // Turns scores_ into P and score_tangents_ into W.
@@ -221,14 +231,12 @@ class Consumer : QueryConsumer<Config> {
 
   // Row r becomes `factor` times itself, minus `weight` times the output.
   DEVICE void subtract_output(OutElement* out, int r, float factor, float weight) {
-    auto pair_at = [](const auto* row, int i) {
-      return __ldg(reinterpret_cast<const u32*>(row + strip_column(slot_of(i))));
-    };
 #pragma unroll
     for (int i = 2 * r; i < kValueDim / 2; i += 4) {
-      float2 o = unpack<OutElement>(pair_at(out, i));
-      if constexpr (kOutError) {
-        float2 error = unpack<bf16>(pair_at(matching_place<bf16>(call_, call_.out_error, out), i));
+      float2 o = pair_at(out + strip_column(slot_of(i)));
+      if constexpr (kOutError && !kSame<OutElement, float>) {
+        float2 error =
+            pair_at(matching_place<bf16>(call_, call_.out_error, out) + strip_column(slot_of(i)));
         o = make_float2(o.x + error.x, o.y + error.y);
       }
       output_[i] = fmaf(-weight, o.x, output_[i] * factor);
@@ -241,7 +249,7 @@ class Consumer : QueryConsumer<Config> {
     return RowTarget::of(call_, tile(), row_index(r), Tile::is_used(row_index(r)));
   }
 
-  static constexpr bool kHasGain = kSame<KVElement, f16>;
+  static constexpr bool kHasGain = kSame<MatmulElement, f16>;
   static constexpr float kFirstGain = 1 << 14;
 
   const Params& params_;
@@ -249,7 +257,7 @@ class Consumer : QueryConsumer<Config> {
   RowStats stats_[2];
   float sum_[2], rounded_sum_[2], gain_[2];          // of W, as far as this thread has it
   float scores_[kScores], score_tangents_[kScores];  // S and S', and then P and W
-  u32 p_[kScores / 2], w_[kScores / 2];
+  u32 p_[kFloatParts * kScores / 2], w_[kFloatParts * kScores / 2];
   float output_[round_up(kValueDim, 16) / 2] = {};
 };
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jax_sdpa.core.cards import HOPPER
-from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.job import Copies, Job
 from jax_sdpa.cuda.kernels.shared_memory import Array, Member, Struct, Type
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
@@ -20,6 +20,15 @@ def wgmma_tile(element: str, dtype: np.dtype, rows: int, columns: int) -> Type:
     """A SharedTile (sm90/tiles.h)."""
     size = ceil_div(columns * dtype.itemsize, 128) * rows * 128
     return Type(f"SharedTile<{element}, {rows}, {columns}>", size, 1024, "sm90/tiles.h")
+
+
+def copy_tile(copies: Copies, rows: int, columns: int) -> Type:
+    """The same for copies of float32 vectors. Those in several parts take a SplitTile."""
+    part = wgmma_tile("MatmulElement", copies.dtype, rows, columns)
+    if copies.parts == 1:
+        return part
+    name = f"SplitTile<MatmulElement, {rows}, {columns}>"
+    return Type(name, copies.parts * part.size, part.alignment, "float32/split_tiles.h")
 
 
 def query_tile(job: Job, rows: int) -> Type:

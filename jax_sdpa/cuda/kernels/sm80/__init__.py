@@ -6,7 +6,7 @@ from jax_sdpa.cuda.kernels import features
 from jax_sdpa.cuda.kernels.planner import KernelPlanner
 from jax_sdpa.cuda.kernels.sm80 import backward, forward
 
-_DTYPES = features.HALF | {"float32"}
+_DTYPES = features.HALF | features.FLOAT32
 
 ENTRIES = (
     Entry(

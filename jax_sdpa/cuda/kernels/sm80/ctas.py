@@ -60,7 +60,11 @@ class WarpConfig(KernelConfig):
 def accumulators(job: Job) -> int:
     """How many of a thread's 255 registers results may take."""
     addresses = registers.cost(job, stages_bias=has_aligned_bias(job)).addresses
-    return 192 - max(addresses, 2 * registers.STEP * job.widens_keys)
+    most = 192 - max(addresses, 2 * registers.STEP * job.widens_keys)
+    if job.problem.full_precision:  # low parts take more, but the smallest tile must still fit
+        smallest = mma_tiles.OutputColumns.of(job).own_columns // 2 + registers.STEP
+        most = min(most, max(most - 3 * registers.STEP, smallest))
+    return most
 
 
 def is_busy(job: Job, config: WarpConfig) -> bool:

@@ -1,6 +1,7 @@
 """The tiling and the launch of sm90/tangent.cu."""
 
 import dataclasses
+import itertools
 
 from jax_sdpa.core.operands import DIFFERENTIABLE
 from jax_sdpa.cuda.kernels import registers
@@ -45,14 +46,15 @@ def tilings(job: Job) -> list[QueryTiling]:
         - round_up(job.sizes.value_dim, 16) // 2
         - (cost.scores + cost.slopes + cost.masking + cost.addresses)
     )
-    # S and S' in float32, and P and W in 16 bits.
-    widest = min(max(room * 2 // 3 // 16 * 16, 32), 128)
+    # S and S' in float32, and P and W in 16 bits for each part.
+    parts = job.float_parts
+    widest = min(max((room - 32 * (parts > 1)) * 2 // (2 + parts) // 16 * 16, 32), 128)
     offered = (
         query_tilings.deepest(job, block_q, block_kv, query_tilings.largest_pack(job), _config)
         for block_q in (128, 64)
-        for block_kv in range(widest, 16, -16)
+        for block_kv in range(widest, 16 * (parts == 1), -16)
     )
-    return [next(filter(None, offered))]
+    return list(itertools.islice(filter(None, offered), 1))
 
 
 def add(builder: Builder, tiling: QueryTiling) -> None:
