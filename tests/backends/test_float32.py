@@ -17,6 +17,7 @@ from tests import oracle
 from tests.backends.test_score_mods import check_mod
 from tests.cuda.calls import array, dense
 from tests.harness import (
+    arrays_of,
     assert_accurate,
     check,
     check_tangents,
@@ -24,9 +25,11 @@ from tests.harness import (
     compile_call,
     cotangents,
     inputs,
+    jit,
     normal,
     poison,
     random_tangents,
+    with_gradients,
 )
 
 on_kernels = pytest.mark.backends("gpu", "emulated")
@@ -309,13 +312,17 @@ def test_tangents_of_any_size(backend, precision, H):
 
 
 @on_hopper
-def test_vmap_with_shared_keys(backend):
-    call = floats(140, B=2)
-    call["query"][1] *= 1e-3
-    shared = {name: call[name][0] for name in ("key", "value")}
-    found = jax.jit(jax.vmap(lambda query: backend.attention(query, **shared)))(call["query"])
-    whole = {name: np.stack([x, x]) for name, x in shared.items()}
-    assert_accurate({"out": found}, storage="tf32", query=call["query"], **whole)
+@pytest.mark.parametrize("scale", [0.2, np.float32(0.2)], ids=["static", "traced"])
+def test_examples_share_their_vectors_but_not_their_lengths(backend, scale):
+    call = floats(70) | {"scale": scale}
+    given, run = cotangents(call), with_gradients(backend.attention, call)
+    lengths = dict.fromkeys(
+        ("query_seq_lengths", "key_value_seq_lengths"), np.int32([[9], [70], [30]])
+    )
+    found = jit(jax.vmap(lambda own: run(arrays_of(call) | own, **given)))(lengths)
+    for i in range(3):
+        results, own = jax.tree.map(lambda x, i=i: x[i], (found, lengths))
+        assert_accurate(results, storage="tf32", **call, **own, **given)
 
 
 @on_hopper

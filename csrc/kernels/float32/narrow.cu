@@ -56,6 +56,8 @@ DEVICE void narrow(const Call& call, const Tensor& array, const Tensor& copy) {
   for_each_strip<Config::kThreads>(call, strips, heads, [&](const StripItem& item) {
     Batch batch(call, item.batch);
     int live = Own::live(call, batch), first = 16 * item.strip + lane_index() / kRowLanes;
+    // Unscaled queries have one copy for the batch entries that share them, whatever their lengths.
+    if (kVector == kVectorQ && !kScaledCopies) live = call.queries;
     RowShare<Own::kColumns> rows[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -66,6 +66,14 @@ def name_of(array: str) -> str:
     return f"{array}_copy"
 
 
+def is_for_each_entry(job: Job, array: str) -> bool:
+    """Whether an array that batch entries share gets a copy for each, with its scale and length.
+
+    The gradient of a traced scale reads the queries themselves, so those keep their layout.
+    """
+    return job.has_scaled_copies or not array.startswith("query")
+
+
 def add_sample(builder: Builder, plain: Job, *, has_redo: bool) -> None:
     """Adds the choice of scales. `plain` is the job before `in_float16`.
 
@@ -88,8 +96,7 @@ def add_narrow(builder: Builder, arrays: Collection[str]) -> None:
     assert job.copies
     for name in arrays:
         *own_batch, tokens, heads, _ = builder.buffers[name].shape
-        # Scales differ among the entries of a batch, even where those share the vectors.
-        batch = sizes.batch if job.has_scaled_copies else own_batch
+        batch = sizes.batch if is_for_each_entry(job, name) else own_batch
         columns = sizes.head_dim if name.startswith(("query", "key")) else sizes.value_dim
         if job.copies.parts > 1:
             columns = job.copies.parts * round_up(columns, 64)

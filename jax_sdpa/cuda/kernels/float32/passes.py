@@ -93,13 +93,16 @@ class NarrowedPass:
         if any(getattr(x.kernel.config, "narrows_queries", False) for x in main):
             arrays.remove("query")
         copies.add_narrow(builder, arrays)
-        names, first_load = {x: copies.name_of(x) for x in arrays}, next(x for x in main if x.maps)
+        names = {x: copies.name_of(x) for x in arrays}
+        # A kernel finds a batch entry's place in a map from the array's record.
+        records = {x: names[x] for x in arrays if copies.is_for_each_entry(builder.job, x)}
+        first_load = next(x for x in main if x.maps)
         for launch in main:
-            if launch.maps and builder.job.has_scaled_copies:
-                if launch is first_load:
-                    copies.add_judge(builder)
-                launch = _with_tensors(launch, names)  # they give the batch's place in a map
-            builder.launches.append(_with_maps(launch, names))
+            if launch is first_load and builder.job.has_scaled_copies:
+                copies.add_judge(builder)
+            builder.launches.append(
+                _with_tensors(_with_maps(launch, names), records) if launch.maps else launch
+            )
 
     def _add_redo(self, builder: Builder, plain: Job, scratch: Sequence[str]) -> None:
         """The two families share the `scratch` that they lay out alike."""
