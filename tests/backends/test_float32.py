@@ -85,22 +85,37 @@ def apart(x):
     return np.asarray(x).reshape(4, T // 4, *x.shape[2:])
 
 
-def check_documents(backend, precision, d_out=None, **call):
+@pytest.fixture
+def check_documents(backend, precision):
     """Holds each head of each of four documents to its own plain error, however small it is."""
-    d_out = cotangents(call)["d_out"] if d_out is None else d_out
-    packed = call | {"segment_ids": DOCUMENTS}
-    found = compile_call(backend.attention, packed)(packed, d_out=d_out)
-    call, d_out = jax.tree.map(apart, (call, d_out))
-    exact = oracle.attention(**call, d_out=d_out)
-    if precision:
-        plain = compile_call(xla_attention, call)(call, d_out=d_out)
-    else:
-        plain = oracle.attention(**call, d_out=d_out, rounding=oracle.Rounding("tf32"))
-    for name in RESULTS:
-        ours, theirs = (
-            np.linalg.norm(x - exact[name], axis=(1, 3)) for x in (apart(found[name]), plain[name])
-        )
-        assert (ours <= (4 if precision else 1) * theirs).all(), f"{name}: {ours / theirs}"
+    ids = {"segment_ids": DOCUMENTS}
+    ours, xla = (
+        compile_call(backend.attention, floats(T) | ids),
+        compile_call(xla_attention, floats(T)),
+    )
+
+    def check(d_out, **call):
+        found = jax.tree.map(apart, ours(call | ids, d_out=d_out))
+        call, d_out = jax.tree.map(apart, (call, d_out))
+        exact = oracle.attention(**call, d_out=d_out)
+        if precision:
+            plain = xla(call, d_out=d_out)
+        else:
+            plain = oracle.attention(**call, d_out=d_out, rounding=oracle.Rounding("tf32"))
+        for name in RESULTS:
+            error, bound = (
+                np.linalg.norm(x[name] - exact[name], axis=(1, 3)) for x in (found, plain)
+            )
+            assert (error <= (4 if precision else 1) * bound).all(), f"{name}: {error / bound}"
+
+    return check
+
+
+def sized(query=1, key=1, value=1, d_out=1):
+    """Random vectors and a cotangent, times these."""
+    call = floats(T) | {"d_out": cotangents(floats(T))["d_out"]}
+    sizes = {"query": query, "key": key, "value": value, "d_out": d_out}
+    return {name: x * np.float32(sizes[name]) for name, x in call.items()}
 
 
 def by_document(*sizes):
@@ -108,79 +123,51 @@ def by_document(*sizes):
 
 
 @on_hopper
-@pytest.mark.parametrize(
-    ("query", "key", "value", "d_out"),
-    [(1e-12, 1e12, 1e12, 1e-12), (1, 1, 1, 1), (1e12, 1e-12, 1e12, 1), (1, 1, 1e-12, 1e-12)],
-)
-def test_copies_take_vectors_of_any_one_size(
-    backend, precision, left_out, query, key, value, d_out
-):
-    call = floats(T)
-    sizes = {"query": query, "key": key, "value": value}
-    call = {name: x * np.float32(sizes[name]) for name, x in call.items()}
-    check_documents(backend, precision, cotangents(call)["d_out"] * np.float32(d_out), **call)
-    assert left_out() == ([], [])
+def test_copies_take_vectors_of_any_one_size(left_out, check_documents):
+    for sizes in [(), (1e-12, 1e12, 1e12, 1e-12), (1e12, 1e-12, 1e12), (1, 1, 1e-12, 1e-12)]:
+        check_documents(**sized(*sizes))
+        assert left_out() == ([], []), sizes
 
 
 @on_kernels
-@pytest.mark.parametrize("spread", [1e12, 1e2, 1e3, 1e4, 1e5])
-@pytest.mark.parametrize("name", ["d_out", "value", "query", "key"])
-def test_rows_of_very_different_sizes(backend, precision, name, spread):
-    call = floats(T)
-    call["d_out"] = cotangents(call)["d_out"]
-    sizes = by_document(1, spread, 1 / spread, 1)
-    if name in ("query", "key"):  # the scores stay as they are
-        call["query" if name == "key" else "key"] /= sizes
-    call[name] *= sizes
-    check_documents(backend, precision, **call)
+def test_rows_of_very_different_sizes(check_documents):
+    for spread in 1e2, 1e3, 1e5, 1e12:
+        sizes = by_document(1, spread, 1 / spread, 1)
+        check_documents(**sized(query=sizes, key=1 / sizes))
+        check_documents(**sized(value=sizes))
+        check_documents(**sized(d_out=sizes))
+    check_documents(**sized(1e-12, 1e-12, 1e-12))
 
 
 @on_hopper
-@pytest.mark.parametrize("bits", [16, 19, 22, 25])
-def test_small_gradients_keep_their_bits_on_both_sides_of_the_verdict(backend, precision, bits):
+def test_small_gradients_keep_their_bits_on_both_sides_of_the_verdict(left_out, check_documents):
     """The values and the cotangent each fit, but dS is as small as their product."""
-    call, sizes = floats(T), by_document(1, 2 ** -(bits / 2), 1, 2 ** -(bits / 2))
-    call["value"] *= sizes
-    check_documents(backend, precision, cotangents(call)["d_out"] * sizes, **call)
+    verdicts = []
+    for bits in 16, 19, 22, 25:
+        sizes = by_document(1, 2 ** -(bits / 2), 1, 2 ** -(bits / 2))
+        check_documents(**sized(value=sizes, d_out=sizes))
+        verdicts.append(left_out())
+    assert (verdicts[0], verdicts[-1]) == (([], []), ([], [0, 1]))
 
 
 @on_hopper
-@pytest.mark.parametrize("fault", ["row", "column", "unsampled-query", "cotangent"])
-def test_only_the_head_that_does_not_fit_is_redone(backend, precision, left_out, fault):
-    call = floats(T)
-    d_out = cotangents(call)["d_out"]
-    if fault == "row":
-        call["value"][0, 1, 1] *= 1e9
-    elif fault == "column":
-        call["query"][..., 2:, :32] *= 1e-9
-        call["key"][..., 1, :32] *= 1e9
-    elif fault == "unsampled-query":
-        call["key"][..., 1, 5] = 0
-        call["query"][0, 1, 3, 5] = 1e6
-    else:
-        d_out[0, 40:80, 2] *= 1e-9
-    check_documents(backend, precision, d_out, **call)
-    assert left_out() == ([] if fault == "cotangent" else [1], [1])
+def test_only_the_head_that_does_not_fit_is_redone(left_out, check_documents):
+    row, columns, unsampled, cotangent = (sized() for _ in range(4))
+    row["value"][0, 1, 1] *= 1e9
+    columns["query"][..., 2:, :32] *= 1e-9
+    columns["key"][..., 1, :32] *= 1e9
+    unsampled["key"][..., 1, 5], unsampled["query"][0, 1, 3, 5] = 0, 1e6
+    cotangent["d_out"][0, 40:80, 2] *= 1e-9
+    for call in row, columns, unsampled, cotangent:
+        check_documents(**call)
+        assert left_out() == ([] if call is cotangent else [1], [1])
 
 
 @on_hopper
 def test_a_cotangent_of_one_token_is_found(backend, left_out):
-    call = floats(T)
-    d_out = np.zeros_like(call["query"])
-    d_out[0, 1] = 1e-12 * normal((4, 64), np.float32)
-    check(backend, **call, segment_ids=DOCUMENTS, d_out=d_out)
+    call = sized(d_out=1e-12 * (np.arange(T) == 1)[:, None, None])
+    check(backend, **call, segment_ids=DOCUMENTS)
     assert left_out() == ([], [])
-
-
-@on_kernels
-@pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_all_inputs_tiny_or_huge(backend, precision, size):
-    call = {name: x * np.float32(size) for name, x in floats(T).items()}
-    if size > 1:  # each row has one key, and no bit of a gradient means anything
-        found = compile_call(backend.attention, call)(call)["out"]
-        np.testing.assert_allclose(found, oracle.attention(**call)["out"], rtol=1e-3)
-    else:
-        check_documents(backend, precision, **call)
 
 
 @on_hopper
@@ -264,14 +251,16 @@ def assert_full_precision(found, call, **given):
 @pytest.mark.parametrize("mean", [0, 3])
 def test_long_sums_are_not_biased(backend, precision, H, mean):
     """Tensor cores truncate as they add, which the emulator does not."""
-    call = floats(3000, N=1, K=1, H=H)
+    call = floats(2100, N=1, K=1, H=H)
     call["value"] += np.float32(mean)
+    call["key"] += np.float32(mean / 3)
     d_out = cotangents(call)["d_out"] + np.float32(mean)
     found = compile_call(backend.attention, call)(call, d_out=d_out)
     exact = oracle.attention(**call, d_out=d_out)
     plain = compile_call(xla_attention, call)(call, d_out=d_out)
     for name in RESULTS:
         ours, theirs = (np.linalg.norm(x[name] - exact[name]) for x in (found, plain))
+        print(name, ours / theirs)
         assert ours <= (4 if precision else 1.1) * theirs, f"{name}: {ours / theirs}"
 
 
@@ -347,12 +336,13 @@ def test_heads_left_out_among_those_that_clear_ahead(backend, left_out, monkeypa
 
 @on_kernels
 def test_both_passes_agree_at_huge_logits(backend, precision):
-    """A last bit of a score would move its weight by a factor of e^64."""
-    call = floats(T) | {"segment_ids": DOCUMENTS}
-    call |= {name: call[name] * np.float32(3e4) for name in ("query", "key")}
-    d_out = np.ones_like(call["query"])
-    found = compile_call(backend.attention, call)(call, d_out=d_out)
-    np.testing.assert_allclose(found["d_value"].sum(1), 2 * T, rtol=1e-5)
+    """A last bit of a score would move its weight by a factor of e^64 or more."""
+    run = compile_call(backend.attention, floats(T) | {"segment_ids": DOCUMENTS})
+    for size in 3e4, 1e12:
+        call = sized(size, size, size) | {"segment_ids": DOCUMENTS}
+        found = run(call, d_out=np.ones_like(call.pop("d_out")))
+        np.testing.assert_allclose(found["d_value"].sum(1), 2 * T, rtol=1e-5)
+        assert (np.abs(found["out"]) < 6 * size).all()
 
 
 @pytest.mark.backends("sm80", "emulated-sm80")

@@ -10,7 +10,7 @@ from jax_sdpa.cuda.kernels.float32 import copies
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.sm80 import backward as sm80_backward
 from jax_sdpa.cuda.kernels.sm80 import forward as sm80_forward
-from jax_sdpa.cuda.kernels.sm90 import backward, forward, key_tilings, tangent
+from jax_sdpa.cuda.kernels.sm90 import backward, forward, key_tilings, memory, tangent
 from jax_sdpa.cuda.kernels.tiling import Tiling
 from jax_sdpa.cuda.runtime.program import Launch
 
@@ -50,7 +50,7 @@ class NarrowedPass:
         """Why the sm80 family would be faster, if it would."""
         if not self._narrowed(job).has_scaled_copies:
             return "a traced scale, or a score_mod with a slope, would need more products"
-        sizes, keys = job.sizes, key_tilings.mean_keys(job)
+        sizes, keys = job.sizes, memory.mean_keys(job)
         rows = sizes.queries * sizes.group
         products = 3 if job.problem.full_precision else 1
         uses = keys * min(rows / sizes.keys, 1)
