@@ -33,6 +33,7 @@ struct NarrowedQueries {
       HeadRange::of(call, tile.batch, tile.key_head).leave_out(call);
   }
 
+  // As in HeldColumns, whose place it takes. `narrow` has read them already.
   DEVICE void read(const auto&) const {}
 };
 

@@ -17,7 +17,7 @@ from jax_sdpa.cuda.runtime.program import Launch
 # Where a vector is in fewer dot products than this, or a call has fewer multiply-adds, the copies
 # and their launches take longer than they save.
 _LEAST_USES = 192
-_LEAST_WORK = 1 << 30
+_LEAST_WORK = 1 << 29
 _WIDEST = 128  # with more columns, parts leave too few registers
 
 
@@ -37,6 +37,8 @@ class NarrowedPass:
     redo: Family | None = None
 
     def tilings(self, job: Job) -> Sequence[Tiling]:
+        if job.widens_keys:
+            raise Unsupported("it takes float32 keys")
         if self.redo and job.problem.config.kernel != "sm90" and (reason := self._slower(job)):
             raise Unsupported(reason)
         narrowed = self._narrowed(job)
@@ -49,7 +51,7 @@ class NarrowedPass:
     def _slower(self, job: Job) -> str | None:
         """Why the sm80 family would be faster, if it would."""
         if not self._narrowed(job).has_scaled_copies:
-            return "a traced scale, or a score_mod with a slope, would need more products"
+            return "it cannot scale copies for a traced scale or a score_mod with a slope"
         sizes, keys = job.sizes, memory.mean_keys(job)
         rows = sizes.queries * sizes.group
         products = 3 if job.problem.full_precision else 1
