@@ -254,13 +254,13 @@ def test_long_sums_are_not_biased(backend, precision, H, mean):
     call = floats(2100, N=1, K=1, H=H)
     call["value"] += np.float32(mean)
     call["key"] += np.float32(mean / 3)
-    d_out = cotangents(call)["d_out"] + np.float32(mean)
+    # Only full precision promises that dP - delta survives a large mean of both (precision.md).
+    d_out = cotangents(call)["d_out"] + np.float32(mean if precision else 0)
     found = compile_call(backend.attention, call)(call, d_out=d_out)
     exact = oracle.attention(**call, d_out=d_out)
     plain = compile_call(xla_attention, call)(call, d_out=d_out)
     for name in RESULTS:
         ours, theirs = (np.linalg.norm(x[name] - exact[name]) for x in (found, plain))
-        print(name, ours / theirs)
         assert ours <= (4 if precision else 1.1) * theirs, f"{name}: {ours / theirs}"
 
 

@@ -49,11 +49,9 @@ def tilings(job: Job) -> list[QueryTiling]:
     # S and S' in float32, and P and W in 16 bits for each part.
     parts = job.float_parts
     widest = min(max((room - 32 * (parts > 1)) * 2 // (2 + parts) // 16 * 16, 32), 128)
-    offered = (
-        query_tilings.deepest(job, block_q, block_kv, query_tilings.largest_pack(job), _config)
-        for block_q in (128, 64)
-        for block_kv in range(widest, 16 * (parts == 1), -16)
-    )
+    shapes = [(rows, keys) for rows in (128, 64) for keys in range(widest, 16, -16)]
+    pack = query_tilings.largest_pack(job)
+    offered = (query_tilings.deepest(job, *x, pack, _config) for x in (*shapes, (64, 16)))
     return list(itertools.islice(filter(None, offered), 1))
 
 
