@@ -37,8 +37,6 @@ class NarrowedPass:
     redo: Family | None = None
 
     def tilings(self, job: Job) -> Sequence[Tiling]:
-        if job.widens_keys:
-            raise Unsupported("it takes float32 keys")
         if self.redo and job.problem.config.kernel != "sm90" and (reason := self._slower(job)):
             raise Unsupported(reason)
         narrowed = self._narrowed(job)
