@@ -26,6 +26,7 @@ ONE_CASE = (
 NOT_EMULATED = (
     "backends/test_batch_invariance.py",
     "backends/test_extremes.py",
+    "backends/test_float32.py",
     "backends/test_forward_mode.py",
     "backends/test_large_mods.py",
     "backends/test_mask_mods.py",
@@ -106,11 +107,30 @@ COSTLY = (
     "backends/test_properties.py::test_any_call_matches_the_oracle[emulated-sm80",
     "backends/test_second_features.py",
     "backends/test_higher_derivatives.py",
+    *(
+        f"backends/test_float32.py::test_{test}[emulated"
+        for test in (
+            *(
+                "features",
+                "tangents",
+                "score_mods_and_their_captures",
+                "top_keys_at_full_precision",
+            ),
+            "examples_share_their_vectors_but_not_their_lengths",
+            "heads_left_out_among_those_that_clear_ahead",
+            "full_precision_in_the_other_kernels",
+            "rows_of_very_different_sizes",
+            "both_passes_agree_at_huge_logits",
+        )
+    ),
+    "backends/test_float32.py::test_tangents_of_any_size[emulated-sm90-highest",
+    "backends/test_float32.py::test_tangents_of_any_size[emulated-sm90-tf32-128",
 )
 
 # In the set, whatever the rules say.
 KEPT = (
     # One emulated case of each feature whose file is in NOT_EMULATED.
+    "backends/test_float32.py::test_copies_take_vectors_of_any_one_size[emulated-sm90-tf32]",
     "backends/test_forward_mode.py::test_tangents[emulated-sm90-dense]",
     "backends/test_mask_mods.py::test_masks[emulated-sm90-images]",
     "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",

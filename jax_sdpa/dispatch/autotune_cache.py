@@ -109,7 +109,9 @@ def _fields(job: Job) -> dict[str, str]:
     bounds = (problem.window_left, problem.window_right)
     features = [name for name, _ in present(job.operands)]
     features = [name for name in features[3:] if name != "residual_out"]
-    features += [name for name in ("soft_cap", "dropout_rate") if getattr(problem, name)]
+    features += [
+        name for name in ("soft_cap", "dropout_rate", "full_precision") if getattr(problem, name)
+    ]
     fields = {
         "card": f"{target.name}/{target.multiprocessors}",
         "dtype": "/".join(dict.fromkeys(x.dtype.name for x in job.operands[:2])),

@@ -5,6 +5,7 @@ from jax_sdpa.core import config
 from jax_sdpa.cuda import cudnn
 from jax_sdpa.cuda.kernels import (
     decode,
+    float32,
     operand_gradients,
     second,
     sm80,
@@ -17,6 +18,7 @@ from jax_sdpa.cuda.kernels import (
 ENTRIES = (
     *cudnn.ENTRIES,
     *sm90.ENTRIES,
+    *float32.ENTRIES,
     *sm80.ENTRIES,
     decode.entry(sm90.prelude.add_prefixes),
     *sparse.ENTRIES,

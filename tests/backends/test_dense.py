@@ -58,7 +58,7 @@ def test_float16(backend):
     check(backend, **inputs(130, 150, B=1, dtype=jnp.float16), is_causal=True)
 
 
-@pytest.mark.backends("xla", "sm80", "emulated-sm80")
+@pytest.mark.backends("xla", "sm90", "sm80", "emulated-sm80")
 def test_float32(backend):
     check(backend, **inputs(130, 150, B=1, dtype=np.float32), is_causal=True)
 

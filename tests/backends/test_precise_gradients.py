@@ -117,7 +117,7 @@ def test_the_imprecise_config_is_not(backend):
     assert gradient_errors(backend.attention, CALLS["ahead-by-12"], config=config)["query"] > 0.1
 
 
-@pytest.mark.backends("xla", "sm80", "emulated-sm80")
+@pytest.mark.backends("xla", "sm90", "sm80", "emulated-sm80")
 def test_float32(backend):
     """TF32 keeps float16's 11 bits."""
     errors = gradient_errors(backend.attention, with_sink(12, np.float32))

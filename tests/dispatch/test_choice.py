@@ -84,14 +84,6 @@ def test_impossible_config_is_refused_not_ignored(backend, function):
 
 
 @pytest.mark.backends("sm80", "emulated-sm80")
-def test_highest_precision_takes_float32_off_tf32(backend):
-    call = inputs(9, dtype=np.float32)
-    with jax.default_matmul_precision("highest"), pytest.warns(RuntimeWarning, match="TF32"):
-        out = jax_sdpa.attention(**call)
-    assert_accurate({"out": out}, **call)
-
-
-@pytest.mark.backends("sm80", "emulated-sm80")
 @pytest.mark.parametrize(
     ("precision", "expected"),
     [
@@ -99,12 +91,14 @@ def test_highest_precision_takes_float32_off_tf32(backend):
         ("F16_F16_F32", "cuda"),
         ("TF32_TF32_F32", "cuda"),
         ("TF32_TF32_F32_X3", "xla"),
-        ("BF16_BF16_F32_X6", "xla"),
+        ("highest", "xla"),
     ],
 )
-def test_the_kernels_serve_every_precision_that_tf32_reaches(backend, precision, expected):
+def test_eight_bit_keys_reach_no_precision_above_tf32(backend, precision, expected):
+    call = inputs(9, dtype=np.float32)
+    call |= {name: jax_sdpa.quantize(call[name], np.int8) for name in ("key", "value")}
     with jax.default_matmul_precision(precision):
-        assert jax_sdpa.explain(**inputs(9, dtype=np.float32)).backend == expected
+        assert jax_sdpa.explain(**call).backend == expected
 
 
 @on_kernels

@@ -37,6 +37,8 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
     if (strip < first) return;
     Batch batch(call, item.batch);
+    int key_head = kIsQuery ? item.head / call.group : item.head;
+    if (is_passed_over(call, batch, key_head)) return;
     float values[round_up(kColumns, Config::kGathered ? 16 : 8) / 2];
     if constexpr (Config::kGathered) {
       read_rows_of_sum(values, sum, batch, item.head, 16 * item.strip);
@@ -52,10 +54,10 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
     int live = kIsQuery ? visibility.queries : visibility.keys;
     int origin = kIsQuery ? origin_of(call.query_lengths, live, params.query_block)
                           : origin_of(call.key_lengths, live, params.key_block);
-    int key_head = kIsQuery && kHasGain ? item.head / call.group : item.head;
     float gain = score_gradient_gain(call, params.gradients, batch, key_head);
     float factor = kOperand == Operand::kValue ? call.dropout_gain
                                                : without_gain(Scores::of(call, batch).scale, gain);
+    factor = unscaled(factor, Vector(kOperand), call, batch, key_head);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int position = 16 * item.strip + strip_row(r);
@@ -79,6 +81,7 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
 extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
+  if (passes_over_all(params.call)) return;
   const Gradients& gradients = params.gradients;
   finish<Operand::kQuery>(params, gradients.query_sum, gradients.d_query);
   finish<Operand::kKey>(params, gradients.key_sum, gradients.d_key);

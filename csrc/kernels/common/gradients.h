@@ -150,11 +150,12 @@ DEVICE float4 read_sum(const float* source) {
 
 // dS can leave float16's range at either end while every result is inside it. So it
 // is multiplied by a power of two that puts its bound, by Cauchy-Schwarz, just under 2^15.
-constexpr bool kHasGain = kSame<QElement, f16>;
+constexpr bool kHasGain = kSame<MatmulElement, f16>;
 
 DEVICE float score_gradient_gain(const Call& call, const auto& gradients, const Batch& batch,
                                  int key_head) {
   if constexpr (!kHasGain) return 1;
+  if constexpr (kScaledCopies) return __ldg(&HeadRange::of(call, batch, key_head).gain);
   const float* largest = batch.at<const float>(gradients.magnitudes, key_head);
   float logarithm = ptx::log2(largest[kOutGradientSquared] * largest[kValueSquared]);
   float bound = fmaf(ptx::exp2(logarithm / 2), call.dropout_gain, largest[kLargestDelta]);

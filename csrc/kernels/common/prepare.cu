@@ -51,7 +51,7 @@ DEVICE float partial_dot(const A* a, const B* b, bool live) {
     float x[kChunk], y[kChunk];
     unpack_chunk<A>(x, left[round]);
     unpack_chunk<B>(y, right[round]);
-    if constexpr (kOutError) round_chunk<B>(y);
+    if constexpr (kOutError && !kFullPrecision) round_chunk<B>(y);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) dot = fmaf(x[i], y[i], dot);
   }
@@ -129,7 +129,9 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   }
   bool is_empty = lse == -infinity();
   if (is_empty) lse = infinity(), delta = square = error = 0;
-  if constexpr (kHasGain && Config::kWithDelta) {
+  if constexpr (kScaledCopies) {
+    delta = scaled_delta(call, batch, item.head / call.group, delta, square == 0 && d_lse != 0);
+  } else if constexpr (kHasGain && Config::kWithDelta) {
     raise(params, batch, item.head / call.group, kOutGradientSquared, square);
     raise(params, batch, item.head / call.group, kLargestDelta, fabsf(delta));
   }
@@ -138,12 +140,14 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
   float* stats = batch.at<float>(gradients.row_stats, item.head);
   auto stat = [&](Stat which) { return stats + stat_index(position, which); };
-  *stat(kOffset) = -(is_shifted ? error : lse) * kLog2E;
+  float offset_log2 = fmaf(is_shifted ? error : lse, -kLog2E, kProbabilityLift);
+  if (kFullPrecision && !is_shifted) offset_log2 = fmaf(error, -kLog2E, offset_log2);
+  *stat(kOffset) = offset_log2;
   *stat(kDelta) = delta;
   *stat(kShift) = is_shifted ? lse : 0;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
-    float offset = is_empty ? -1e38f : -lse * kLog2E / call.scale_log2;
+    float offset = is_empty ? -1e38f : offset_log2 / call.scale_log2;
     float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
     reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
   }
@@ -173,10 +177,11 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   const Call& call = params.call;
+  if (passes_over_all(call)) return;
   for_each_strip<Config::kThreads>(
       call, params.gradients.row_stats.rows / (Config::kWithDelta ? 1 : 2), call.heads,
       [&](const StripItem& item) { write_stats(params, item); });
-  if constexpr (kHasGain && Config::kWithDelta) {
+  if constexpr (kHasGain && Config::kWithDelta && !kScaledCopies) {
     for_each_strip<Config::kThreads>(call, ceil_div(call.keys, 16), call.key_heads,
                                      [&](const StripItem& item) { measure_values(params, item); });
   }

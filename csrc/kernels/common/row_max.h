@@ -87,7 +87,9 @@ class LazyRowMax {
   static constexpr float kOverflow = 3e38f;
   static constexpr float kHeadroom = 8;  // in powers of two, well inside fp16's range
   // So high that peaked logits seldom reach it, yet sums of values up to 2^50 stay finite.
-  static constexpr float kLargestWeight = kSame<OutElement, f16> ? 0x1p14f : 0x1p56f;
+  static constexpr float kLargestWeight = kScaledCopies            ? 65504
+                                          : kSame<OutElement, f16> ? 0x1p14f
+                                                                   : 0x1p56f;
 
   // The greatest of every kStep-th value of a row.
   template <int kStep = 4, int kCount>
@@ -125,6 +127,7 @@ class LazyRowMax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       offset[r] = is_far(row_max_[r], scale_log2) ? far_offset : -row_max_[r] * scale_log2;
+      if constexpr (kScaledCopies) offset[r] += kWeightLift;
     }
   }
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "common/visibility.h"
+#include "float32/parts.h"
+#include "float32/ranges.h"
 
 namespace sdpa {
 
@@ -195,12 +197,12 @@ DEVICE Bits<kCount> kept_by_dropout(const ScoreSite<kTransposed, kAlignment>& si
   return bits;
 }
 
-// A word of weights as a matmul takes them, after dropout and without its gain.
-template <int kCount>
-DEVICE u32 pack_kept(int word, float2 weights, const Bits<kCount>& kept) {
+// Sets a word of weights as a matmul takes them, after dropout and without its gain.
+template <int kWords, int kCount>
+DEVICE void pack_kept(u32 (&words)[kWords], int word, float2 weights, const Bits<kCount>& kept) {
   if (kDropout && !kept[2 * word]) weights.x = 0;
   if (kDropout && !kept[2 * word + 1]) weights.y = 0;
-  return ptx::pack<OutElement>(weights.x, weights.y);
+  pack_word(words, word, weights);
 }
 
 }  // namespace sdpa

@@ -73,7 +73,9 @@ class Softmax {
   }
 
   // The whole warp calls these three. Even lanes get the upper row's, and odd lanes the lower's.
-  DEVICE RowSums own_sums(float unit) const { return {row_max.own_logit(unit), own_sum(sum_)}; }
+  DEVICE RowSums own_sums(float unit) const {
+    return {row_max.own_logit(unit), own_sum(sum_) / (1 << kWeightLift)};
+  }
 
   DEVICE float own_max_logit(float unit) const {
     if constexpr (!kMaxLogit) return 0;
@@ -123,7 +125,7 @@ class Softmax {
       } else {
         sum[r] = sum[r] + first + second;
         if constexpr (kSumsRoundedWeights && !kSumsLate) {
-          float2 pair = as_operand<OutElement>(first, second);
+          float2 pair = as_operand<MatmulElement>(first, second);
           rounded_sum[r] += pair.x + pair.y;
         }
         take(word, make_float2(first, second));

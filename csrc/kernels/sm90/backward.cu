@@ -178,12 +178,12 @@ class Consumer {
 
   DEVICE void pack_p() {
     gradient_.drop(scores_);
-    pack_values<OutElement>(p_, scores_);
+    pack_words(p_, scores_);
   }
 
   DEVICE void differentiate() {
     gradient_.to_gradients(dp_, scores_, call_, stats(), tile().gain);
-    pack_values<QElement>(ds_, dp_);
+    pack_words(ds_, dp_);
     // The planner asks for this only where dS is the cotangent of the score_mod's result, and the
     // captures' gradients do not depend on the score.
     if constexpr (Config::kAddsToCaptures) {
@@ -223,7 +223,7 @@ class Consumer {
   // dK lies beside dV where both fit, and otherwise waits for it to leave.
   template <bool kOfKeys>
   DEVICE auto& strip_in_dq() {
-    using Strip = StagedStrip<KVElement, kOfKeys ? kHeadDim : kValueDim>;
+    using Strip = StagedStrip<MatmulElement, kOfKeys ? kHeadDim : kValueDim>;
     constexpr bool kBothFit = kHeadDim == 64;
     u8* room = dq_.lend(step_ - 1);
     if constexpr (kOfKeys && !kBothFit) await_staged_reads();
@@ -273,7 +273,7 @@ class Consumer {
   ScoreGradient<kScores, Config::kWithDv ? Wanted::kProductsAndP : Wanted::kProducts, kFarRows>
       gradient_;
   float scores_[kScores], dp_[kScores];
-  u32 p_[kScores / 2], ds_[kScores / 2];
+  u32 p_[kFloatParts * kScores / 2], ds_[kFloatParts * kScores / 2];
   float dk_[round_up(kHeadDim, 16) / 2], dv_[round_up(kValueDim, 16) / 2];
 };
 

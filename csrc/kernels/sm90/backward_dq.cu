@@ -65,7 +65,7 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void differentiate() {
     gradient_.to_gradients(dp_, scores_, call_, stats_, gain_);
-    pack_values<KVElement>(ds_, dp_);
+    pack_words(ds_, dp_);
   }
 
   DEVICE void store() {
@@ -88,7 +88,7 @@ class Consumer : QueryConsumer<Config> {
   float gain_;
   ScoreGradient<kScores, Wanted::kProducts, kFarRows> gradient_;
   float scores_[kScores], dp_[kScores];
-  u32 ds_[kScores / 2];
+  u32 ds_[kFloatParts * kScores / 2];
   float dq_[round_up(kHeadDim, 16) / 2];
 };
 

@@ -27,7 +27,7 @@ struct DqTile {
 
   // The same room, once the strip has been rounded.
   static DEVICE auto& rounded(float4* strip) {
-    return *reinterpret_cast<StagedStrip<QElement, 64>*>(strip);
+    return *reinterpret_cast<StagedStrip<MatmulElement, 64>*>(strip);
   }
 };
 
@@ -49,7 +49,7 @@ class FusedDq {
 
   // Writes this warp's 16 keys of the transposed dS. The stage is free once this step's `start`
   // has returned: each warp handed in the step before only after its matmul had read the stage.
-  DEVICE void write_ds(u32 step, const u32 (&ds)[C::kBlockQ / 4]) {
+  DEVICE void write_ds(u32 step, const u32* ds) {
     auto& tile = shared_.ds[step % kDsStages];
 #pragma unroll
     for (int i = 0; i < C::kBlockQ / 4; i += 4) {

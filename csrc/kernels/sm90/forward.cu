@@ -4,6 +4,7 @@
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends, or before a tile that has no rows for
 // it.
+#include "float32/narrowed_queries.h"
 #include "sm90/query_cta.h"
 #include "sm90/weight_sums.h"
 
@@ -21,6 +22,7 @@ class Consumer : QueryConsumer<Config> {
   DEVICE void run() {
     await_step();
     while (sit_out(), has_step()) {
+      narrow_queries(held_queries_);
       ping_pong_.take();
       start_scores<true>();
       ping_pong_.pass();
@@ -65,6 +67,7 @@ class Consumer : QueryConsumer<Config> {
       store(epilogue);
       return false;
     }
+    narrow_queries(held_queries_);
     start_both<true>(accumulate);
     Epilogue epilogue;
     if constexpr (!Config::kStagesBias) epilogue = end_tile();
@@ -77,6 +80,16 @@ class Consumer : QueryConsumer<Config> {
     return true;
   }
 
+  // Before the warpgroup's turn, so that the tensor cores do not wait for it.
+  DEVICE void narrow_queries(auto& held) {
+    if constexpr (requires { held.kWords; }) {
+      float scale = __ldg(&HeadRange::of(call_, tile().batch, tile().key_head).scales[kVectorQ]);
+      shared_.query_pipeline.wait(tile_);
+      held.narrow(call_, tile(), shared_.queries[query_stage()], scale);
+      shared_.query_pipeline.release(tile_);
+    }
+  }
+
   template <bool kFirst>
   DEVICE void start_both(bool accumulate) {
     ping_pong_.take();
@@ -87,7 +100,7 @@ class Consumer : QueryConsumer<Config> {
 
   template <bool kFirst>
   DEVICE void start_scores() {
-    if constexpr (kFirst) {
+    if constexpr (kFirst && !Config::kNarrowsQueries) {
       shared_.query_pipeline.wait(tile_);
       held_queries_.read(shared_.queries[query_stage()]);
     }
@@ -97,7 +110,10 @@ class Consumer : QueryConsumer<Config> {
 
   DEVICE void start_output(bool accumulate) {
     shared_.value_pipeline.wait(block_ - 1);
-    auto values = shared_.values[stage(1)].columns_from(0);
+    start_output(shared_.values[stage(1)].columns_from(0), accumulate);
+  }
+
+  DEVICE void start_output(auto values, bool accumulate) {
     if constexpr (Config::kMatmulSums) {
       start_matmul_with_sums(products_, p_, values, *shared_.ones, accumulate);
     } else {
@@ -127,7 +143,7 @@ class Consumer : QueryConsumer<Config> {
   }
 
   DEVICE void prepare_scores() {
-    if (ends_tile_) shared_.query_pipeline.release(tile_);
+    if (ends_tile_ && !Config::kNarrowsQueries) shared_.query_pipeline.release(tile_);
     // A staged bias travels with the keys.
     if constexpr (!Config::kStagesBias) shared_.key_pipeline.release(block_);
     Scores::of(call_, tile().batch).apply(scores_, site(), biases());
@@ -139,20 +155,22 @@ class Consumer : QueryConsumer<Config> {
   // Tells whether the output must be scaled by factor_.
   template <bool kFirst>
   DEVICE bool softmax_step() {
-    return softmax_.update<kFirst>(call_, scores_, factor_, [&](int word, float2 pair) {
-      p_[word] = pack_kept(word, pair, kept_);
-    });
+    return softmax_.update<kFirst>(
+        call_, scores_, factor_, [&](int word, float2 pair) { pack_kept(p_, word, pair, kept_); });
   }
 
   // Writes the previous tile's LSE, or a part's sums, while its last matmul runs.
   DEVICE Epilogue end_tile() {
+    float size = unscaled(1, kVectorO, call_, ended().batch, ended().key_head);
+    Epilogue epilogue = {};
     if (ended().is_part()) {
-      Epilogue epilogue = {};
       write_sums(own_part(), ended().rows(call_) - consumer_strip(), softmax_, unit(),
                  epilogue.factor);
-      return epilogue;
+    } else {
+      epilogue = Epilogue::of<kHoldsOut>(call_, ended(), consumer_strip(), softmax_, unit());
     }
-    return Epilogue::of<kHoldsOut>(call_, ended(), consumer_strip(), softmax_, unit());
+    epilogue.factor[0] *= size, epilogue.factor[1] *= size;
+    return epilogue;
   }
 
   DEVICE const Tile& ended() const { return shared_.tile(tile_ - 1); }
@@ -164,7 +182,9 @@ class Consumer : QueryConsumer<Config> {
   DEVICE void store(Epilogue epilogue) {
     if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor, sums_in(products_));
     if (ended().is_part()) {
-      auto factor = [&](int r) { return kSumsRoundedWeights ? epilogue.factor[r] : 1; };
+      auto factor = [&](int r) {
+        return kSumsRoundedWeights || kScaledCopies ? epilogue.factor[r] : 1;
+      };
       write_values(own_part(), ended().rows(call_) - consumer_strip(), output(),
                    {factor(0), factor(1)}, 0);
       return;
@@ -204,10 +224,11 @@ class Consumer : QueryConsumer<Config> {
   ScoreMask<kScores> mask_;
   Bits<kScores> kept_;
   Softmax<LazyRowMax<true>, Config::kMatmulSums> softmax_;
-  HeldColumns<Config::kHeldColumns> held_queries_;
+  Choice<Config::kNarrowsQueries, NarrowedQueries, HeldColumns<Config::kHeldColumns>>::Type
+      held_queries_;
   float factor_[2];
   float scores_[kScores];
-  u32 p_[kScores / 2];
+  u32 p_[kFloatParts * kScores / 2];
   float products_[kOutputs + 4 * Config::kMatmulSums];
 };
 

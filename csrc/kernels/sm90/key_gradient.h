@@ -8,8 +8,10 @@ namespace sdpa {
 
 template <bool kOfKeys, int kBlockKV>
 DEVICE float key_gradient_factor(const Call& call, const KeyTile<kBlockKV>& tile) {
-  if constexpr (!kOfKeys) return call.dropout_gain;
-  return without_gain(Scores::of(call, Batch(call, tile.batch)).scale, tile.gain);
+  Batch batch(call, tile.batch);
+  float factor =
+      kOfKeys ? without_gain(Scores::of(call, batch).scale, tile.gain) : call.dropout_gain;
+  return unscaled(factor, kOfKeys ? kVectorK : kVectorV, call, batch, tile.key_head);
 }
 
 DEVICE bool is_split(const auto& tile) { return warp_any(tile.sum_tile >= 0); }

@@ -100,6 +100,7 @@ struct KeyWalk {
       return;
     }
     Span seen = tile.visibility.queries_seeing(tile.keys());
+    if (is_passed_over(call, Batch(call, tile.batch), tile.key_head)) seen = {0, 0};
     tile.first_block = (seen.begin - tile.query_origin) / C::kBlockQ;
     tile.blocks =
         seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, C::kBlockQ) - tile.first_block;

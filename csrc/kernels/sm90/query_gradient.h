@@ -52,6 +52,7 @@ DEVICE void store_query_gradient(const auto& params, const auto& tile, int strip
   const auto& gradients = params.gradients;
   Batch batch = tile.batch;
   float scale = without_gain(Scores::of(call, batch).scale, gain);
+  scale = unscaled(scale, kVectorQ, call, batch, tile.key_head);
   for_both_rows([&](int r) {
     int row = strip + strip_row(r);
     int query = tile.is_used(row) ? tile.query(row) : call.queries, head = tile.head(row);

@@ -51,6 +51,7 @@ struct QueryWalk {
   {
     tile = Tile::at(params.call, params.schedule, ticket);
     if constexpr (kSelection) return;
+    if (is_passed_over(params.call, tile.batch, tile.key_head)) tile.keys = {0, 0};
     // The last block ends at the last visible key, so none reaches past the live length, where a
     // NaN would spoil even a product with zero. Aligned blocks need zeros there instead: from TMA
     // outside the keys, and otherwise from the BlockLoader.

@@ -53,7 +53,7 @@ class Builder:
         self.inputs: dict[str, Shaped] = {}
         self.stats_block = 0  # the block of queries for which prepare.cu lays out the row stats
         self.rounds = 1
-        self._launches: list[Launch] = []
+        self.launches: list[Launch] = []
         self._finishers: dict[str, Callable[[jax.Array], jax.Array]] = {}
         for name, array in present(job.operands):
             if not SPECS[name].layout:
@@ -175,7 +175,7 @@ class Builder:
             fuses_multiply_adds=not constants["kBatchInvariant"],
             config=config,
         )
-        self._launches.append(
+        self.launches.append(
             Launch(
                 kernel,
                 config.launched_threads,
@@ -189,7 +189,7 @@ class Builder:
         )
 
     def program(self) -> Program:
-        return Program(dict(self.buffers), tuple(self._launches))
+        return Program(dict(self.buffers), tuple(self.launches))
 
     def scratch_bytes(self, results: Collection[str]) -> int:
         """The size of all outputs but `results`."""

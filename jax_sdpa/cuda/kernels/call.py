@@ -27,6 +27,7 @@ _DERIVED = {
     "row_starts": "query_starts",
     "work_list": "query_starts",
     **dict.fromkeys(("lists", "buckets", "entries", "starts"), "selection"),
+    **dict.fromkeys(("head_ranges", "has_redo"), "head_ranges"),
 }
 
 _LOG2_E = np.float32(math.log2(math.e))
@@ -64,6 +65,7 @@ def _features(job: Job, heeded: Collection[str] | None) -> dict[str, bool]:
         "huge_logits": problem.score_mod is not None or job.operands.bias is not None,
         **dict(zip(("token_key_scale", "token_value_scale"), job.token_scales, strict=True)),
         "long_segments": job.has_long_segments,
+        "head_ranges": job.has_scaled_copies or job.redoes_heads,
     }
     return {name: on and (heeded is None or name in heeded) for name, on in features.items()}
 
@@ -74,6 +76,9 @@ def constants(job: Job, heeded: Collection[str] | None, reads_vectors: bool) -> 
         "QElement": _STORED_TYPES[operands.query.dtype.name],
         "KVElement": _STORED_TYPES[operands.key.dtype.name],
         "OutElement": ELEMENT_TYPES[job.dtype.name],
+        "MatmulElement": ELEMENT_TYPES[(job.copies or job).dtype.name],
+        "kFloatParts": job.float_parts,
+        "kFullPrecision": job.problem.full_precision,
         "kHeadDim": job.sizes.head_dim,
         "kValueDim": job.sizes.value_dim,
     }

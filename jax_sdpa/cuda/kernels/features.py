@@ -5,6 +5,8 @@ feature joins a group only when all of that group's kernels have it.
 """
 
 HALF = frozenset({"bfloat16", "float16"})
+# sm80/tiles.h multiplies floats at either precision.
+FLOAT32 = frozenset({"float32", "full_precision"})
 # The Config's fields that choose among tilings, and what `Batch` and the operands' strides absorb.
 BASIC = frozenset(
     {

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,13 @@ FEW_QUERIES = 16
 _LIGHT_MASK = 3  # operations for each score
 
 
+class Copies(NamedTuple):
+    """The 16-bit form in which wgmma gets float32 vectors: each value as the sum of some parts."""
+
+    dtype: np.dtype
+    parts: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """A call on a card. Planning reads only its operands' shapes and dtypes.
@@ -28,6 +36,8 @@ class Job:
     operands: Operands
     target: Target
     spare_multiprocessors: int = 0
+    copies: Copies | None = None
+    redoes_heads: bool = False  # whether it runs only those that scaled copies have left out
 
     @functools.cached_property
     def sizes(self) -> Sizes:
@@ -35,8 +45,17 @@ class Job:
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the output, and of the matmuls unless they are in FP8."""
+        """Of the output, and of the matmuls unless they are in FP8 or take copies."""
         return np.dtype(product_dtype(self.operands.query.dtype))
+
+    @property
+    def float_parts(self) -> int:
+        return self.copies.parts if self.copies else 1
+
+    @property
+    def has_scaled_copies(self) -> bool:
+        """See float32/ranges.h."""
+        return self.copies is not None and self.copies.dtype == np.float16
 
     @property
     def has_fp8_products(self) -> bool:
@@ -109,6 +128,8 @@ class Job:
         Precise gradients need that. Batch invariance then gives inference the same bits.
         """
         config = self.problem.config
+        if self.problem.full_precision or self.float_parts > 1:
+            return False
         return self.problem.is_precise or (config.precise_gradients and config.batch_invariant)
 
     @property

@@ -30,6 +30,8 @@ def check(job: Job) -> None:
         >= MAX_PITCH
     ):
         raise Unsupported(f"the {sizes.heads} heads of one token take {MAX_PITCH} bytes or more")
+    if job.problem.full_precision and job.widens_keys:
+        raise Unsupported("the kernels multiply widened keys at no precision above TF32")
     if any(0 in x.shape for x in jax.tree.leaves(job.operands)):
         raise Unsupported("an axis is empty")
     if job.page_size and (tokens := job.operands.key.shape[-4] * job.page_size) >= 2**31:

@@ -32,7 +32,7 @@ def cost(job: Job, *, stages_bias: bool) -> Cost:
     problem, has_bias = job.problem, job.operands.bias is not None
     reads_bias, has_cap = has_bias and not stages_bias, problem.soft_cap is not None
     # The hardware's tanh is too coarse for float16.
-    exact_tanh = has_cap and job.dtype == np.float16
+    exact_tanh = has_cap and (job.dtype == np.float16 or job.copies is not None)
     mod = job.score_mod_cost
     of_mod = 0
     if mod and (mod.loads or mod.operations > _SHORT_MOD):
@@ -41,6 +41,8 @@ def cost(job: Job, *, stages_bias: bool) -> Cost:
         scores=STEP * (reads_bias + (problem.dropout_rate > 0)) + STEP // 2 * exact_tanh + of_mod,
         slopes=STEP * (has_cap or bool(mod and mod.has_slope)),
         masking=STEP * job.has_lookups,
-        addresses=2 * STEP * (reads_bias or of_mod > 0 or job.dtype == np.float32),
+        addresses=2
+        * STEP
+        * (reads_bias or of_mod > 0 or (job.dtype == np.float32 and not job.copies)),
         producer=STEP * (job.has_lookups or job.has_mods or has_bias or len(job.sizes.batch) > 1),
     )

@@ -64,6 +64,7 @@ TRAINING = {
     "d64-bias": dense(64, bias=array(1, 16, 4096, 4096)),
     "d64-dropout-lengths": dense(64, dropout_rate=0.1, dropout_key=KEY, **LENGTHS),
     "d64-f32": dense(64, is_causal=True, dtype=jnp.float32),
+    "d64-highest": dense(64, dtype=jnp.float32),
     "d80-window-sinks": dense(80, local_window_size=(127, 0), sinks=array(16), scale=array()),
     "d128": dense(128, return_residual=True),
     "d128-causal-gqa": dense(128, N=28, K=4, is_causal=True),
@@ -120,11 +121,13 @@ TANGENTS = {
     "jvp-d64-bias-cap": dense(
         64, bias=array(1, 16, 4096, 4096), logits_soft_cap=30.0, scale=array(), config=FORWARD_MODE
     ),
+    "jvp-d64-f32": dense(64, is_causal=True, dtype=jnp.float32, config=FORWARD_MODE),
     "jvp-d256-dropout": dense(256, dropout_rate=0.1, dropout_key=KEY, config=FORWARD_MODE),
 }
 SECOND = {f"second-{x}": TRAINING[x] for x in ("d64-f32", "d64-relative", "d128-causal-gqa")}
 INFERENCE = {
     "prefill-d64-bias": TRAINING["d64-bias"],
+    "prefill-d128-f32": dense(128, is_causal=True, dtype=jnp.float32),
     "prefill-d256": TRAINING["d256"],
     "prefill-d512": TRAINING["d512"],
     "decode": dense(128, T=1, S=8192, N=32, K=8, key_value_seq_lengths=ints(2)),
@@ -205,7 +208,8 @@ def launches_of(name, target):
         return [x for program in passes for x in program.launches if "second" in x.kernel.name]
     trains = name in TRAINING and (is_hopper or call.arguments["query"].shape[-1] <= 256)
     function = call.train if trains else call.jvp if name in TANGENTS else call.forward
-    passes = programs(function, call.arrays, target)
+    with jax.default_matmul_precision("highest" if name.endswith("highest") else None):
+        passes = programs(function, call.arrays, target)
     has_second_pass = trains or name in TANGENTS
     has_second_pass |= "return_weights" in CALLS[name] and not (
         name == "token-weights" and is_hopper

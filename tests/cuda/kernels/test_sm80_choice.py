@@ -3,19 +3,16 @@
 import dataclasses
 import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_sdpa
 from jax_sdpa import Config
 from jax_sdpa.core.cards import Target
 from jax_sdpa.core.entry import BadConfig, Unsupported
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem
 from jax_sdpa.cuda.runtime import device
-from tests import oracle
 from tests.cuda.calls import Call, array, dense, programs
 from tests.cuda.jobs import job_for, plans_of
 from tests.harness import inputs
@@ -38,7 +35,7 @@ def chosen(target, dtype, config=None):
         *((x, jnp.bfloat16, "sm80") for x in [(8, 0), (8, 6), (8, 9), (10, 0), (10, 3), (12, 0)]),
         ((9, 0), jnp.bfloat16, "sm90"),
         ((9, 0), jnp.float16, "sm90"),
-        ((9, 0), jnp.float32, "sm80"),
+        ((9, 0), jnp.float32, "sm90"),
     ],
 )
 def test_family_follows_capability_and_dtype(capability, dtype, family):
@@ -50,8 +47,8 @@ def test_config_asks_for_a_family():
     assert chosen(device.H100, jnp.bfloat16, Config(kernel="sm80")).forward.kernel == "sm80"
     with pytest.raises(BadConfig, match=r"L4 has compute capability 8\.9"):
         chosen(SMALL_CARD, jnp.bfloat16, Config(kernel="sm90"))
-    with pytest.raises(BadConfig, match="float32"):
-        chosen(device.H100, jnp.float32, Config(kernel="sm90"))
+    with pytest.raises(BadConfig, match="cannot be honoured"):
+        chosen(device.H100, jnp.float32, Config(kernel="sm90", batch_invariant=True))
 
 
 def test_older_card_is_refused_with_the_reason():
@@ -78,30 +75,7 @@ def test_every_head_dim_has_a_plan_in_99_kb(dtype):
     assert max(launch.shared_bytes for launch in launches) <= SMALL_CARD.shared_bytes
 
 
-@pytest.mark.backends("sm80", "emulated-sm80")
-@pytest.mark.parametrize(
-    ("precision", "path"),
-    [(None, "cuda"), ("tensorfloat32", "cuda"), ("float32", "xla"), ("highest", "xla")],
-)
-def test_float32_precision_decides_the_path(backend, precision, path):
-    with jax.default_matmul_precision(precision):
-        assert jax_sdpa.explain(**inputs(130, dtype=np.float32)).backend == path
-        assert jax_sdpa.explain(**inputs(130)).backend == "cuda"
-
-
-@pytest.mark.backends("sm80", "emulated-sm80")
-@pytest.mark.filterwarnings("ignore:jax_sdpa is using its slower XLA path")
-def test_highest_precision_is_float32s_own(backend):
-    call = inputs(130, B=1, dtype=np.float32)
-    with jax.default_matmul_precision("highest"):
-        out = jax_sdpa.attention(**call)
-        with pytest.raises(ValueError, match="jax_default_matmul_precision"):
-            backend.attention(**call)
-    # TF32 is off by about 1e-3 here.
-    np.testing.assert_allclose(out, oracle.attention(**call)["out"], rtol=0, atol=5e-6)
-
-
-@pytest.mark.backends("sm80", "emulated-sm80")
+@pytest.mark.backends("gpu", "emulated-sm80")
 def test_tf32_rounds_to_nearest(backend):
     call = inputs(130, B=1, dtype=np.float32)
     # Three quarters of the way from 1 to the next TF32 number, in every dot product's one term.

@@ -91,7 +91,7 @@ DEVICE void lead(const Params& params, Shared& shared, Leader<Config>& leader) {
       if (steps.is_partial) mask.apply(scores);
       u32 weights[kWideScores / 2];
       bool moved = softmax.update(call, scores, factors.before, [&](int word, float2 pair) {
-        weights[word] = pack_kept(word, pair, kept);
+        pack_kept(weights, word, pair, kept);
       });
       keep<Config>(params, tile, block++, weights, softmax);
       if (steps.is_last) end_rows(params, tile, softmax, factors.last);

@@ -26,7 +26,7 @@ PER_ROW_GRADIENTS = tuple(f"d_{name}" for name in PER_ROW)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrepareConfig(small_kernels.SmallConfig):
     source = "common/prepare"
-    features = ("huge_logits", "out_error")
+    features = ("huge_logits", "out_error", "head_ranges")
     stats: int = STATS
     with_delta: bool
 
@@ -34,7 +34,7 @@ class PrepareConfig(small_kernels.SmallConfig):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FinishConfig(small_kernels.SmallConfig):
     source = "common/finish"
-    features = ("scale_first",)
+    features = ("scale_first", "head_ranges")
     gathered: bool
 
 

@@ -17,6 +17,6 @@ def entry(add_prefixes: prefixes.AddPrefixes) -> Entry:
         "forward",
         ("sm90", "sm80"),
         FROM_AMPERE,
-        features.FORWARD | features.HALF | {"float32"},
+        features.FORWARD | features.HALF | features.FLOAT32,
         KernelPlanner(tilings.forward_tilings, add, tilings.defers),
     )

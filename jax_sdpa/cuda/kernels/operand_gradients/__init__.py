@@ -6,7 +6,7 @@ from jax_sdpa.cuda.kernels import features
 from jax_sdpa.cuda.kernels.operand_gradients import bias, captures
 from jax_sdpa.cuda.kernels.planner import KernelPlanner
 
-_FEATURES = features.BACKWARD | features.HALF | {"float32"}
+_FEATURES = features.BACKWARD | features.HALF | features.FLOAT32
 
 ENTRIES = (
     Entry(

@@ -67,7 +67,8 @@ def _fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
     """What dQ, S and dP leave, if no feature takes any."""
-    return (128 if block_q == 192 else 192) - round_up(job.sizes.head_dim, 16) // 2 - block_kv
+    used = round_up(job.sizes.head_dim, 16) // 2 + block_kv + 32 * (job.float_parts > 2)
+    return (128 if block_q == 192 else 192) - used
 
 
 def _expected_time(job: Job, tiling: QueryTiling) -> float:

@@ -66,7 +66,8 @@ def finishes(job: Job, splits: int) -> bool:
 
 def _can_finish(job: Job) -> bool:
     # A rounded strip must fit where its floats were. Only finish.cu finds the scale's gradient.
-    return job.sizes.head_dim % 32 == 0 and job.operands.scale is None and _all_see_keys(job)
+    is_rounded = job.dtype.itemsize == 2 and job.sizes.head_dim % 32 == 0
+    return is_rounded and job.operands.scale is None and _all_see_keys(job)
 
 
 def _all_see_keys(job: Job) -> bool:

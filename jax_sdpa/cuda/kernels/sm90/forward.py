@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import summaries
+from jax_sdpa.cuda.kernels.common.mma_tiles import wgmma_tile
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.registers import STEP
 from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory, Type
@@ -21,19 +22,26 @@ class ForwardConfig(QueryConfig):
     source = "sm90/forward"
     held: memory.HeldColumns
     matmul_sums: bool = False
+    narrows_queries: bool = False  # see float32/narrowed_queries.h
 
     def staged_result(self, job: Job) -> str | None:
         return "out"
 
     def shared_memory(self, job: Job) -> SharedMemory:
-        ones = Type("Ones<OutElement>", 2048, 1024, "sm90/weight_sums.h")
-        return self.query_memory(job, job.sizes.value_dim, ones=Array(ones, self.matmul_sums))
+        ones = Type("Ones<MatmulElement>", 2048, 1024, "sm90/weight_sums.h")
+        own = {"ones": Array(ones, self.matmul_sums)}
+        if self.narrows_queries:
+            floats = wgmma_tile("float", job.dtype, self.tiles.block_q, job.sizes.head_dim)
+            own["queries"] = Array(floats, self.tiles.query_stages)
+        return self.query_memory(job, job.sizes.value_dim, **own)
 
     def with_spare_room(self, job: Job) -> "ForwardConfig":
         # Dropout's matmul lacks some of the weights, and batch invariance needs one way to sum.
         problem = job.problem
-        can_sum = problem.is_precise and not (
-            problem.dropout_rate or problem.config.batch_invariant
+        can_sum = (
+            problem.is_precise
+            and job.sums_rounded_weights
+            and not (problem.dropout_rate or problem.config.batch_invariant)
         )
         tiles = self.tiles
         # The sums take the registers of one step of held columns.
@@ -48,7 +56,11 @@ def config_of(job: Job, tiling: QueryTiling) -> ForwardConfig:
     tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
     spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
     held = query_tilings.held_columns(job, tiling, spare, with_values=False)
-    return ForwardConfig(threads=tiles.threads, tiles=tiles, held=held)
+    # A score_mod or the largest logit could show what tiny queries lose.
+    narrows = job.has_scaled_copies and not (job.problem.score_mod or job.problem.max_logits)
+    narrows &= job.float_parts == 1 and not any(query_tilings.register_cost(job, tiling.pack))
+    narrows &= 4 * spare >= round_up(job.sizes.head_dim, 16)
+    return ForwardConfig(threads=tiles.threads, tiles=tiles, held=held, narrows_queries=narrows)
 
 
 def tilings(job: Job) -> list[QueryTiling]:
@@ -94,7 +106,10 @@ def expected_times(job: Job, tiling: QueryTiling) -> dict[QueryTiling, float]:
     dims = sizes.head_dim + sizes.value_dim
     key_time = 2.6 + dims * (0.0434 if tiling.block_q == 192 else 0.0305)
     tile_time = (blocks + 0.2 * partial) * (160 + width * key_time) + 150 * key_time
-    if tiling.query_stages == 1:
+    narrows_queries = job.copies and config_of(job, tiling).narrows_queries
+    if job.copies and not narrows_queries:
+        tile_time += 0.27 * tiling.block_q * sizes.head_dim  # to copy them
+    if tiling.query_stages == 1 and not narrows_queries:
         tile_time += 100 * key_time * (tiling.block_q / 128) ** 2
     has_bias_and_cap = job.operands.bias is not None and job.problem.soft_cap is not None
     if tiling.block_q == 192 and has_bias_and_cap:
@@ -117,6 +132,8 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     # A mask_mod that loads for each column is so slow that its partial blocks should be small.
     is_crowded |= job.operands.capture_bounds is not None
     is_given = job.problem.config.block_kv or job.problem.config.batch_invariant
+    # Tensor cores truncate a block's sum, and the output's bias would show in dQ.
+    is_crowded |= job.float_parts > 1
     if block_kv > 64 and is_crowded and not is_given:
         return None
     return query_tilings.deepest(job, block_q, block_kv, pack, config_of)
@@ -130,5 +147,6 @@ def add(builder: Builder, tiling: QueryTiling) -> None:
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
     """What the output, the scores and the packed weights leave, if no feature takes any."""
-    used = round_up(job.sizes.value_dim, 16) // 2 + 3 * block_kv // 4
+    used = round_up(job.sizes.value_dim, 16) // 2 + (2 + job.float_parts) * block_kv // 4
+    used += 32 * (job.float_parts > 1)  # a slab of float32/split_tiles.h
     return (128 if block_q == 192 else 192) - used

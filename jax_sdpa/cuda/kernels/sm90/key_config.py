@@ -139,6 +139,8 @@ def _accumulators(job: Job) -> int:
 
 
 def query_blocks(job: Job) -> tuple[int, ...]:
+    if job.float_parts > 1:
+        return (64,) if max(job.sizes.head_dim, job.sizes.value_dim) <= 64 else (32,)
     if gradient_registers(job) > 128:
         return (48,)
     is_narrow = max(job.sizes.head_dim, job.sizes.value_dim) <= 64
@@ -148,7 +150,7 @@ def query_blocks(job: Job) -> tuple[int, ...]:
 def holds_dk_and_dv(job: Job, block_q: int) -> bool:
     """Where it does not, dV has a launch of its own."""
     room = min(_accumulators(job), 208 - _cost(job).producer)
-    return gradient_registers(job) + block_q <= room
+    return gradient_registers(job) + block_q + 32 * (job.float_parts > 1) <= room
 
 
 def folds_stats(job: Job) -> bool:
@@ -156,4 +158,4 @@ def folds_stats(job: Job) -> bool:
     problem = job.problem
     changes_scores = problem.score_mod or problem.soft_cap or job.operands.bias is not None
     is_plain = not (changes_scores or problem.dropout_rate or scales_first(job))
-    return is_plain and holds_dk_and_dv(job, min(query_blocks(job)))
+    return is_plain and job.float_parts == 1 and holds_dk_and_dv(job, min(query_blocks(job)))

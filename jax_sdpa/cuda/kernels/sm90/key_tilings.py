@@ -30,7 +30,7 @@ def tilings(job: Job) -> list[KeyTiling]:
     split = [_fit(job, block_q, fused_dq=False) for block_q in query_blocks(job)]
     fused = []
     fits_registers = job.sizes.head_dim <= 128 and gradient_registers(job) <= 128
-    fits_registers &= holds_dk_and_dv(job, 64)
+    fits_registers &= holds_dk_and_dv(job, 64) and job.float_parts == 1
     if fits_registers:
         fused = [_fit(job, block_q, fused_dq=True) for block_q in query_blocks(job)]
     offered = [x for x in (fused + split if _prefers_fused(job) else split + fused) if x]
@@ -57,7 +57,7 @@ def _prefers_fused(job: Job) -> bool:
 
 def dv_tiling(job: Job, of_dk: KeyTiling) -> KeyTiling:
     """That of dV's own launch, which has room for more queries. Lengths tie it to dK's blocks."""
-    block_q = 64 if job.operands.query_lengths is None else of_dk.block_q
+    block_q = 64 if job.operands.query_lengths is None and job.float_parts == 1 else of_dk.block_q
     fitted = _fit(job, block_q, fused_dq=False, with_dk=False)
     assert fitted, "this launch needs less shared memory than that of dK"
     return dataclasses.replace(fitted, splits=of_dk.splits)

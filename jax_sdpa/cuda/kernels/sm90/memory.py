@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.core.operands import Shaped
-from jax_sdpa.cuda.kernels.common.mma_tiles import wgmma_tile
+from jax_sdpa.cuda.kernels.common.mma_tiles import copy_tile, wgmma_tile
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Type
 
@@ -24,6 +24,8 @@ def require_width(job: Job, *, is_wide: bool) -> None:
 
 def tile(job: Job, rows: int, columns: int) -> Type:
     """Of the queries' dtype, to which narrower keys and values are widened on their way in."""
+    if job.copies:
+        return copy_tile(job.copies, rows, columns)
     return wgmma_tile("QElement", job.operands.query.dtype, rows, columns)
 
 
@@ -52,7 +54,7 @@ class HeldColumns:
     @classmethod
     def within(cls, job: Job, registers: int, with_values: bool) -> "HeldColumns":
         """Narrow heads get none: their softmax sets the pace, not shared memory."""
-        steps = max(registers, 0) // 4 * (job.sizes.head_dim > 64)
+        steps = max(registers, 0) // 4 * (job.sizes.head_dim > 64 and job.float_parts == 1)
         first = min(steps, job.sizes.head_dim // 16)
         second = min(steps - first, job.sizes.value_dim // 16) * with_values
         return cls(16 * first, 16 * second)

@@ -69,7 +69,7 @@ class QueryTiles:
     ) -> "QueryTiles":
         """A kernel that `has_copiers` can load pages, eight-bit keys and blocks with padding."""
         is_aligned = is_forward and _needs_alignment(job, tiling)
-        piece, copies = _loads(job, tiling) if has_copiers else (0, False)
+        piece, copies = _loads(job, tiling) if has_copiers and not job.copies else (0, False)
         lengths = None if is_aligned else job.operands.key_lengths
         alignment = memory.column_alignment(job, lengths, tiling.block_kv)
         is_busy = not job.is_wide and (job.has_lookups or (piece and job.sizes.value_dim > 128))

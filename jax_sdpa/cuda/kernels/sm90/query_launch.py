@@ -79,7 +79,7 @@ def launch(
 def _with_staged_result(job: Job, config: QueryConfig) -> QueryConfig:
     """Stores by TMA (sm90/staged_store.h) are worth a third stage of queries."""
     # With other packings, and in a ragged call, a warp's rows would be no box.
-    if not config.staged_result(job) or job.sizes.is_ragged or 16 % config.tiles.pack:
+    if not config.staged_result(job) or job.copies or job.sizes.is_ragged or 16 % config.tiles.pack:
         return config
     for stages in (config.tiles.query_stages, min(config.tiles.query_stages, 2)):
         tiles = dataclasses.replace(config.tiles, stages_result=True, query_stages=stages)

@@ -8,7 +8,7 @@ from jax_sdpa.cuda.kernels.sparse import backward, forward, operand_gradients
 
 
 def _entry(name: str, pass_name: str, declared: frozenset[str], planner: KernelPlanner) -> Entry:
-    declared |= features.HALF | {"float32", "selection"}
+    declared |= features.HALF | features.FLOAT32 | {"selection"}
     families = ("sm90", "sm80")
     return Entry(f"sparse/{name}", pass_name, families, FROM_AMPERE, declared, planner, "selection")
 

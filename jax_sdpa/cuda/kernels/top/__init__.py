@@ -6,7 +6,7 @@ from jax_sdpa.cuda.kernels import features
 from jax_sdpa.cuda.kernels.planner import KernelPlanner
 from jax_sdpa.cuda.kernels.top import backward, forward
 
-_SHARED = features.HALF | features.BASIC | {"float32", "head_weights", "value_columns"}
+_SHARED = features.HALF | features.BASIC | features.FLOAT32 | {"head_weights", "value_columns"}
 _FAMILIES = ("sm90", "sm80")
 
 ENTRIES = (

@@ -6,7 +6,7 @@ from jax_sdpa.cuda.kernels import features
 from jax_sdpa.cuda.kernels.planner import KernelPlanner
 from jax_sdpa.cuda.kernels.weights import dense, selected
 
-_FEATURES = features.HALF | features.FORWARD | {"float32"}
+_FEATURES = features.HALF | features.FORWARD | features.FLOAT32
 
 
 def _entry(name: str, more: set[str], planner: KernelPlanner) -> Entry:
