@@ -171,18 +171,20 @@ def test_a_cotangent_of_one_token_is_found(backend, left_out):
 
 
 @on_hopper
-def test_small_weights_keep_their_bits_beside_a_sink(backend, left_out):
-    """The first key has no value, and about 2^20 times the weight of each other one."""
+@pytest.mark.parametrize(("lead", "size", "redone"), [(14, 2**-12, []), (30, 0, [0, 1])])
+def test_small_weights_keep_their_bits_beside_a_sink(backend, left_out, lead, size, redone):
+    """The first key has nearly all the weight, and its value is small or zero."""
     call = floats(T) | {"segment_ids": 0 * DOCUMENTS}
     call["query"][..., 0], call["key"][..., 0] = 4, 0
-    call["key"][:, 0], call["value"][:, 0] = 28 * np.eye(64)[0], 0
+    call["key"][:, 0] = 2 * lead * np.eye(64)[0]
+    call["value"][:, 0] *= size
     d_out = cotangents(call)["d_out"]
     found = compile_call(backend.attention, call)(call, d_out=d_out)
     exact = oracle.attention(**call, d_out=d_out)
     for name in RESULTS:
         ours, true = (x[name][:, 1:] for x in (found, exact))
         assert np.linalg.norm(ours - true) < 1e-3 * np.linalg.norm(true), name
-    assert left_out() == ([], [])
+    assert left_out() == (redone, redone)
 
 
 def _padded():

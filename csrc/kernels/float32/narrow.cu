@@ -75,7 +75,9 @@ DEVICE void narrow(const Call& call, const Tensor& array, const Tensor& copy) {
       }
       if constexpr (kScaledCopies) {
         float square = square_of(rows[pass], scale);
-        squares.take(square);
+        // Beside a zero value, weights that float16 loses could be all of a row's output.
+        bool counts = kVector == kVectorV && first + pass * kRowsAtOnce < live;
+        squares.take(counts && square == 0 ? 1e-30f : square);
         if (square > 0) reciprocals += fminf(rsqrtf(square), 1 / kLeastSize);
       }
     }

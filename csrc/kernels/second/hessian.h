@@ -47,7 +47,7 @@ class HessianSweep : Sweep<C> {
       };
       start(dp_, 0, 0, false);
       start(dp_tangents_, kFirst, 1 - kFirst, false);
-      if constexpr (kCotangentMoves) start(dp_tangents_, 1 - kFirst, kFirst, true);
+      if constexpr (C::kCotangentTangent) start(dp_tangents_, 1 - kFirst, kFirst, true);
     }
   }
 
@@ -107,8 +107,6 @@ class HessianSweep : Sweep<C> {
   }
 
  private:
-  static constexpr bool kCotangentMoves = (C::kOwnsKeys ? C::kBlockBacks : C::kOwnBacks) == 2;
-
   // Turns value i of S and S' into P and P', and that of dP and dP' into dS and dS'.
   DEVICE void weigh(const SweepStep& step, const MovingScores<C>& part, int i,
                     const QueryStats& stats) {
@@ -181,7 +179,7 @@ class HessianSweep : Sweep<C> {
   float d_scale_[2], d_bias_[2];
   float dp_[1][kCount], dp_tangents_[1][kCount];
   TangentSum<C::kWgmma, kHeadDim, kCount, true> front_;
-  TangentSum<C::kWgmma, kValueDim, kCount, kCotangentMoves> back_;
+  TangentSum<C::kWgmma, kValueDim, kCount, C::kCotangentTangent> back_;
   CaptureSums<C> captures_;
 };
 

@@ -6,11 +6,17 @@ import pytest
 
 from jax_sdpa import Config
 from jax_sdpa.cuda.kernels.config import flat_fields
+from jax_sdpa.cuda.kernels.sm90 import key_tilings
 from jax_sdpa.cuda.runtime import ffi
+from tests.dispatch.entries import replace_planner
 from tests.harness import check, inputs, normal, poison
 
-# The same tiles on any number of multiprocessors, and dQ split off.
+# The same tiles on any number of multiprocessors.
 CONFIG = Config(block_q=128, pack_gqa=True, num_splits=1, deterministic=True)
+
+
+def with_dq_split_off(job):
+    return [x for x in key_tilings.tilings(job) if not x.fused_dq and x.splits == 1]
 
 
 def short_queries(**shape):
@@ -79,6 +85,7 @@ def test_each_path_is_taken_and_right(backend, name, monkeypatch):
         return run(program, *arguments)
 
     monkeypatch.setattr(ffi, "run", record)
+    replace_planner(monkeypatch, "sm90/backward", tilings=with_dq_split_off)
     check(backend, **make_call(), config=CONFIG)
     for constants in wanted:
         assert any(kernel >= constants.items() for kernel in launched), constants
