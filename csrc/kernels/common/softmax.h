@@ -74,7 +74,8 @@ class Softmax {
 
   // The whole warp calls these three. Even lanes get the upper row's, and odd lanes the lower's.
   DEVICE RowSums own_sums(float unit) const {
-    return {row_max.own_logit(unit), own_sum(sum_) / (1 << kWeightLift)};
+    float logit = row_max.own_logit(unit), sum = own_sum(sum_);
+    return {logit, kScaledCopies ? sum / (1 << kWeightLift) : sum};
   }
 
   DEVICE float own_max_logit(float unit) const {

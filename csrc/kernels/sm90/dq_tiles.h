@@ -121,7 +121,8 @@ class FusedDq {
         four[2] = own[2] + sum.z, four[3] = own[3] + sum.w;
       }
       __syncwarp();
-      part_.rounded(strip).write(total, {scale, scale}, 8 * first);
+      // If NVRTC knew the column, it would find these addresses ahead and hold them in registers.
+      part_.rounded(strip).write(total, {scale, scale}, ptx::opaque(8 * first) & 32);
     }
   }
 

@@ -169,7 +169,7 @@ class Consumer : QueryConsumer<Config> {
     } else {
       epilogue = Epilogue::of<kHoldsOut>(call_, ended(), consumer_strip(), softmax_, unit());
     }
-    epilogue.factor[0] *= size, epilogue.factor[1] *= size;
+    if constexpr (kScaledCopies) epilogue.factor[0] *= size, epilogue.factor[1] *= size;
     return epilogue;
   }
 
