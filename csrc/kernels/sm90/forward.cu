@@ -179,7 +179,7 @@ class Consumer : QueryConsumer<Config> {
     return partial_rows(params_.partials, ended()) + consumer_strip();
   }
 
-  DEVICE void store(Epilogue epilogue) {
+  DEVICE void store(Epilogue& epilogue) {
     if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor, sums_in(products_));
     if (ended().is_part()) {
       auto factor = [&](int r) {
