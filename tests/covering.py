@@ -136,6 +136,7 @@ KEPT = (
     "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",
     "backends/test_scores.py::test_everything_at_once",
     "backends/test_second_features.py::test_padding_may_hold_nan[emulated-sm90]",
+    "backends/test_second_features.py::test_sums_along_a_row_keep_float32s_accuracy[emulated-sm90]",
     "backends/test_second_features.py::test_a_score_mod_and_its_captures[emulated-sm90-temperature]",
     "backends/test_second_features.py::test_under_an_attention_sink[emulated-sm80-grad-of-grad-float16]",
     "backends/test_selection.py::test_lists_as_they_come[emulated-sm90-blocks]",

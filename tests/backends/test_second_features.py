@@ -54,13 +54,12 @@ CALLS = {
     "sinks-empty-rows": inputs(200, 40) | {"sinks": SINKS, "is_causal": True, "query_offset": -150},
     "unseen-keys": inputs(40, 400) | {"is_causal": True, "query_offset": np.int32([0, 100])},
     "dropout": inputs(130) | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)},
-    # A bias that is the same for all keys has a gradient only as far as the sinks have weight.
     "row-bias-window": inputs(150, 90)
-    | {"bias": normal((150, 1), np.float32), "sinks": SINKS + 4, "local_window_size": (20, 20)},
+    | {"bias": normal((150, 1), np.float32), "sinks": SINKS, "local_window_size": (20, 20)},
     "head-bias-lengths": inputs(100)
     | {
         "bias": normal((4, 1, 1), np.float32),
-        "sinks": SINKS + 4,
+        "sinks": SINKS,
         "query_seq_lengths": np.int32([37, 100]),
     },
     "key-bias-gqa": inputs(150, 70)
@@ -218,6 +217,19 @@ def test_a_score_mod_and_its_captures(backend, name):
     found = jit(functools.partial(product, backend.attention))(point, direction)
     plain = functools.partial(product, score_mods.whole_matrix)
     score_mods.assert_close(found, score_mods.exactly(plain, point, direction))
+
+
+@pytest.mark.memcheck
+@pytest.mark.backends("gpu", "emulated")
+def test_sums_along_a_row_keep_float32s_accuracy(backend):
+    """An error in a row's delta would be shared by every term of these."""
+    call = inputs(70, 150, H=32) | {"scale": np.float32(0.3), "sinks": SINKS, "is_causal": True}
+    call["bias"] = normal((70, 1), np.float32)
+    given, direction = random_direction(call)
+    found = second_derivatives(backend.attention, call, "jvp-of-grad", given, direction)
+    exact = exact_second_derivatives(call, "jvp-of-grad", given, direction)
+    errors = relative_errors(found, exact)
+    assert max(errors["scale"], errors["bias"]) < 1e-4, errors
 
 
 @pytest.mark.backends("gpu", "emulated")

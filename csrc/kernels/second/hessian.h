@@ -28,27 +28,13 @@ class HessianSweep : Sweep<C> {
     if constexpr (C::kFindsFront) front_.clear();
     if constexpr (C::kFindsBack) back_.clear();
     if constexpr (!C::kOwnsKeys) {
-      for_both_rows([&](int r) {
-        u32 position = this->is_live(r) ? this->row(r) - stats_origin(tile.visibility.queries) : 0;
-        stats_[r] = strip_at(params_.row_stats, tile.batch, tile.head, position)->at(position % 16);
-        d_scale_[r] = 0;
-      });
+      for_both_rows([&](int r) { stats_[r] = this->read_stats(r), d_scale_[r] = 0; });
     }
   }
 
-  // S and S', and dP = dO V and dP' = dO V' + dO' V.
   DEVICE void start_dots(auto& own, auto& block) {
     this->start_scores(own, block);
-    if constexpr (C::kFindsFront) {
-      constexpr int kFirst = C::kOwnsKeys;
-      auto start = [&](auto& result, int ours, int theirs, bool accumulate) {
-        sdpa::start_dots<kValueDim>(result, own.back[ours], this->strip_, block.back[theirs],
-                                    accumulate);
-      };
-      start(dp_, 0, 0, false);
-      start(dp_tangents_, kFirst, 1 - kFirst, false);
-      if constexpr (C::kCotangentTangent) start(dp_tangents_, 1 - kFirst, kFirst, true);
-    }
+    if constexpr (C::kFindsFront) this->start_dp(dp_, dp_tangents_, own, block);
   }
 
   DEVICE void finish_dots() {
@@ -114,12 +100,8 @@ class HessianSweep : Sweep<C> {
     float p = stats.normalizer.probability(this->if_visible(i, part.logit(j)));
     float centred = this->if_weighed(p, part.logit_tangent(j) - stats.lse_tangent);
     if constexpr (C::kFindsFront) {
-      auto after_dropout = [&](float x) {
-        return kDropout ? this->dropped(i, x) * call_.dropout_gain : x;
-      };
-      float dp = after_dropout(dp_[0][i]) - stats.delta;
-      float dp_tangent = after_dropout(dp_tangents_[0][i]) - stats.delta_tangent;
-      pull_back(step, part, i, p, {p * dp, p * fmaf(centred, dp, dp_tangent)});
+      Dual dp = {this->after_dropout(i, dp_[0][i]), this->after_dropout(i, dp_tangents_[0][i])};
+      pull_back(step, part, i, p, stats.logit_gradient(p, centred, dp));
     }
     scores_[0][i] = this->dropped(i, p);
     score_tangents_[0][i] = this->dropped(i, p * centred);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/scores.h"
+#include "second/stats.h"
 
 namespace sdpa {
 
@@ -17,11 +18,6 @@ struct MovingCaptures {
     if (n < kCaptures) return captures.template data<T>(n);
     return captures.batch.template at<const T>(tangents) + Places::start(n - kCaptures);
   }
-};
-
-// A value and its tangent.
-struct Dual {
-  float value, tangent;
 };
 
 // A thread's scores in 16 columns of a strip. C has the fields of SweepConfig.

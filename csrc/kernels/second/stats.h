@@ -30,9 +30,20 @@ struct Normalizer {
   }
 };
 
+// A value and its tangent.
+struct Dual {
+  float value, tangent;
+};
+
 struct QueryStats {
   Normalizer normalizer;
   float lse_tangent, delta, delta_tangent;
+
+  // dZ and dZ' of a key with probability `p`, where `centred` is Z' - lse'.
+  DEVICE Dual logit_gradient(float p, float centred, Dual dp) const {
+    float excess = dp.value - delta;
+    return {p * excess, p * fmaf(centred, excess, dp.tangent - delta_tangent)};
+  }
 };
 
 // Those of 16 positions. A position is a query's index minus `stats_origin`.

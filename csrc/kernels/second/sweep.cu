@@ -1,6 +1,7 @@
-// A tangent, or one side of a Hessian-vector product, on any card.
+// A tangent, or one launch of a Hessian-vector product, on any card.
 #include "second/hessian.h"
 #include "second/hopper_cta.h"
+#include "second/refine.h"
 #include "second/tangent.h"
 #include "second/warp_cta.h"
 
@@ -8,7 +9,8 @@ namespace sdpa {
 
 template <class C>
 DEVICE void run_sweep(const Params& params) {
-  using Body = typename Choice<C::kIsTangent, TangentSweep<C>, HessianSweep<C>>::Type;
+  using OfHessian = typename Choice<C::kRefines, RefiningSweep<C>, HessianSweep<C>>::Type;
+  using Body = typename Choice<C::kIsTangent, TangentSweep<C>, OfHessian>::Type;
   if constexpr (C::kWgmma) {
     run_hopper_cta<C, Body>(params);
   } else {

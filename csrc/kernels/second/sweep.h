@@ -68,6 +68,23 @@ class Sweep {
     start_dots<kHeadDim>(score_tangents_, own.front[kFirst], strip_, block.front[1 - kFirst], true);
   }
 
+  // dP = dO V and dP' = dO V' + dO' V.
+  DEVICE void start_dp(auto& dp, auto& dp_tangents, auto& own, auto& block) {
+    constexpr int kFirst = C::kOwnsKeys;
+    auto start = [&](auto& result, int ours, int theirs, bool accumulate) {
+      start_dots<kValueDim>(result, own.back[ours], strip_, block.back[theirs], accumulate);
+    };
+    start(dp, 0, 0, false);
+    start(dp_tangents, kFirst, 1 - kFirst, false);
+    if constexpr (C::kCotangentTangent) start(dp_tangents, 1 - kFirst, kFirst, true);
+  }
+
+  // Of the thread's row r, in a tile of queries. A row that is not live has those of position 0.
+  DEVICE QueryStats read_stats(int r) const { return stats_strip(r)->at(position(r) % 16); }
+  DEVICE void write_stats(int r, const QueryStats& stats) const {
+    stats_strip(r)->put(position(r) % 16, stats);
+  }
+
   // Of the values from `first` on.
   DEVICE MovingScores<C> moving_scores(const SweepStep& step, int first) const {
     return {site(step, 2 * first), tile_->visibility,         params_.moves, rules_, scale_tangent_,
@@ -80,6 +97,10 @@ class Sweep {
   static DEVICE float if_weighed(float p, float x) { return kHugeLogits && p == 0 ? 0 : x; }
 
   DEVICE float dropped(int i, float x) const { return kDropout && !kept_[i] ? 0 : x; }
+
+  DEVICE float after_dropout(int i, float x) const {
+    return kDropout ? dropped(i, x) * call_.dropout_gain : x;
+  }
 
   // Where the thread's row r lies in a result, or null.
   template <class T>
@@ -96,6 +117,15 @@ class Sweep {
   float scale_tangent_;
   Bits<kCount> visible_, kept_;
   float scores_[1][kCount], score_tangents_[1][kCount];
+
+ private:
+  DEVICE u32 position(int r) const {
+    return is_live(r) ? row(r) - stats_origin(tile_->visibility.queries) : 0;
+  }
+
+  DEVICE StatStrip* stats_strip(int r) const {
+    return strip_at(params_.row_stats, tile_->batch, tile_->head, position(r));
+  }
 };
 
 }  // namespace sdpa

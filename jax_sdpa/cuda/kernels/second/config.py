@@ -21,14 +21,16 @@ class Role:
     owns_keys: bool
     finds_front: bool
     finds_back: bool
+    refines: bool = False  # the stats of its queries
 
 
 TANGENT = Role(is_tangent=True, owns_keys=False, finds_front=False, finds_back=True)
+REFINE = Role(is_tangent=False, owns_keys=False, finds_front=False, finds_back=False, refines=True)
 DQ = Role(is_tangent=False, owns_keys=False, finds_front=True, finds_back=False)
 DK = Role(is_tangent=False, owns_keys=True, finds_front=True, finds_back=False)
 DV = Role(is_tangent=False, owns_keys=True, finds_front=False, finds_back=True)
 DK_AND_DV = Role(is_tangent=False, owns_keys=True, finds_front=True, finds_back=True)
-_NAMES = {TANGENT: "tangent", DQ: "dq", DK: "dk", DV: "dv", DK_AND_DV: "dk_dv"}
+_NAMES = {TANGENT: "tangent", REFINE: "refine", DQ: "dq", DK: "dk", DV: "dv", DK_AND_DV: "dk_dv"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,6 +69,8 @@ def add_hessian(builder: Builder, tiling: SweepTiling) -> None:
 
     of_queries, *of_keys = tilings.hessian_launches(job, _moves(builder))
     summaries.add(builder)
+    if _sums_along_rows(job) and job.problem.config.precise_gradients:
+        _launch(builder, dataclasses.replace(of_queries, role=config.REFINE), {})
     _launch(builder, of_queries, {"front": "d_query", "per_row": "d_scale", "bias": "d_bias"})
     if job.operands.mask is not None:
         summaries.add(builder, transposed=True, mask_bits="transposed_mask_bits")
@@ -82,6 +84,13 @@ def add_hessian(builder: Builder, tiling: SweepTiling) -> None:
         _launch(builder, sweep, {"front": "d_key", "back": "d_value", "bias": "d_bias"}, splits)
     if job.problem.capture_gradient:
         capture_sums.add_rounding(builder)
+
+
+def _sums_along_rows(job: Job) -> bool:
+    """Whether some result adds up the gradients of a row's logits (second/refine.h)."""
+    problem, operands = job.problem, job.operands
+    has_row_bias = problem.bias_gradient and operands.bias.shape[-1] == 1
+    return has_row_bias or problem.capture_gradient or operands.scale is not None
 
 
 def _moves(builder: Builder) -> Moves:
@@ -136,6 +145,8 @@ def _launch(
         "splits": divisor(splits),
         "last_tile": tiles - 1,
     }
+    if sweep.role.refines:
+        members |= {x: builder.tensor(x) for x in ("d_residual", "d_residual_tangent")}
     for side, names, rows in (("own", own, sweep.rows), ("streamed", streamed, sweep.columns)):
         tensors = dict(zip(_SIDE, map(builder.tensor, names), strict=True))
         members[side] = Struct("Vectors", tensors)
