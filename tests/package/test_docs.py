@@ -2,9 +2,10 @@
 
 A page's `python` blocks run in order, in a process of their own. A `text` block after a line that
 ends in "prints:" is the output of the block before it. A block after `<!-- needs a GPU -->` runs
-only on one, and `py` blocks are fragments that do not run.
+only on one. A `py` block holds signatures, which must be the package's own.
 """
 
+import inspect
 import os
 import pathlib
 import re
@@ -12,11 +13,15 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
+
+import jax_sdpa
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?P<lead>[^\n]*)\n+```(?P<kind>\w*)\n(?P<body>.*?)^```$", re.S | re.M)
+SIGNATURE = re.compile(r"^[\w, =]*jax_sdpa\.(?P<name>\w+)\((?P<inside>.*?)\)\n", re.S | re.M)
 SEPARATOR = "\f"
 EIGHT_CPUS = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
 
@@ -85,6 +90,32 @@ def test_a_wrong_page_fails(text, message, tmp_path):
     (tmp_path / "page.md").write_text(text)
     with pytest.raises(AssertionError, match=message):
         run_page(tmp_path / "page.md", tmp_path)
+
+
+def parameters_of(function):
+    return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+
+
+def check_signatures(text):
+    """One that ends in "..." states only the first parameters."""
+    for block in (x["body"] for x in BLOCK.finditer(text) if x["kind"] == "py"):
+        assert not SIGNATURE.sub("", block), "code that is no signature belongs in a python block"
+        for name, inside in SIGNATURE.findall(block):
+            listed, is_cut, _ = inside.partition("...")
+            stated = parameters_of(eval(f"(lambda {listed}: None)", {"jnp": jnp}))
+            actual = parameters_of(getattr(jax_sdpa, name))
+            assert stated == actual[: len(stated) if is_cut else None], name
+
+
+def test_signatures_are_those_of_the_package():
+    for page in PAGES:
+        check_signatures(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("line", ["jax_sdpa.zigzag(x, num_shards, axis=0)", "print(1)"])
+def test_a_wrong_signature_fails(line):
+    with pytest.raises(AssertionError):
+        check_signatures(f"Intro\n```py\n{line}\n```\n")
 
 
 def prose_of(page):
