@@ -13,6 +13,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jax_sdpa
 from jax_sdpa.cuda.runtime import cache, compiler, device, nvrtc
@@ -79,7 +80,7 @@ def _largest_error(implementation: str) -> float:
     shapes = [(2, 200, heads, 64) for heads in (4, 2, 2, 4)]
     arrays = [random.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
 
-    def run(attention: Callable[..., jax.Array], dtype: type, name: str) -> list[np.ndarray]:
+    def run(attention: Callable[..., jax.Array], dtype: DTypeLike, name: str) -> list[np.ndarray]:
         def passes(*operands: jax.Array) -> tuple[jax.Array, ...]:
             out, backward = jax.vjp(
                 lambda *qkv: attention(*qkv, is_causal=True, implementation=name), *operands[:3]

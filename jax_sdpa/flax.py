@@ -122,7 +122,8 @@ def _check_nothing_was_replaced(arguments: Mapping[str, Any]) -> None:
         return
     for name, bound in function.keywords.items():
         given = arguments.get(name, bound)
-        if given is not bound and not (np.isscalar(given) and np.array_equal(given, bound)):
+        is_scalar = bool(np.isscalar(given))
+        if given is not bound and not (is_scalar and np.array_equal(given, bound)):
             raise ValueError(
                 f"the Flax layer has replaced the {name} that functools.partial gave attention_fn: "
                 "give it to the layer, or to jax_sdpa.flax.make_attention_fn"
