@@ -44,27 +44,61 @@ NOT_EMULATED = (
 # Each takes seconds, in every case. A test may also bear the mark `slow` itself.
 LONG = (
     "api/test_against_jax_nn.py::test_any_call",
-    "api/test_keras.py::test_a_step_of_training_gives_the_same_weights[emulated",
-    "api/test_keras.py::test_each_layer_launches_a_kernel",
+    "api/test_keras.py",
+    "backends/test_dense.py::test_batch_axes[emulated",
     "backends/test_dense.py::test_long_odd_length",
+    "backends/test_dense.py::test_scale[emulated",
+    "backends/test_eight_bits.py::test_an_mxfp8_query_is_widened",
+    "backends/test_eight_bits.py::test_fp8_products_with_lengths_and_segments",
+    "backends/test_eight_bits.py::test_keys_widened_ahead",
+    "backends/test_eight_bits.py::test_selections_weights_and_top_keys",
+    "backends/test_eight_bits.py::test_the_fp8_error_does_not_grow",
+    "backends/test_large_mods.py::test_more_captures_than_the_kernels_take",
+    "backends/test_large_mods.py::test_searchsorted",
+    "backends/test_mask_mods.py::test_a_static_offset_with_no_band",
+    "backends/test_mask_mods.py::test_floats_round_as_written_where_only_jax",
+    "backends/test_masks.py::test_mask_of_empty_full_and_nearly_full_blocks[emulated",
     "backends/test_masks.py::test_mask_true_only_in_the_top_left_quarter",
     "backends/test_masks.py::test_narrow_window_with_more_keys_than_queries",
+    "backends/test_masks.py::test_offset_for_each_example[emulated",
+    "backends/test_masks.py::test_segment_pair[emulated",
+    "backends/test_max_logits.py::test_comes_last_and_has_no_gradient[emulated",
     "backends/test_properties.py",
+    "backends/test_score_mods.py::test_a_branch_does_not_copy",
+    "backends/test_score_mods.py::test_a_dot_product_may_be_undefined",
     "backends/test_score_mods.py::test_both_mods_beside_every_other_feature",
+    "backends/test_score_mods.py::test_branches_that_only_jax_runs",
     "backends/test_score_mods.py::test_deterministic_covers_captures",
+    "backends/test_score_mods.py::test_second_derivatives_of_branches",
+    "backends/test_score_mods.py::test_tangents_and_second_derivatives",
     "backends/test_second_derivatives.py::test_check_grads_in_every_order",
     "backends/test_second_derivatives.py::test_memory_is_linear_in_length",
+    "backends/test_selection.py::test_beside_every_other_feature",
+    "backends/test_selection.py::test_deterministic",
+    "backends/test_selection.py::test_models",
+    "backends/test_serving.py::test_a_short_chunk_over_a_long_prefix[emulated",
     "backends/test_serving.py::test_heads_and_dtypes",
+    "backends/test_serving.py::test_hundreds_of_sequences",
+    "backends/test_serving.py::test_mods_get_the_sequence_and_its_positions[emulated",
+    "backends/test_serving.py::test_only_the_last_round_of_tiles_is_split",
+    "backends/test_serving.py::test_rows_that_split_their_keys",
+    "backends/test_shared_prefixes.py::test_a_latent_cache",
+    "backends/test_shared_prefixes.py::test_a_ragged_step_with_a_window",
     "backends/test_transformations.py::test_shard_map_sums_the_gradient_of_a_replicated_bias[emu",
     "backends/test_transformations.py::test_vjp_of_vmap[emulated",
+    "backends/test_transformations.py::test_vmap_over_each_subset_of_vectors[emulated",
     "backends/test_transformations.py::test_vmap_over_the_other_operands[emulated",
     "benchmarks/test_gradient_errors.py",
     "benchmarks/test_mods.py",
     "benchmarks/test_perplexity.py",
+    "benchmarks/test_prefixes.py",
     "context_parallel/test_choosing.py",
+    "context_parallel/test_context.py::test_a_bias_and_a_mask_on_two_axes",
+    "context_parallel/test_context.py::test_eight_bit_keys_and_max_logits",
     "context_parallel/test_context.py::test_error_does_not_grow_with_the_ring",
     "context_parallel/test_context.py::test_global_arrays_take_the_scratch_of_a_full_shard_map",
     "context_parallel/test_context.py::test_gradient_of_a_vmap",
+    "context_parallel/test_context.py::test_lengths_offsets_and_dropout_are_global",
     "context_parallel/test_context.py::test_ring_memory_stays_that_of_a_shard",
     "context_parallel/test_kernels.py::test_a_bias_whose_key_axis_is_whole_on_the_kernels",
     "context_parallel/test_kernels.py::test_a_sharded_sequence_keeps_its_bits_with_batch_invariance",
@@ -81,18 +115,25 @@ LONG = (
     "cuda/kernels/test_compile_gate.py::test_kernels_compile_without_lost_performance",
     "cuda/kernels/test_decode_plans.py::test_the_benchmark_of_plans_checks_and_ranks_them",
     "cuda/kernels/test_key_schedule.py::test_gradients_are_right",
+    "cuda/kernels/test_params.py::test_the_kernels_read_every_parameter_that_python_gives[sm_80",
     "cuda/kernels/test_small_cards.py",
     "cuda/kernels/test_splits.py::test_more_sequences_than_lanes_and_than_a_pool",
     "cuda/kernels/test_splits.py::test_packing_splits_and_layouts_together",
+    "dispatch/test_autotune.py::test_a_selection_is_tuned_on_random_lists",
     "dispatch/test_autotune.py::test_eight_bit_calls_are_tuned_apart_from_others",
     "dispatch/test_autotune.py::test_given_shapes_it_times_work_that_visits_every_block",
     "dispatch/test_autotune.py::test_later_calls_run_the_winners_of_both_passes",
+    "dispatch/test_autotune.py::test_progress_shows_only_on_a_terminal",
     "examples/",
     "package/test_docs.py::test_code_runs",
     "released/test_promises.py::test_stored_call_for_several_gpus_runs_on_one",
+    "sharding/test_opaque_mods.py",
     "sharding/test_processes.py",
+    "sharding/test_serving.py::test_an_eight_bit_pool_is_not_gathered",
+    "sharding/test_sharding.py::test_uneven_sharding",
     "trace/test_derivatives.py::test_generated_code",
     "trace/test_machine_code.py",
+    "trace/test_random.py::test_masks_and_their_bounds[emulated",
 )
 
 # Each takes ten seconds or so without a GPU, and other cases run the same code. CI leaves them out.
@@ -127,6 +168,13 @@ COSTLY = (
     "backends/test_float32.py::test_tangents_of_any_size[emulated-sm90-tf32-128",
 )
 
+# In CI, although their file is COSTLY.
+SAMPLED = (
+    "backends/test_second_features.py::test_sums_along_a_row_keep_float32s_accuracy[emulated-sm90]",
+    "backends/test_second_features.py::test_a_score_mod_and_its_captures[emulated-sm90-temperature]",
+    "backends/test_second_features.py::test_under_an_attention_sink[emulated-sm80-grad-of-grad-float16]",
+)
+
 # In the set, whatever the rules say.
 KEPT = (
     # One emulated case of each feature whose file is in NOT_EMULATED.
@@ -136,9 +184,6 @@ KEPT = (
     "backends/test_score_mods.py::test_values_and_gradients[emulated-sm90-relative]",
     "backends/test_scores.py::test_everything_at_once",
     "backends/test_second_features.py::test_padding_may_hold_nan[emulated-sm90]",
-    "backends/test_second_features.py::test_sums_along_a_row_keep_float32s_accuracy[emulated-sm90]",
-    "backends/test_second_features.py::test_a_score_mod_and_its_captures[emulated-sm90-temperature]",
-    "backends/test_second_features.py::test_under_an_attention_sink[emulated-sm80-grad-of-grad-float16]",
     "backends/test_selection.py::test_lists_as_they_come[emulated-sm90-blocks]",
     "backends/test_top_keys.py::test_exactly_the_best[emulated-sm90-deepseek]",
     "backends/test_wide_heads.py::test_lengths_bias_cap_sinks_and_a_traced_scale[emulated-sm90]",
@@ -193,7 +238,9 @@ def exhaustive_tests(items):
     for item in items:
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
         is_slow = item.get_closest_marker("slow")
-        if _is_in(COSTLY, item) and not _is_in(KEPT, item):
+        if _is_in(KEPT + SAMPLED, item):
+            continue
+        if _is_in(COSTLY, item):
             yield item
         elif is_slow and twin != item.nodeid and twin in ids:
             groups.setdefault((item.path, 8), []).append(item)
