@@ -18,25 +18,40 @@ class DqSender {
     for (u32 index = 0;; ++index) {
       pipeline_.wait(index);
       if (index > 0) send(shared_.step(index - 1));
-      bool must_report = C::kOrdersDq && index > 0 && !turn_.finishes();
-      u32 sent = block_;
-      bool exists = look_up(shared_.step(index));
-      // The round trips of this load and of what was just sent overlap.
-      bool is_due = exists && has_come();
-      ptx::wait_stores_read<0>();
-      bool frees_at_once = exists && (is_due || !turn_.loads());
-      if (frees_at_once) free_room();
-      // Before any wait, so that the tiles behind this one are not held up too.
-      if (must_report) ptx::wait_stores(), ptx::add_release(added(sent), 1);
-      if (!exists) return;
-      if (!is_due) spin_until([&] { return has_come(); });
-      if (!frees_at_once) free_room();
-      if (C::kClearsAhead && (index == 0 || shared_.step(index - 1).is_last))
-        await_clearing(params_, shared_.tiles[shared_.step(index).tile]);
+      if (!(C::kOrdersDq ? await_turn(index) : await_sum(index))) return;
     }
   }
 
  private:
+  // Each of these two frees the room for a step's dQ, and returns once that may be sent. They tell
+  // whether the step exists.
+  DEVICE bool await_sum(u32 index) {
+    // The consumers wait for the room, so it comes before any read of shared memory.
+    ptx::wait_stores_read<0>();
+    free_room();
+    if (!look_up(shared_.step(index))) return false;
+    if (C::kClearsAhead && (index == 0 || shared_.step(index - 1).is_last))
+      await_clearing(params_, shared_.tiles[shared_.step(index).tile]);
+    return true;
+  }
+
+  DEVICE bool await_turn(u32 index) {
+    bool must_report = index > 0 && !turn_.finishes();
+    u32 sent = block_;
+    bool exists = look_up(shared_.step(index));
+    // The round trips of this load and of what was just sent overlap.
+    bool is_due = exists && has_come();
+    ptx::wait_stores_read<0>();
+    bool frees_at_once = exists && (is_due || !turn_.loads());
+    if (frees_at_once) free_room();
+    // Before any wait, so that the tiles behind this one are not held up too.
+    if (must_report) ptx::wait_stores(), ptx::add_release(added(sent), 1);
+    if (!exists) return false;
+    if (!is_due) spin_until([&] { return has_come(); });
+    if (!frees_at_once) free_room();
+    return true;
+  }
+
   // Moves on to a step. Tells whether it exists.
   DEVICE bool look_up(QueryStep step) {
     if (step.cover == Cover::kEmpty) return false;

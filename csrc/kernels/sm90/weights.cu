@@ -100,7 +100,6 @@ class Consumer {
   DEVICE void run() {
     for (await_step(); warp_any(step_.queries.cover != Cover::kEmpty); ++tile_) {
       shared_.key_pipeline.wait(tile_);
-      sums_[0] = sums_[1] = 0;
       while (!run_step()) {
       }
       if constexpr (!kSelection) {
@@ -109,9 +108,11 @@ class Consumer {
           if (lane_index() % 4 == 0)
             store_key_weight(params_, tile(), consumer_strip() + strip_row(r), sum);
         });
+        sums_[0] = sums_[1] = 0;
       }
       shared_.key_pipeline.release(tile_);
     }
+    if constexpr (kSelection) store_step();
     ping_pong_.close();
   }
 
@@ -132,6 +133,8 @@ class Consumer {
     ping_pong_.take();
     start_matmul<kHeadDim>(weights, shared_.keys[tile_ % 2].rows_from(64 * group_),
                            shared_.queries[stage()].rows_from(0));
+    // The previous step's sum leaves while this matmul runs.
+    if constexpr (kSelection) store_step(), target_ = step_target();
     auto site = Walk::site(call_, tile(), step_.queries, consumer_strip());
     Cover cover = step_.queries.cover;
     bool is_partial = warp_any(cover != Cover::kFull), is_last = warp_any(step_.queries.is_last);
@@ -155,7 +158,6 @@ class Consumer {
     }
     sums_[0] += parts[0] + parts[1], sums_[1] += parts[2] + parts[3];
     shared_.query_pipeline.release(steps_++);
-    if constexpr (kSelection) store_step();
     await_step();
     return is_last;
   }
@@ -182,11 +184,14 @@ class Consumer {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)
       sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    u32 strip = (tile().position % kSelectionBlock + consumer_strip()) / 16;
-    if (lane_index() == 0)
-      static_cast<float*>(params_.weights.data)[u64(step_.place) * (kSelectionBlock / 16) + strip] =
-          sum;
+    if (target_ && lane_index() == 0) *target_ = sum;
     sums_[0] = sums_[1] = 0;
+  }
+
+  DEVICE float* step_target() const {
+    u32 strip = (tile().position % kSelectionBlock + consumer_strip()) / 16;
+    return static_cast<float*>(params_.weights.data) + u64(step_.place) * (kSelectionBlock / 16) +
+           strip;
   }
 
   const Params& params_;
@@ -196,7 +201,8 @@ class Consumer {
   u32 tile_ = 0, steps_ = 0;
   PingPong<(kGroups > 2 ? kGroups : 1)> ping_pong_{group_};
   Step step_;
-  float sums_[2];
+  float sums_[2] = {};
+  float* target_ = nullptr;  // of the sums, with a selection
 };
 
 }  // namespace sdpa
