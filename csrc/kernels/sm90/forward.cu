@@ -179,8 +179,14 @@ class Consumer : QueryConsumer<Config> {
     return partial_rows(params_.partials, ended()) + consumer_strip();
   }
 
-  DEVICE void store(Epilogue& epilogue) {
-    if constexpr (Config::kMatmulSums) softmax_.correct(epilogue.factor, sums_in(products_));
+  DEVICE void store(const Epilogue& epilogue) {
+    if constexpr (!Config::kMatmulSums) return store_output(epilogue);
+    Epilogue corrected = epilogue;
+    softmax_.correct(corrected.factor, sums_in(products_));
+    store_output(corrected);
+  }
+
+  DEVICE void store_output(const Epilogue& epilogue) {
     if (ended().is_part()) {
       auto factor = [&](int r) {
         return kSumsRoundedWeights || kScaledCopies ? epilogue.factor[r] : 1;
