@@ -154,6 +154,7 @@ WORKLOADS = [
     ),
     _of_keys("causal-8k", (1, 8192, 32, 128), (1, 8192, 8, 128), True),
     _of_keys("d64-2k", (8, 2048, 16, 64), (8, 2048, 16, 64), False),
+    _of_keys("d32-2k", (8, 2048, 16, 32), (8, 2048, 16, 32), False),
     _of_keys("decode", (32, 1, 32, 128), (32, 8192, 8, 128), True),
     *map(_of_selection, selection.WORKLOADS),
     Workload("layer-64k", functools.partial(layer_arrays, 65536), sparse_step, dense_step, _finite),
