@@ -55,9 +55,9 @@ struct Batch {
   }
 
   // This entry's value of an array that may be absent.
-  template <class T>
-  DEVICE T value_or(const Tensor& tensor, T absent, int head = 0) const {
-    return tensor.data ? __ldg(at<const T>(tensor, head)) : absent;
+  template <class T, class Row = int>
+  DEVICE T value_or(const Tensor& tensor, T absent, int head = 0, Row row = 0) const {
+    return tensor.data ? __ldg(at<const T>(tensor, head, row)) : absent;
   }
 
   // The batch coordinate in the tensor's TMA map.

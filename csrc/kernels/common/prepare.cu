@@ -111,9 +111,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
                                     : 32 * item.strip + lane_index();
   float lse = -infinity(), error = 0, d_lse = 0;
   if (u32 query = origin + position; has_row && query < u32(live)) {
-    auto read = [&](const Tensor& rows) {
-      return rows.data ? __ldg(batch.at<const float>(rows, item.head, query)) : 0;
-    };
+    auto read = [&](const Tensor& rows) { return batch.value_or(rows, 0.f, item.head, query); };
     lse = read(call.residual), error = read(call.residual_error);
     d_lse = read(gradients.d_residual);
   }

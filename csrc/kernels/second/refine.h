@@ -75,7 +75,7 @@ class RefiningSweep : Sweep<C> {
   DEVICE void correct(int r, Sums sums) const {
     const Batch& batch = tile_->batch;
     auto read = [&](const Tensor& rows) {
-      return rows.data ? __ldg(batch.at<const float>(rows, tile_->head, this->row(r))) : 0;
+      return batch.value_or(rows, 0.f, tile_->head, this->row(r));
     };
     QueryStats stats = stats_[r];
     sums.add(stats, stats.normalizer.of_sink(call_, batch, tile_->head),
