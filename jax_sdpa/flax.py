@@ -122,7 +122,7 @@ def _check_nothing_was_replaced(arguments: Mapping[str, Any]) -> None:
         return
     for name, bound in function.keywords.items():
         given = arguments.get(name, bound)
-        is_scalar = bool(np.isscalar(given))
+        is_scalar = bool(np.isscalar(given))  # or mypy narrows `given` to types that NumPy refuses
         if given is not bound and not (is_scalar and np.array_equal(given, bound)):
             raise ValueError(
                 f"the Flax layer has replaced the {name} that functools.partial gave attention_fn: "
