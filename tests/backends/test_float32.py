@@ -248,22 +248,32 @@ def assert_full_precision(found, call, **given):
         assert ours <= 4 * max(theirs, least), f"{name}: {ours:.3g} against {theirs:.3g}"
 
 
-@on_a_card
-@pytest.mark.parametrize("H", [64, 128])
-@pytest.mark.parametrize("mean", [0, 3])
-def test_long_sums_are_not_biased(backend, precision, H, mean):
-    """Tensor cores truncate as they add, which the emulator does not."""
-    call = floats(2100, N=1, K=1, H=H)
+def errors_over_xlas(backend, call, mean):
+    """With a mean in the keys, the values and the cotangent."""
     call["value"] += np.float32(mean)
     call["key"] += np.float32(mean / 3)
-    # Only full precision promises that dP - delta survives a large mean of both (precision.md).
-    d_out = cotangents(call)["d_out"] + np.float32(mean if precision else 0)
+    d_out = cotangents(call)["d_out"] + np.float32(mean)
     found = compile_call(backend.attention, call)(call, d_out=d_out)
     exact = oracle.attention(**call, d_out=d_out)
     plain = compile_call(xla_attention, call)(call, d_out=d_out)
-    for name in RESULTS:
-        ours, theirs = (np.linalg.norm(x[name] - exact[name]) for x in (found, plain))
-        assert ours <= (4 if precision else 1.1) * theirs, f"{name}: {ours / theirs}"
+    return {
+        name: np.linalg.norm(found[name] - exact[name]) / np.linalg.norm(plain[name] - exact[name])
+        for name in RESULTS
+    }
+
+
+@on_a_card
+@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("mean", [0, 3])
+def test_long_sums_are_not_biased(backend, precision, H, mean):
+    """Tensor cores truncate as they add, which the emulator does not."""
+    errors = errors_over_xlas(backend, floats(2100, N=1, K=1, H=H), mean)
+    assert all(x <= (4 if precision else 1.1) for x in errors.values()), errors
+
+
+@on_a_card
+def test_large_means_at_16000_keys_cost_dq_what_the_manual_says(backend):
+    assert errors_over_xlas(backend, floats(256, 16000, N=1, K=1, H=128), 3)["d_query"] < 1.25
 
 
 @on_hopper

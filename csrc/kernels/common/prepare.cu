@@ -1,73 +1,13 @@
 // The first kernel of a backward pass: it writes each query's stats and clears the sums. Without
 // kWithDelta it serves a pass that only finds the probabilities again.
-#include "common/gradients.h"
+#include "common/delta.h"
+#include "common/row_offset.h"
 #include "common/softmax.h"
 #include "common/tile_queue.h"
 
 namespace sdpa {
 
 static_assert(kStats == Config::kStats);
-
-// Sixteen bytes of elements, as floats.
-template <class T>
-DEVICE void unpack_chunk(float (&values)[16 / sizeof(T)], uint4 chunk) {
-  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-  for (int i = 0; i < int(16 / sizeof(T)); ++i) {
-    if constexpr (kSame<T, float>) {
-      values[i] = __uint_as_float(words[i]);
-    } else {
-      float2 pair = unpack<T>(words[i / 2]);
-      values[i] = i % 2 ? pair.y : pair.x;
-    }
-  }
-}
-
-// The same elements as a matmul gets them.
-template <class T>
-DEVICE void round_chunk(float (&values)[16 / sizeof(T)]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kSame<T, float>; ++i) values[i] = as_operand<T>(values[i], 0).x;
-}
-
-// This lane's part of the dot product of two rows that a quad reads together. With precise
-// gradients `b` is rounded as it is for dP, so that delta cancels against that.
-template <class A, class B>
-DEVICE float partial_dot(const A* a, const B* b, bool live) {
-  static_assert(sizeof(A) == sizeof(B));
-  constexpr int kChunk = 16 / sizeof(A), kRounds = ceil_div(kValueDim, 4 * kChunk);
-  uint4 left[kRounds] = {}, right[kRounds] = {};
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    int column = (4 * round + lane_index() % 4) * kChunk;
-    if (live && column < kValueDim) {
-      left[round] = __ldg(reinterpret_cast<const uint4*>(a + column));
-      right[round] = __ldg(reinterpret_cast<const uint4*>(b + column));
-    }
-  }
-  float dot = 0;
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    float x[kChunk], y[kChunk];
-    unpack_chunk<A>(x, left[round]);
-    unpack_chunk<B>(y, right[round]);
-    if constexpr (kOutError && !kFullPrecision) round_chunk<B>(y);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) dot = fmaf(x[i], y[i], dot);
-  }
-  return dot;
-}
-
-// This lane's part of a row's delta: the dot product of the output and its cotangent.
-template <class T>
-DEVICE float partial_delta(const Call& call, const Batch& batch, u32 head, u32 query,
-                           const T* d_out, bool live) {
-  float dot = partial_dot(batch.at<T>(call.out, head, query), d_out, live);
-  if constexpr (kOutError && !kSame<T, float>) {
-    dot += partial_dot(batch.at<bf16>(call.out_error, head, query), d_out, live);
-  }
-  return dot;
-}
 
 // Raises one of a key head's magnitudes to the warp's largest finite `x`, which is not negative.
 DEVICE void raise(const Params& params, const Batch& batch, int key_head, Magnitude which,
@@ -125,6 +65,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
     float own = kHasGain ? quad_sum(partial_dot(d_out, d_out, is_live)) : 0;
     if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }
+  RowOffset row = RowOffset::of(lse, error);
   bool is_empty = lse == -infinity();
   if (is_empty) lse = infinity(), delta = square = error = 0;
   if constexpr (kScaledCopies) {
@@ -135,21 +76,18 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   }
   if (!has_row) return;
 
-  bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
   float* stats = batch.at<float>(gradients.row_stats, item.head);
   auto stat = [&](Stat which) { return stats + stat_index(position, which); };
-  float offset_log2 = fmaf(is_shifted ? error : lse, -kLog2E, kProbabilityLift);
-  if (kFullPrecision && !is_shifted) offset_log2 = fmaf(error, -kLog2E, offset_log2);
-  *stat(kOffset) = offset_log2;
+  *stat(kOffset) = row.offset;
   *stat(kDelta) = delta;
-  *stat(kShift) = is_shifted ? lse : 0;
+  *stat(kShift) = row.shift;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
-    float offset = is_empty ? -1e38f : offset_log2 / call.scale_log2;
+    float offset = is_empty ? -1e38f : row.offset / call.scale_log2;
     float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
     reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
   }
-  if (!kHugeLogits && is_shifted) {
+  if (!kHugeLogits && row.is_shifted) {
     u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
     *static_cast<u64*>(gradients.far_row.data) = before + position;
   }

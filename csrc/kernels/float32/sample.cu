@@ -8,6 +8,7 @@ constexpr int kWarps = 4, kPasses = 4;  // for each vector
 constexpr int kSample = kWarps * kPasses * kRowsAtOnce;
 constexpr int kSampled = Config::kThreads / 32 / kWarps;
 constexpr int kWidest = kHeadDim > kValueDim ? kHeadDim : kValueDim;
+constexpr int kAtOnce = kWidest <= 128 ? kPasses : 2;  // the passes whose rows fit the registers
 
 // The exponent that the largest sampled value or cotangent gets.
 constexpr int kTarget = 8;
@@ -28,19 +29,22 @@ DEVICE void measure(const Call& call, const Tensor& array, const Batch& batch, i
   int group = Rows<kVector>::group(call), live = Rows<kVector>::live(call, batch);
   u32 columns[4 * Share::kFours] = {}, largest = 0;
   auto visit = [&](auto token_of, auto head_of) {
-    Share rows[kPasses];
+    for_rolled<kPasses, kAtOnce>([&](int first) {
+      Share rows[kAtOnce];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      int nth = (pass * kRowsAtOnce + lane_index() / kRowLanes) * kWarps + warp_index() % kWarps;
-      int token = token_of(nth), head = key_head * group + head_of(nth);
-      rows[pass].read(batch.at<const float>(array, head, token), token < live);
-    }
+      for (int pass = 0; pass < kAtOnce; ++pass) {
+        int nth = ((first + pass) * kRowsAtOnce + lane_index() / kRowLanes) * kWarps +
+                  warp_index() % kWarps;
+        int token = token_of(nth), head = key_head * group + head_of(nth);
+        rows[pass].read(batch.at<const float>(array, head, token), token < live);
+      }
 #pragma unroll
-    for (int i = 0; i < 4 * Share::kFours; ++i) {
+      for (int i = 0; i < 4 * Share::kFours; ++i) {
 #pragma unroll
-      for (const Share& row : rows) columns[i] = max(columns[i], row.magnitude_bits(i));
-      largest = max(largest, columns[i]);
-    }
+        for (const Share& row : rows) columns[i] = max(columns[i], row.magnitude_bits(i));
+        largest = max(largest, columns[i]);
+      }
+    });
     largest = __reduce_max_sync(kAllLanes, largest);
   };
   visit([&](int nth) { return int(i64(max(live - 1, 0)) * nth / (kSample - 1)); },
@@ -70,7 +74,7 @@ DEVICE int scale_exponent(const Params& params, int vector) {
 
 }  // namespace sdpa
 
-extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads)
+extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
     KERNEL_NAME(const __grid_constant__ sdpa::Params params) {
   using namespace sdpa;
   static_assert(sizeof(HeadRange) == Config::kRangeBytes);

@@ -5,8 +5,8 @@
 // 16-bit calls.
 #pragma once
 
+#include "float32/block_sums.h"
 #include "float32/parts.h"
-#include "sm90/tiles.h"
 
 namespace sdpa {
 
@@ -76,27 +76,21 @@ DEVICE void start_matmul(float (&result)[kCount], SplitOperand<A, kBytesA> a,
   start_matmul<kTerms>(result, none, a, b, accumulate);
 }
 
-// A product that is summed over a block of tokens, from the result's value kFirst on. Truncation
-// would bias a sum over many blocks, so each slab of columns is found apart and then added. This
-// and all earlier matmuls are therefore finished when it returns.
-template <int kFirst = 0, int kCount, int kWords, int kSlabBytes, int kBytes>
+// A product that is summed over a block of tokens. This and all earlier matmuls are finished when
+// it returns.
+template <int kCount, int kWords, int kSlabBytes, int kBytes>
 DEVICE void start_matmul(float (&result)[kCount], u32 (&a)[kWords],
                          SplitOperand<Operand<MatmulElement, true, kSlabBytes>, kBytes> b,
                          bool accumulate = false) {
-  constexpr int kSteps = kWords / 4 / kFloatParts,
-                kOwn = kCount - kFirst < 32 ? kCount - kFirst : 32;
-  float slab[kOwn];
-  ptx::pin(a);
-  start_products<kSteps>(slab, false, [&](int left, int right, int step, bool adds) {
-    ptx::wgmma<MatmulElement, true>(slab, a + 4 * (left * kSteps + step),
-                                    b.at(right, step, kFirst / 32 * kSlabBytes), adds);
+  constexpr int kSteps = kWords / 4 / kFloatParts;
+  add_by_slabs(result, a, accumulate, [&](auto& slab, int nth) {
+    ptx::pin(a);
+    start_products<kSteps>(slab, false, [&](int left, int right, int step, bool adds) {
+      ptx::wgmma<MatmulElement, true>(slab, a + 4 * (left * kSteps + step),
+                                      b.at(right, step, nth * kSlabBytes), adds);
+    });
+    ptx::wgmma_commit();
   });
-  ptx::wgmma_commit();
-  finish_matmuls<0>(slab, a);
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i)
-    result[kFirst + i] = slab[i] + (accumulate ? result[kFirst + i] : 0);
-  if constexpr (kFirst + kOwn < kCount) start_matmul<kFirst + kOwn>(result, a, b, accumulate);
 }
 
 }  // namespace sdpa

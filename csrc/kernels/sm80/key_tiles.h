@@ -194,6 +194,8 @@ DEVICE void add_values(float (&out)[kStrips][kOutputs], float (&weights)[kStrips
   auto rounded = from_values<T>(weights);
   if constexpr (kWidensHalves) {
     multiply_widened(out, rounded, columns_of(values, first));
+  } else if constexpr (!kWidens && kSame<T, float> && kSumsRoundedWeights) {
+    multiply_apart(out, rounded, columns_of(values, first));
   } else if constexpr (!kWidens) {
     multiply(out, rounded, columns_of(values, first));
   } else {

@@ -333,4 +333,27 @@ DEVICE void multiply(float (&result)[kStrips][kCount], const Left& left, const R
   }
 }
 
+// The same in TF32 for a result that many calls add to. Tensor cores truncate as they add, which
+// would bias that, so each call's product is found apart.
+template <int kStrips, int kCount, int kSteps, class Right>
+DEVICE void multiply_apart(float (&result)[kStrips][kCount],
+                           const Held<float, kStrips, kSteps, true>& left, const Right& right) {
+#pragma unroll
+  for (int bundle = 0; bundle < kCount / 8; ++bundle) {
+    float own[kStrips][8] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      u32 words[4];
+      right.template fetch<Side::kRight, kCount / 8, true>(words, bundle, step);
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        ptx::mma<float>(own[strip], left.held[strip][step], words[0], words[1]);
+        ptx::mma<float>(own[strip] + 4, left.held[strip][step], words[2], words[3]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kStrips; ++i) result[i / 8][8 * bundle + i % 8] += own[i / 8][i % 8];
+  }
+}
+
 }  // namespace sdpa

@@ -4,6 +4,7 @@
 // A consumer starts one block's scores together with the previous block's output, also across two
 // tiles, so the pipeline drains only when the kernel ends, or before a tile that has no rows for
 // it.
+#include "float32/block_sums.h"
 #include "float32/narrowed_queries.h"
 #include "sm90/query_cta.h"
 #include "sm90/weight_sums.h"
@@ -40,12 +41,16 @@ class Consumer : QueryConsumer<Config> {
 
  private:
   static constexpr int kOutputs = round_up(kValueDim, 16) / 2;
+  static constexpr int kProducts = kOutputs + 4 * Config::kMatmulSums;
 
   DEVICE auto& output() { return reinterpret_cast<float (&)[kOutputs]>(products_); }
 
   // Starts with P of the tile's first block. Tells whether another tile follows.
   DEVICE bool run_tile() {
     bool accumulate = false;
+#pragma unroll
+    for (int i = 0; i < kProducts * (Config::kAddsBlocks || Config::kAddsSlabs); ++i)
+      products_[i] = 0;
     for (; !ends_tile_; accumulate = true) {
       await_step();
       start_both<false>(accumulate);
@@ -114,15 +119,32 @@ class Consumer : QueryConsumer<Config> {
   }
 
   DEVICE void start_output(auto values, bool accumulate) {
-    if constexpr (Config::kMatmulSums) {
-      start_matmul_with_sums(products_, p_, values, *shared_.ones, accumulate);
+    if constexpr (Config::kAddsSlabs) {
+      add_by_slabs(output(), p_, true,
+                   [&](auto& slab, int nth) { start_matmul(slab, p_, values.from_slab(nth)); });
+    } else if constexpr (Config::kAddsBlocks) {
+      start_products(block_products_, values, false);
     } else {
-      start_matmul(output(), p_, values, accumulate);
+      start_products(products_, values, accumulate);
+    }
+  }
+
+  DEVICE void start_products(auto& products, auto values, bool accumulate) {
+    if constexpr (Config::kMatmulSums) {
+      start_matmul_with_sums(products, p_, values, *shared_.ones, accumulate);
+    } else {
+      start_matmul(products, p_, values, accumulate);
     }
   }
 
   DEVICE void finish_output() {
-    finish_matmuls<0>(products_, p_);
+    if constexpr (Config::kAddsBlocks) {
+      finish_matmuls<0>(block_products_, p_);
+#pragma unroll
+      for (int i = 0; i < kProducts; ++i) products_[i] += block_products_[i];
+    } else {
+      finish_matmuls<0>(products_, p_);
+    }
     if constexpr (Config::kMatmulSums) move_sums(products_);
   }
 
@@ -235,7 +257,9 @@ class Consumer : QueryConsumer<Config> {
   float factor_[2];
   float scores_[kScores];
   u32 p_[kFloatParts * kScores / 2];
-  float products_[kOutputs + 4 * Config::kMatmulSums];
+  float products_[kProducts];
+  // With kAddsBlocks, the matmul runs on these, beside the softmax (float32/block_sums.h).
+  float block_products_[kProducts];
 };
 
 }  // namespace sdpa

@@ -17,6 +17,8 @@ struct Operand {
 
   u32 start;  // in units of 16 bytes
 
+  DEVICE Operand from_slab(int nth) const { return {start + nth * (kSlabBytes / 16)}; }
+
   // The descriptor of the terms from kStepTerms * step.
   DEVICE u64 at(int step) const {
     constexpr u32 kBetweenSlabs = (kTransposed ? kSlabBytes / 16 : 1) << 16;
@@ -39,11 +41,11 @@ struct alignas(1024) SharedTile {
 
   // One thread calls it. The map's box lands from the tile's row `down` on.
   DEVICE void load(const TensorMap& map, int column, int head, int row, int batch,
-                   ptx::Barrier& barrier, int down = 0) {
+                   ptx::Barrier& barrier, int down = 0, auto... eviction) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       ptx::load_box(address() + slab * kSlabBytes + down * kRowBytes, map,
-                    column + slab * kSlabColumns, head, row, batch, barrier);
+                    column + slab * kSlabColumns, head, row, batch, barrier, eviction...);
     }
   }
 

@@ -48,7 +48,7 @@ DEVICE void start_matmul_with_sums(float (&result)[kCount], u32 (&p)[kWords],
                           values.at(step), accumulate || step > 0);
     }
   }
-  Operand<T, true, 0> slab = {values.start + kApart / 32 * kSlabBytes / 16};
+  Operand<T, true, 0> slab = {values.from_slab(kApart / 32).start};
 #pragma unroll
   for (int step = 0; step < kWords / 4; ++step) {
     u64 own = slab.at(step);

@@ -22,6 +22,9 @@ class ForwardConfig(QueryConfig):
     source = "sm90/forward"
     held: memory.HeldColumns
     matmul_sums: bool = False
+    # The two ways to sum blocks apart: beside the softmax, or a slab at a time and before it.
+    adds_blocks: bool = False
+    adds_slabs: bool = False
     narrows_queries: bool = False  # see float32/narrowed_queries.h
 
     def staged_result(self, job: Job) -> str | None:
@@ -41,7 +44,7 @@ class ForwardConfig(QueryConfig):
         can_sum = (
             problem.is_precise
             and job.sums_rounded_weights
-            and not (problem.dropout_rate or problem.config.batch_invariant)
+            and not (problem.dropout_rate or problem.config.batch_invariant or self.adds_slabs)
         )
         tiles = self.tiles
         # The sums take the registers of one step of held columns.
@@ -49,18 +52,38 @@ class ForwardConfig(QueryConfig):
         is_tight = spare < 0 and (job.operands.bias is not None or job.dtype == np.float16)
         held = min(self.held, memory.HeldColumns.within(job, spare, with_values=False))
         summing = dataclasses.replace(self, matmul_sums=True, held=held)
-        return summing if can_sum and not is_tight and summing.fits(job) else self
+        less = dataclasses.replace(tiles, query_stages=min(tiles.query_stages, 2))
+        offered = (summing, dataclasses.replace(summing, tiles=less))
+        return next((x for x in offered if can_sum and not is_tight and x.fits(job)), self)
 
 
 def config_of(job: Job, tiling: QueryTiling) -> ForwardConfig:
     tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
-    spare = _spare_registers(job, tiling.block_q, tiling.block_kv)
+    adds_slabs = _sums_apart(job) and not _adds_blocks(job)
+    spare = 0 if adds_slabs else _spare_registers(job, tiling.block_q, tiling.block_kv)
     held = query_tilings.held_columns(job, tiling, spare, with_values=False)
     # A score_mod or the largest logit could show what tiny queries lose.
     narrows = job.has_scaled_copies and not (job.problem.score_mod or job.problem.max_logits)
     narrows &= job.float_parts == 1 and not any(query_tilings.register_cost(job, tiling.pack))
     narrows &= 4 * spare >= round_up(job.sizes.head_dim, 16)
-    return ForwardConfig(threads=tiles.threads, tiles=tiles, held=held, narrows_queries=narrows)
+    return ForwardConfig(
+        threads=tiles.threads,
+        tiles=tiles,
+        held=held,
+        narrows_queries=narrows,
+        adds_blocks=_adds_blocks(job),
+        adds_slabs=adds_slabs,
+    )
+
+
+def _sums_apart(job: Job) -> bool:
+    """Whether precise gradients in TF32 need an output without bias (float32/block_sums.h)."""
+    return job.has_scaled_copies and job.sums_rounded_weights
+
+
+def _adds_blocks(job: Job) -> bool:
+    """Whether there are registers for all of a block's product, and not just for a slab."""
+    return _sums_apart(job) and job.sizes.value_dim <= 128
 
 
 def tilings(job: Job) -> list[QueryTiling]:
@@ -133,7 +156,7 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     is_crowded |= job.operands.capture_bounds is not None
     is_given = job.problem.config.block_kv or job.problem.config.batch_invariant
     # Tensor cores truncate a block's sum, and the output's bias would show in dQ.
-    is_crowded |= job.float_parts > 1
+    is_crowded |= job.float_parts > 1 or _sums_apart(job)
     if block_kv > 64 and is_crowded and not is_given:
         return None
     return query_tilings.deepest(job, block_q, block_kv, pack, config_of)
@@ -147,6 +170,8 @@ def add(builder: Builder, tiling: QueryTiling) -> None:
 
 def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
     """What the output, the scores and the packed weights leave, if no feature takes any."""
-    used = round_up(job.sizes.value_dim, 16) // 2 + (2 + job.float_parts) * block_kv // 4
-    used += 32 * (job.float_parts > 1)  # a slab of float32/split_tiles.h
+    outputs = round_up(job.sizes.value_dim, 16) // 2
+    used = outputs + (2 + job.float_parts) * block_kv // 4
+    if job.float_parts > 1 or _sums_apart(job):
+        used += outputs + 4 if _adds_blocks(job) else 32  # with the sums of the weights
     return (128 if block_q == 192 else 192) - used
