@@ -16,7 +16,7 @@ struct alignas(16) PartialRow {
 // All that finishing a row needs, worked out while its keys load.
 struct alignas(16) Target : RowTarget, LseTarget {};
 
-// The result of a part of a QueryTile, among those that merge_parts.cu reads.
+// The result of a part of a QueryTile, among those that merge_parts.h reads.
 template <class Item>
 DEVICE PartialRow* partial_rows(const Tensor& scratch, const Item& item) {
   return static_cast<PartialRow*>(scratch.data) + item.slot * Item::kRows;
@@ -102,7 +102,7 @@ class MergedRow {
 
   template <int kMostAtOnce = 8>
   DEVICE void absorb_all(const PartialRow* rows, int stride, int count) {
-    constexpr int kAtOnce = kFours <= 2 ? kMostAtOnce : 2;
+    constexpr int kAtOnce = kFours * kMostAtOnce <= 16 ? kMostAtOnce : 2;
 #pragma unroll 1
     for (int i = 0; i < count; i += kAtOnce) absorb<kAtOnce>(rows + i * stride, stride, count - i);
   }

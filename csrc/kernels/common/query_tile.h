@@ -12,6 +12,8 @@ template <class C, int kUsed = C::kBlockQ, int kAlignment = 1>
 struct QueryTile : WorkItem<FixedPack<C::kPack, kUsed>, kAlignment> {
   static constexpr int kRows = C::kBlockQ, kUsedRows = kUsed;
 
+  bool reads_alone;  // whether it has all queries of a ragged step's sequence
+
   // Late queries come first: a causal call gives them most keys.
   static DEVICE QueryTile at(const Call& call, const auto& schedule, const Ticket& ticket) {
     using Pack = FixedPack<C::kPack, kUsedRows>;
@@ -27,6 +29,8 @@ struct QueryTile : WorkItem<FixedPack<C::kPack, kUsed>, kAlignment> {
     QueryTile tile = {kSelection
                           ? listed(call, entry, queries, first_head, key_head)
                           : QueryTile::whole(call, entry, queries, first_head, key_head, pack)};
+    if constexpr (kHasWorkList)
+      tile.reads_alone = first == 0 && tile.visibility.queries <= queries.end;
     if constexpr (C::kSplitsKeys) {
       tile.keys = share_of(tile.keys, ticket.split);
       tile.split = ticket.split, tile.slot = ticket.slot;

@@ -45,6 +45,20 @@ DEVICE int ticket_count(const Call& call, const QuerySchedule& schedule) {
   return schedule.tickets;
 }
 
+// The ticket that a ragged call on Hopper runs in this one's place. Parts start together, so of
+// every eight, all go out for one key head before the next: neighbouring CTAs then ask L2 for the
+// same keys.
+template <class QuerySchedule>
+DEVICE int by_key_heads(const Call& call, const QuerySchedule& schedule, int number) {
+  constexpr u32 kEntries = 8;
+  u32 entry = number / schedule.head_packs, parts = WorkList(call).ends()[0];
+  if (entry >= parts) return number;
+  u32 first = entry / kEntries * kEntries, entries = min(parts - first, kEntries);
+  u32 nth = number / schedule.packs - first * schedule.key_heads.value;
+  u32 entry_head = (first + nth % entries) * schedule.key_heads.value + nth / entries;
+  return entry_head * schedule.packs.value + number % schedule.packs;
+}
+
 // Holds the ticket of each split tile's first part.
 template <class QuerySchedule>
 DEVICE Span first_parts(const Call& call, const QuerySchedule& schedule) {

@@ -273,9 +273,9 @@ DEVICE void list_work(const Params& params, Shared& shared) {
     if (is_mixed) few_queries = 0;
   }
   WorkList list(params.call);
-  if (threadIdx.x == 0) list.few_queries() = few_queries, list.may_share() = shares;
   __syncthreads();
   if (threadIdx.x == 0) {
+    list.few_queries() = few_queries, list.may_share() = shares, *list.attendance() = 0;
     for (int i = 0, end = 0; i < kWorkLists; ++i) list.ends()[i] = end += shared.counts[i];
   }
 }

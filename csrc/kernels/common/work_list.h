@@ -45,8 +45,13 @@ class WorkList {
   // Whether those may share their prefixes (prefix/first_look.h).
   DEVICE int& may_share() const { return ends()[kWorkLists + 1]; }
 
+  // It starts at 0, for sm90/ragged_merge.h.
+  DEVICE u32* attendance() const { return reinterpret_cast<u32*>(ends() + kWorkLists + 2); }
+
+  DEVICE bool has_parts() const { return ends()[0] > 0; }
+
   DEVICE ListEntry& at(int list, int index) const {
-    constexpr int kHeader = ceil_div(kWorkLists + 2, 4);
+    constexpr int kHeader = ceil_div(kWorkLists + 3, 4);
     int capacity = u32(scratch_.rows - kHeader) / kWorkLists;
     return static_cast<ListEntry*>(scratch_.data)[kHeader + list * capacity + index];
   }

@@ -24,6 +24,20 @@ DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, in
       : "memory");
 }
 
+// How soon L2 gives up what a load has brought.
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
+DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
+                     Barrier& barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(address), "l"(&map), "r"(column), "r"(head), "r"(row), "r"(batch),
+        "r"(shared_address(&barrier)), "l"(u64(eviction))
+      : "memory");
+}
+
 // The reverse of load_box. It joins this thread's next committed group.
 DEVICE void store_box(const TensorMap& map, int column, int head, int row, int batch, u32 address) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"

@@ -28,6 +28,7 @@ struct KeyBlock {
   Batch batch;
   int key_head, first;
   Span live;
+  bool is_read_once;  // then it should not push out of L2 what other tiles will read
 
   // Whether one of its pieces ends with keys past the length.
   template <class C>
@@ -35,9 +36,10 @@ struct KeyBlock {
     return live.end - first < C::kBlockKV && live.end % max(C::kPieceRows, 1);
   }
 
-  template <class Item>
-  static DEVICE KeyBlock of(const Item& item, int first) {
-    return {item.batch, item.key_head, first, item.visibility.live_keys()};
+  template <class Tile>
+  static DEVICE KeyBlock of(const Tile& tile, int first) {
+    return {tile.batch, tile.key_head, first, tile.visibility.live_keys(),
+            kRagged && tile.reads_alone};
   }
 };
 
@@ -185,6 +187,7 @@ DEVICE void load_pieces(const auto& params, CopierRecords<C>& shared, int copier
     const TensorMap& map = order.of_values ? params.value_map : params.key_map;
     ptx::Barrier& landed = has_tail ? shared.tails[copier] : *order.full;
     int column = order.column, head = order.block.key_head;
+    auto eviction = order.block.is_read_once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
     landed.arrive_expecting(Tile::kBytes);
     constexpr int kAtOnce = kPieces<C> % 4 ? 1 : 4;
     for_rolled<kPieces<C>, kAtOnce>([&](int first) {
@@ -194,7 +197,7 @@ DEVICE void load_pieces(const auto& params, CopierRecords<C>& shared, int copier
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         tile.load(map, column, head, pieces[i].row, pieces[i].entry, landed,
-                  (first + i) * C::kPieceRows);
+                  (first + i) * C::kPieceRows, eviction);
       }
     });
   }

@@ -49,6 +49,9 @@ class QueryConsumer {
       shared_.value_pipeline.release(block_++);
       await_step();
     }
+    // Found anew, it is not taken for a value that outlives the main loop. ptxas would work out
+    // what follows from it again in every step.
+    if constexpr (kMayIdle) ping_pong_.group = group_ = warp_index() / 4 - 1;
   }
 
   // Of the current tile's queries, and of the block that is `back` before the current one.
@@ -124,6 +127,7 @@ DEVICE void run_query_cta(const typename C::Params& params, Consume consume) {
       [&](int group) {
         consume(shared, group);
         if constexpr (C::kStagesResult) finish_staged_stores();
+        Walk::template finish<2 * C::kBlockQ>(params, shared.merge_word);
       });
 }
 

@@ -4,6 +4,7 @@
 #include "common/query_tile.h"
 #include "prefix/search.h"
 #include "prefix/tile.h"
+#include "sm90/ragged_merge.h"
 
 namespace sdpa {
 
@@ -29,7 +30,15 @@ struct QueryWalk {
       find_shared_prefixes<C>(params);
       return true;
     }
-    return !kHasWorkList || warp_any(blockIdx.x < tickets(params));
+    if (kHasWorkList && !warp_any(blockIdx.x < tickets(params))) return false;
+    if constexpr (kMerges) RaggedMerge<C>(params).announce();
+    return true;
+  }
+
+  // Its kThreads consumers call it after their last tile.
+  template <int kThreads>
+  static DEVICE void finish(const Params& params, auto& shared_word) {
+    if constexpr (kMerges) RaggedMerge<C>(params).template run<kThreads>(shared_word);
   }
 
   static DEVICE int tickets(const Params& params) {
@@ -49,6 +58,7 @@ struct QueryWalk {
   static DEVICE void describe(const Params& params, Tile& tile, int ticket)
     requires(!C::kReadsPrefixes)
   {
+    if constexpr (kHasWorkList) ticket = by_key_heads(params.call, params.schedule, ticket);
     tile = Tile::at(params.call, params.schedule, ticket);
     if constexpr (kSelection) return;
     if (is_passed_over(params.call, tile.batch, tile.key_head)) tile.keys = {0, 0};
@@ -83,6 +93,8 @@ struct QueryWalk {
   }
 
  private:
+  static constexpr bool kMerges = kHasWorkList && C::kSplitsKeys && !C::kReadsPrefixes;
+
   // A score_mod tends to favour near keys, so then the blocks go down from the queries' own and
   // wrap round: the row max is found at once, and seldom moves.
   static constexpr bool kGoesDown = kScoreMod && !kBatchInvariant && !kSelection;

@@ -55,6 +55,7 @@ struct TileRecords {
 
   Tile tiles[kRecords];
   TileFeed<Tile> feed;
+  OnlyIf<kHasWorkList, u32> merge_word;  // see sm90/ragged_merge.h
 
   DEVICE Tile& tile(u32 nth) { return tiles[nth % kRecords]; }
 };

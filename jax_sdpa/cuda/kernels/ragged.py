@@ -68,7 +68,7 @@ def add_prelude(
     if not job.has_work_list:
         return
     short = decode_tilings.ragged_tilings(job) if job.may_split else []
-    entries = ceil_div(_LISTS + 2, 4) + _LISTS * most_entries(job, tiling, used_rows)
+    entries = ceil_div(_LISTS + 3, 4) + _LISTS * most_entries(job, tiling, used_rows)
     builder.scratch("work_list", (entries, 4), np.int32, "rc")
     builder.scratch("row_starts", (sizes.batch[-1] + 1,), np.int32, "c")
     out_bytes = sizes.queries * sizes.heads * sizes.value_dim * job.dtype.itemsize

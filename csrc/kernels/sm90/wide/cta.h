@@ -121,6 +121,8 @@ DEVICE void run_wide_cta(const typename C::Params& params, Lead lead, Store stor
             store(shared.tile(nth), sum, factors);
           });
         }
+        if constexpr (kHasWorkList)
+          Walk::template finish<2 * kWarpgroup>(params, shared.merge_word);
       });
 }
 

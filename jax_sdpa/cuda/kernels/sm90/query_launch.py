@@ -24,7 +24,7 @@ def add(
 ) -> None:
     """Adds the kernel's launch, and the merging of parts after."""
     job = builder.job
-    config = _with_staged_result(job, config).with_spare_room(job)
+    config = _with_staged_result(job, config.with_spare_room(job))
     tokens, count = tiling.tokens, tiling.head_tiles(job)
     used_rows, parts = tiling.used_rows, tiling.most_parts(job)
     schedule = scheduler.query_schedule(
@@ -38,7 +38,8 @@ def add(
         members |= widening.add(builder, tiling, config.loads_values)
     most = job.batch_heads * (count + job.has_work_list * job.sizes.queries) + parts
     launch(builder, tiling, config, members, job.persistent_ctas(most), mask_bits)
-    splits.add_merge(builder, tiling, used_rows, schedule)
+    if not job.has_work_list:  # then the kernel merges them itself (sm90/ragged_merge.h)
+        splits.add_merge(builder, tiling, used_rows, schedule)
 
 
 def launch(
@@ -77,12 +78,13 @@ def launch(
 
 
 def _with_staged_result(job: Job, config: QueryConfig) -> QueryConfig:
-    """Stores by TMA (sm90/staged_store.h) are worth a third stage of queries."""
+    """Stores by TMA (sm90/staged_store.h) are worth the last stage of queries, and of keys."""
     # With other packings, and in a ragged call, a warp's rows would be no box.
     if not config.staged_result(job) or job.copies or job.sizes.is_ragged or 16 % config.tiles.pack:
         return config
-    for stages in (config.tiles.query_stages, min(config.tiles.query_stages, 2)):
-        tiles = dataclasses.replace(config.tiles, stages_result=True, query_stages=stages)
+    deep = dataclasses.replace(config.tiles, stages_result=True)
+    less = dataclasses.replace(deep, query_stages=min(deep.query_stages, 2))
+    for tiles in (deep, less, dataclasses.replace(less, stages=min(deep.stages, 3))):
         if (staged := dataclasses.replace(config, tiles=tiles)).fits(job):
             return staged
     return config

@@ -10,8 +10,10 @@ DEVICE void fence_async_shared() { emulator::fence_async_shared(); }
 
 DEVICE void fence_async_global() {}
 
+enum class Eviction { kNormal, kFirst };
+
 DEVICE void load_box(u32 address, const TensorMap& map, int column, int head, int row, int batch,
-                     Barrier& barrier) {
+                     Barrier& barrier, Eviction = Eviction::kNormal) {
   emulator::load_box(address, map, column, head, row, batch, shared_address(&barrier));
 }
 
