@@ -68,6 +68,18 @@ def test_lists_as_they_come(backend, regime):
     assert_accurate(results, **call, **given)
 
 
+@memcheck
+@pytest.mark.backends("sm90", "emulated-sm90")
+def test_tiles_choose_among_hundreds_of_blocks(backend):
+    """Their entries are sorted for 32 blocks at a time, or on the emulator's small card for 256."""
+    call = selected(130, 33500, 2, 40, 128, 128, B=1, N=2, K=1, H=8)
+    indices = call["selection"].indices.copy()
+    indices[:, 1] = 250 + np.arange(40) % 13
+    call |= {"selection": Selection(indices, 128, 128)}
+    assert "whole tiles" in str(jax_sdpa.explain(**call, **backend.options()))
+    check(backend, **call)
+
+
 @not_emulated
 @pytest.mark.parametrize("model", MODELS)
 def test_models(backend, model):

@@ -5,21 +5,24 @@ namespace sdpa {
 
 enum class Operand { kQuery, kKey, kValue };
 
-// Adds up so many strips of a sum, `stride` apart.
+// Adds up so many strips of a sum, `stride` apart. The first is read straight into `values`, so
+// that all its loads are in flight at once.
 template <int kColumns, int kCount>
 DEVICE void add_up(float (&values)[kCount], const Tensor& sum, u32 strip, u32 parts, u32 stride) {
-#pragma unroll
-  for (float& value : values) value = 0;
-#pragma unroll 1
-  for (; parts > 0; --parts, strip += stride) {
-    const float* source = flat_sum_of(sum, strip);
+  auto read = [&](u32 part, auto take) {
+    const float* source = flat_sum_of(sum, strip + part * stride);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 4) {
       float4 four = read_sum(source + i / 4 * kSumStep);
-      values[i] += four.x, values[i + 1] += four.y, values[i + 2] += four.z,
-          values[i + 3] += four.w;
+      take(values[i], four.x), take(values[i + 1], four.y);
+      take(values[i + 2], four.z), take(values[i + 3], four.w);
     }
-  }
+  };
+#pragma unroll
+  for (float& value : values) value = 0;
+  if (parts > 0) read(0, [](float& value, float x) { value = x; });
+#pragma unroll 1
+  for (u32 part = 1; part < parts; ++part) read(part, [](float& value, float x) { value += x; });
 }
 
 template <Operand kOperand>
@@ -31,8 +34,9 @@ DEVICE void finish(const Params& params, const Tensor& sum, const Tensor& target
   const Call& call = params.call;
   int strips = kIsQuery ? sum.rows : params.key_strips;
   int heads = kIsQuery ? call.heads : call.key_heads;
-  u32 parts = kIsQuery ? 1 : params.key_parts;
-  u32 first = u32(call.batch_size) * heads * strips - strips_in(sum) / parts;
+  u32 parts = kIsQuery ? 1 : params.key_parts.value;
+  u32 summed = kIsQuery ? strips_in(sum) : strips_in(sum) / params.key_parts;
+  u32 first = u32(call.batch_size) * heads * strips - summed;
   for_each_strip<Config::kThreads>(call, strips, heads, [&](const StripItem& item) {
     u32 strip = (u32(item.batch) * heads + item.head) * strips + item.strip;
     if (strip < first) return;

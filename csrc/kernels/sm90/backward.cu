@@ -263,7 +263,7 @@ class Consumer {
   Cover cover_;
   int is_last_;
   float ahead_[kScores / 2];
-  PingPong<kDOutApart<Config> ? kKeyConsumers : 1> ping_pong_;
+  PingPong<Config::kPingPong ? kKeyConsumers : 1> ping_pong_;
   HeldColumns<kFarRows ? 0 : Config::kHeldColumns> held_keys_;
   HeldColumns<kFarRows ? 0 : Config::kHeldValueColumns> held_values_;
   StatAdder<kOffset, Config::kHoldsPickers> offsets_;
@@ -298,7 +298,6 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
                 if constexpr (Config::kClearsAhead) clear_ahead(params, tile);
               });
         } else if constexpr (Config::kFusedDq) {
-          if (!ptx::elect_one()) return;
           warp == 1 ? DqSender<Config, 0>(params, shared).run()
                     : DqSender<Config, 1>(params, shared).run();
         }

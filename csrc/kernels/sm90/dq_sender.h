@@ -1,6 +1,6 @@
 // Takes a warpgroup's dQ tiles (sm90/dq_tiles.h) to global memory: in turn (sm90/dq_turns.h), or
-// else in any order to a sum that has been cleared. One thread of a spare warp runs it, so that no
-// consumer waits for that memory.
+// else in any order to a sum that has been cleared. A spare warp runs it, so that no consumer waits
+// for that memory.
 #pragma once
 
 #include "sm90/dq_clearing.h"
@@ -15,30 +15,48 @@ class DqSender {
       : params_(params), shared_(shared), pipeline_(shared.dq_pipelines[kGroup]) {}
 
   DEVICE void run() {
-    for (u32 index = 0;; ++index) {
-      pipeline_.wait(index);
-      if (index > 0) send(shared_.step(index - 1));
-      if (!(C::kOrdersDq ? await_turn(index) : await_sum(index))) return;
-    }
+    if constexpr (!C::kOrdersDq) return send_in_any_order();
+    if (ptx::elect_one()) send_in_turn();
   }
 
  private:
-  // Each of these two frees the room for a step's dQ, and returns once that may be sent. They tell
-  // whether the step exists.
-  DEVICE bool await_sum(u32 index) {
-    // The consumers wait for the room, so it comes before any read of shared memory.
-    ptx::wait_stores_read<0>();
-    free_room();
-    if (!look_up(shared_.step(index))) return false;
-    if (C::kClearsAhead && (index == 0 || shared_.step(index - 1).is_last))
-      await_clearing(params_, shared_.tiles[shared_.step(index).tile]);
-    return true;
+  // With all its lanes in the loop, the warp holds its addresses in uniform registers. It then
+  // sends without the arithmetic units, for which it would queue behind the consumers.
+  DEVICE void send_in_any_order() {
+    for (u32 index = 0;; ++index) {
+      pipeline_.wait(index);
+      __syncwarp();
+      // The consumers wait for the room, so it comes before any read of shared memory.
+      if (ptx::elect_one()) {
+        if (index > 0) send(shared_.step(index - 1));
+        ptx::wait_stores_read<0>();
+        free_room();
+      }
+      __syncwarp();
+      const QueryStep& step = shared_.step(index);
+      if (warp_any(step.cover == Cover::kEmpty)) return;
+      look_up(step);
+      if (C::kClearsAhead && warp_any(index == 0 || shared_.step(index - 1).is_last))
+        await_clearing(params_, shared_.tiles[step.tile]);
+    }
   }
 
+  DEVICE void send_in_turn() {
+    for (u32 index = 0;; ++index) {
+      pipeline_.wait(index);
+      if (index > 0) send(shared_.step(index - 1));
+      if (!await_turn(index)) return;
+    }
+  }
+
+  // Frees the room for a step's dQ, and returns once that may be sent. Tells whether the step
+  // exists.
   DEVICE bool await_turn(u32 index) {
     bool must_report = index > 0 && !turn_.finishes();
     u32 sent = block_;
-    bool exists = look_up(shared_.step(index));
+    QueryStep step = shared_.step(index);
+    bool exists = step.cover != Cover::kEmpty;
+    if (exists) look_up(step);
     // The round trips of this load and of what was just sent overlap.
     bool is_due = exists && has_come();
     ptx::wait_stores_read<0>();
@@ -52,15 +70,15 @@ class DqSender {
     return true;
   }
 
-  // Moves on to a step. Tells whether it exists.
-  DEVICE bool look_up(QueryStep step) {
-    if (step.cover == Cover::kEmpty) return false;
+  // Moves on to a step.
+  DEVICE void look_up(QueryStep step) {
     const auto& tile = shared_.tiles[step.tile];
     u32 head = u32(tile.batch) * params_.call.heads + step.head;
     block_ = head * (u32(params_.gradients.query_sum.rows) / (C::kBlockQ / 16)) +
              u32(step.first_query - tile.query_origin) / C::kBlockQ;
+    sum_ = static_cast<float4*>(params_.gradients.query_sum.data) +
+           u64(block_) * (C::kBlockQ * kHeadDim / 4);
     if constexpr (C::kOrdersDq) turn_ = step.turn;
-    return true;
   }
 
   DEVICE u32* added(u32 block) const { return turns_of(params_.gradients)[block].added + kGroup; }
@@ -73,15 +91,15 @@ class DqSender {
     return true;
   }
 
-  // Calls `copy(sum, shared address, bytes)` for each strip of the dQ tile.
+  // Calls `copy(sum, shared address, bytes)` for each strip of the dQ tile, or once where they lie
+  // together.
   DEVICE void for_each_strip(auto copy) const {
     if (part_.runs() == 0) return;
-    float4* sum = static_cast<float4*>(params_.gradients.query_sum.data) +
-                  u64(block_) * (C::kBlockQ * kHeadDim / 4);
+    constexpr int kTogether = kHeadDim <= 64 ? 4 : 1;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      copy(&part_.strip_in(sum, i)->x, ptx::shared_address(part_.strip_in(shared_.dq, i)),
-           strip_bytes());
+    for (int i = 0; i < 4; i += kTogether) {
+      copy(&part_.strip_in(sum_, i)->x, ptx::shared_address(part_.strip_in(shared_.dq, i)),
+           kTogether * strip_bytes());
     }
   }
 
@@ -122,6 +140,7 @@ class DqSender {
   // Of the current step. Shared memory answers slowly beside the matmuls, so they are found ahead.
   Turn turn_ = {};
   u32 block_ = 0;  // of queries, numbered through the heads and the batch
+  float4* sum_ = nullptr;
 };
 
 }  // namespace sdpa

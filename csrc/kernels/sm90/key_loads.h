@@ -33,14 +33,14 @@ class KeyLoads {
   DEVICE void begin_tile(const Tile&, u32) const {}
 
   DEVICE void step(const Tile& tile, u32 nth, Block block, bool is_first, bool is_last) {
-    load_queries(tile, nth, block, is_last);
+    QueryStep step = load_queries(tile, nth, block, is_last);
     if (is_first)
       load_rows(shared_.key_pipeline, nth, shared_.keys, params_.key_map, call_.key, tile);
     if constexpr (kDOutApart<C>) {
-      shared_.d_out_pipeline.fill(steps_, sizeof(*shared_.d_out),
-                                  [&](int stage, ptx::Barrier& full) {
-                                    load_d_out(tile, shared_.step(steps_), stage, full);
-                                  });
+      int entry = d_out_entry_of(batch_of(tile));
+      shared_.d_out_pipeline.fill(
+          steps_, sizeof(*shared_.d_out),
+          [&](int stage, ptx::Barrier& full) { load_d_out(step, entry, stage, full); });
     }
     ++steps_;
     if constexpr (C::kWithDk) {
@@ -67,33 +67,39 @@ class KeyLoads {
   }
 
   // Biases and stats travel with the queries.
-  DEVICE void load_queries(const Tile& tile, u32 nth, Block block, bool is_last) {
+  DEVICE QueryStep load_queries(const Tile& tile, u32 nth, Block block, bool is_last) {
     Visit visit = KeyWalk<C>::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last,
-                      u8(nth % shared_.kRecords)};
+    QueryStep step = KeyWalk<C>::step_of(tile, nth % shared_.kRecords, visit, block.cover, is_last);
     if constexpr (C::kOrdersDq) step.turn = turn_of<C>(params_, tile, visit.position);
     constexpr u32 kBytes = sizeof(*shared_.queries) + !kDOutApart<C> * sizeof(*shared_.d_out) +
                            C::kStagesBias * sizeof(*shared_.biases);
+    // A step is due soon after its stage comes free, and shared memory answers slowly beside the
+    // matmuls. So what its loads need of the records is read before the wait.
+    Batch batch = batch_of(tile);
+    int query_entry = batch.map_index(call_.query), d_out_entry = d_out_entry_of(batch);
+    StatBlock stats = shared_.stat_source.at(params_, tile, step);
     shared_.query_pipeline.fill(
-        steps_, kBytes + shared_.stat_source.block_bytes(),
-        [&](int) { shared_.step(steps_) = step; },
+        steps_, kBytes + stats.bytes, [&](int) { shared_.step(steps_) = step; },
         [&](int stage, ptx::Barrier& full) {
-          Batch batch = batch_of(tile);
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
-                                      batch.map_index(call_.query), full);
+                                      query_entry, full);
+          if constexpr (!kDOutApart<C>) load_d_out(step, d_out_entry, stage, full);
+          stats.load(&shared_.stats[stage], full);
           if constexpr (C::kStagesBias) {
             shared_.biases[stage].load(params_.bias_map, tile.first_key(),
                                        min(step.head, call_.bias.heads - 1), step.first_query,
                                        batch.map_index(call_.bias), full);
           }
-          shared_.stat_source.load(params_, &shared_.stats[stage], tile, step, full);
-          if constexpr (!kDOutApart<C>) load_d_out(tile, step, stage, full);
         });
+    return step;
   }
 
-  DEVICE void load_d_out(const Tile& tile, const QueryStep& step, int stage, ptx::Barrier& full) {
-    shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query,
-                              batch_of(tile).map_index(params_.gradients.d_out), full);
+  DEVICE int d_out_entry_of(const Batch& batch) const {
+    return batch.map_index(params_.gradients.d_out);
+  }
+
+  DEVICE void load_d_out(const QueryStep& step, int entry, int stage, ptx::Barrier& full) {
+    shared_.d_out[stage].load(params_.d_out_map, 0, step.head, step.first_query, entry, full);
   }
 
   const Params& params_;

@@ -17,7 +17,7 @@ struct KeyTile {
   // For the producer, which has too few registers to hold them. In this order, its wide loads of
   // them bring nothing else.
   int first_block, blocks;  // of queries or, with a selection, of the sorted entries
-  int start;                // how far into its sweep the tile starts
+  int start;                // how far into its sweep the tile starts, or where its bucket does
   int goes_up;
   int first_head, query_origin;
 
@@ -31,10 +31,10 @@ struct KeyTile {
 // One block of one head's queries for the current tile. An empty cover ends the kernel.
 struct alignas(16) QueryStep {
   Cover cover;
-  int head, first_query;
   u8 is_last;  // of its tile
   u8 tile;     // its record
   Turn turn;
+  int head, first_query;
 };
 
 // The position and head of a tile's nth visit. All its heads visit a block in a row.
@@ -44,7 +44,7 @@ struct Visit {
   u32 entry;       // its Entry::number
 };
 
-// C has kBlockQ, kBlockKV, kColumnAlignment, kListPack and kOrdersDq.
+// C has kBlockQ, kBlockKV, kColumnAlignment, kListPack, kFusedDq and kOrdersDq.
 // cuda/kernels/sm90/key_schedule.py declares what it reads of the Params.
 template <class C>
 struct KeyWalk {
@@ -54,6 +54,8 @@ struct KeyWalk {
 
   // With a selection, the blocks of queries and the heads that share an entry.
   static constexpr int kEntryVisits = ceil_div(kSelectionRows, C::kBlockQ) * C::kListPack;
+
+  static constexpr bool kAddsInAnyOrder = C::kFusedDq && !C::kOrdersDq;
 
   static DEVICE int tickets(const Params& params) { return params.tickets; }
 
@@ -80,52 +82,70 @@ struct KeyWalk {
     return part;
   }
 
+  static DEVICE void keep_part(const Params& params, Tile& tile, int part) {
+    if (tile.sum_tile < 0) return;
+    int each = (tile.blocks + params.parts.value - 1) / params.parts;
+    int before = min(part * each, tile.blocks);
+    tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
+  }
+
   static DEVICE void describe(const Params& params, Tile& tile, int ticket) {
     const Call& call = params.call;
-    using Sweep = decltype(params.sweep);
     int part = locate(params, tile, ticket);
+    tile.visibility = Visibility::of(call, Batch(call, tile.batch));
+    tile.origin = origin_of(call.key_lengths, tile.visibility.keys, C::kBlockKV);
+    tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
+    find_blocks(params, tile, part);
     if constexpr (kHasGain && (C::kWithDk || C::kWithDv)) {
       tile.gain =
           score_gradient_gain(call, params.gradients, Batch(call, tile.batch), tile.key_head);
     }
-    tile.visibility = Visibility::of(call, Batch(call, tile.batch));
-    tile.origin = origin_of(call.key_lengths, tile.visibility.keys, C::kBlockKV);
-    tile.query_origin = origin_of(call.query_lengths, tile.visibility.queries, C::kBlockQ);
+  }
+
+  static DEVICE void find_blocks(const Params& params, Tile& tile, int part) {
+    const Call& call = params.call;
+    using Sweep = decltype(params.sweep);
     if constexpr (kSelection) {
       const auto& inverted = params.inverted;
       const int* starts = static_cast<const int*>(call.starts.data) +
                           tile.position / kSelectionBlock +
                           (tile.batch * call.key_heads + tile.key_head) * inverted.tiles.value;
-      tile.first_block = __ldg(starts), tile.blocks = __ldg(starts + 1) - __ldg(starts);
-      return;
+      tile.start = tile.first_block = __ldg(starts), tile.blocks = __ldg(starts + 1) - tile.start;
+      return keep_part(params, tile, part);
     }
     Span seen = tile.visibility.queries_seeing(tile.keys());
     if (is_passed_over(call, Batch(call, tile.batch), tile.key_head)) seen = {0, 0};
     tile.first_block = (seen.begin - tile.query_origin) / C::kBlockQ;
     tile.blocks =
         seen.empty() ? 0 : ceil_div(seen.end - tile.query_origin, C::kBlockQ) - tile.first_block;
-    if (tile.sum_tile >= 0) {
-      int each = (tile.blocks + params.parts.value - 1) / params.parts;
-      int before = min(part * each, tile.blocks);
-      tile.first_block += before, tile.blocks = min(each, tile.blocks - before);
-    }
+    keep_part(params, tile, part);
     tile.goes_up = params.sweep == Sweep::kDownThenUp && 2 * tile.position >= call.keys;
     tile.start = params.sweep == Sweep::kAround ? tile.first_block % max(tile.blocks, 1) : 0;
+    if constexpr (kAddsInAnyOrder) {
+      int ahead = u32(tile.position) / C::kBlockKV & (params.stagger - 1);
+      if (ahead < tile.blocks) tile.start += ahead;
+    }
   }
 
   static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
     if constexpr (kSelection) {
       u32 within = u32(index) % kEntryVisits;
-      Entry entry =
-          Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_block,
-                                  tile.first_block + u32(index) / kEntryVisits);
+      Entry entry = Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.start,
+                                            tile.first_block + u32(index) / kEntryVisits);
       return {entry.first_query + int(within / C::kListPack) * C::kBlockQ,
               entry.first_head + int(within % C::kListPack), entry.is_repeat, entry.number};
     }
     int nth = index / params.heads + tile.start;
     if (nth >= tile.blocks) nth -= tile.blocks;
+    // Neighbouring tiles start at different heads, so that they do not add to the same dQ at once.
+    if constexpr (kAddsInAnyOrder) index += u32(tile.position) / C::kBlockKV;
     return {(tile.first_block + (tile.goes_up ? nth : tile.blocks - 1 - nth)) * C::kBlockQ,
             tile.first_head + int(index % params.heads)};
+  }
+
+  static DEVICE QueryStep step_of(const Tile& tile, u8 record, const Visit& visit, Cover cover,
+                                  bool is_last) {
+    return {cover, is_last, record, {}, visit.head, tile.query_origin + visit.position};
   }
 
   static DEVICE auto blocks(const Params& params, const Tile& tile) {

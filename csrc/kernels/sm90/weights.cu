@@ -6,7 +6,7 @@
 #include "common/score_gradient.h"
 #include "sm90/key_inputs.h"
 #include "sm90/producer.h"
-#include "sm90/stat_source.h"
+#include "sm90/step_offsets.h"
 #include "sm90/tiles.h"
 
 namespace sdpa {
@@ -14,16 +14,19 @@ namespace sdpa {
 using Walk = KeyWalk<Config>;
 using Tile = Walk::Tile;
 constexpr int kGroups = Config::kBlockKV / 64, kScores = Config::kBlockQ / 2;
+constexpr int kFinders = 2;  // the warps that take turns at the steps' offsets
 
 struct Step {
   QueryStep queries;
   u32 place;  // with a selection, among all visits of all entries
+  int has_far_rows;
 };
 
 struct Records : TileRecords<Tile> {
   Step steps[Config::kStages];
   Pipeline<2> key_pipeline;
   Pipeline<Config::kStages> query_pipeline;
+  Pipeline<Config::kStages> step_pipeline;  // tells the finders of a step; nobody releases it
 };
 using Shared = Config::SharedMemory<Records>;
 
@@ -63,25 +66,27 @@ class Loads {
     });
   }
 
-  DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
+  DEVICE void step(const Tile& tile, u32 nth, Block block, bool, bool is_last) {
     Visit visit = Walk::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last};
+    QueryStep step = Walk::step_of(tile, nth % shared_.kRecords, visit, block.cover, is_last);
     u32 place = visit.entry * Walk::kEntryVisits + u32(block.index) % Walk::kEntryVisits;
-    StatSource<Config::kBlockQ> stats(params_.gradients.row_stats);
     shared_.query_pipeline.fill(
-        steps_++, sizeof(*shared_.queries) + sizeof(*shared_.stats),
-        [&](int stage) { shared_.steps[stage] = {step, place}; },
+        steps_, sizeof(*shared_.queries), [&](int stage) { shared_.steps[stage] = {step, place}; },
         [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
                                       Batch(call_, tile.batch).map_index(call_.query), full);
-          stats.load(params_, &shared_.stats[stage], tile, step, full);
         });
+    shared_.step_pipeline.hand_in(steps_++);
   }
 
   DEVICE void close() {
-    shared_.query_pipeline.fill(
-        steps_, 0, [&](int stage) { shared_.steps[stage].queries.cover = Cover::kEmpty; },
-        [](int, ptx::Barrier&) {});
+#pragma unroll
+    for (int i = 0; i < kFinders; ++i) {
+      shared_.query_pipeline.fill(
+          steps_, 0, [&](int stage) { shared_.steps[stage].queries.cover = Cover::kEmpty; },
+          [](int, ptx::Barrier&) {});
+      shared_.step_pipeline.hand_in(steps_++);
+    }
   }
 
  private:
@@ -91,7 +96,21 @@ class Loads {
   u32 steps_ = 0;
 };
 
-template <bool kFarRows>
+// A finder's work, from its first step on. The queries' pipeline waits for it too.
+DEVICE void find_offsets(const Call& call, Shared& shared, u32 nth) {
+  for (;; nth += kFinders) {
+    shared.step_pipeline.wait(nth);
+    int stage = shared.query_pipeline.stage(nth);
+    QueryStep step = shared.steps[stage].queries;
+    if (warp_any(step.cover == Cover::kEmpty)) return shared.query_pipeline.hand_in(nth);
+    const Tile& tile = shared.tiles[step.tile];
+    bool is_far = shared.offsets[stage].fill(call, Batch(call, tile.batch), step.head,
+                                             step.first_query, tile.visibility.queries);
+    if (lane_index() == 0) shared.steps[stage].has_far_rows = is_far;
+    shared.query_pipeline.hand_in(nth);
+  }
+}
+
 class Consumer {
  public:
   DEVICE Consumer(const Params& params, Shared& shared, int group)
@@ -117,7 +136,7 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kHasFastPath = kGroups > 2 && !kFarRows && !kHugeLogits;
+  static constexpr bool kHasFastPath = kGroups > 2 && !kHugeLogits;
 
   DEVICE const Tile& tile() const { return shared_.tile(tile_); }
   DEVICE int stage() const { return shared_.query_pipeline.stage(steps_); }
@@ -138,6 +157,7 @@ class Consumer {
     auto site = Walk::site(call_, tile(), step_.queries, consumer_strip());
     Cover cover = step_.queries.cover;
     bool is_partial = warp_any(cover != Cover::kFull), is_last = warp_any(step_.queries.is_last);
+    bool is_far = warp_any(step_.has_far_rows);
     Bits<kScores> visible;
     if (is_partial) {
       visible =
@@ -146,12 +166,14 @@ class Consumer {
     finish_matmuls<0>(weights);
     ping_pong_.pass();
     float parts[4] = {};
-    if (kHasFastPath && !is_partial) {
+    if (kHasFastPath && !is_partial && !is_far) {
       add_all(parts, weights, site);
     } else {
-      ScoreGradient<kScores, Wanted::kProductsAndP, kFarRows>().to_probabilities(
-          weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
-          [&](Stat which, int i) { return stat(which, i); });
+      with_far_rows(is_far, [&](auto far) {
+        ScoreGradient<kScores, Wanted::kProductsAndP, decltype(far)::kIsSet>().to_probabilities(
+            weights, Scores::of(call_, site.batch), site, BiasReader(site, tile().visibility),
+            [&](Stat which, int i) { return stat(which, i); });
+      });
       if (is_partial) visible.fill_unset(weights, 0);
 #pragma unroll
       for (int i = 0; i < kScores; ++i) parts[i % 4] += weights[i];
@@ -171,12 +193,12 @@ class Consumer {
     for (int i = 0; i < kScores; ++i) {
       float x = fmaf(values[i], Scores::scale_log2_of(call_), stat(kOffset, i));
       float& part = parts[i % 4];
-      part = kHeadDim <= 64 && i % 9 == 8 ? add_exp2_by_polynomial(part, x) : part + ptx::exp2(x);
+      part = kHeadDim <= 64 && i % 5 == 4 ? add_exp2_by_polynomial(part, x) : part + ptx::exp2(x);
     }
   }
 
   DEVICE float stat(Stat which, int i) const {
-    return shared_.stats[stage()].of_slot(which, slot_of(i));
+    return shared_.offsets[stage()].of_slot(which, slot_of(i));
   }
 
   DEVICE void store_step() {
@@ -214,7 +236,8 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
   if (threadIdx.x == 0) {
     shared.feed.pipeline.init(1);
     shared.key_pipeline.init(4 * kGroups);
-    shared.query_pipeline.init(4 * kGroups);
+    shared.query_pipeline.init(4 * kGroups, 2);
+    shared.step_pipeline.init(1);
     ptx::fence_async_shared();
   }
   __syncthreads();
@@ -227,11 +250,9 @@ extern "C" __global__ void __launch_bounds__(sdpa::Config::kThreads, 1)
               params.tile_queue, Walk::tickets(params),
               [&](Tile& tile, int ticket) { Walk::describe(params, tile, ticket); },
               [](const Tile&) {});
+        } else {
+          find_offsets(params.call, shared, warp - 2);
         }
       },
-      [&](int group) {
-        with_far_rows(has_far_rows(params.call, params.gradients), [&](auto far) {
-          Consumer<decltype(far)::kIsSet>(params, shared, group).run();
-        });
-      });
+      [&](int group) { Consumer(params, shared, group).run(); });
 }

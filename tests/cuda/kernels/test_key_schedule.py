@@ -12,6 +12,7 @@ from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.runtime import device
 from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
 from tests.harness import check, inputs, jit
+from tests.selections import selected
 
 ORDERED = {"config": Config(deterministic=True)}
 
@@ -34,6 +35,8 @@ CALLS = {
     ),
     "split-by-heads": (lambda: inputs(100, 520, B=1, N=4, K=1), 4, 1, (0, 1)),
     "tail-alone": (lambda: inputs(1000, 100, B=1, N=3, K=3, H=72), 8, None, (3, 2)),
+    # Every list repeats its picks, also where a part of a tile's entries begins.
+    "lists": (lambda: selected(1700, 256, 1, 5, 128, 128, B=1, N=1, K=1, H=72), 4, None, (2, 2)),
     "short-rows-in-order": (lambda: inputs(330, 400, B=2, N=2, K=1, H=96), 3, None, (0, 1)),
     "in-order": (lambda: inputs(900, 650, B=1, N=3, K=3, H=128) | ORDERED, 5, None, (0, 1)),
     "segments-in-order": (

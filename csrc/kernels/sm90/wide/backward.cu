@@ -44,12 +44,13 @@ class Loads {
 
   DEVICE void step(const Tile& tile, u32, Block block, bool, bool is_last) {
     Visit visit = Walk::visit_of(params_, tile, block.index);
-    QueryStep step = {block.cover, visit.head, tile.query_origin + visit.position, is_last};
+    QueryStep step = Walk::step_of(tile, 0, visit, block.cover, is_last);
     shared_.step_pipeline.fill(
         steps_++, sizeof(StepData::stats), [&](int stage) { shared_.steps[stage].step = step; },
         [&](int stage, ptx::Barrier& full) {
           StatSource<Config::kBlockQ>(params_.gradients.row_stats)
-              .load(params_, &shared_.steps[stage].stats, tile, step, full);
+              .at(params_, tile, step)
+              .load(&shared_.steps[stage].stats, full);
         });
     stream<true, false, Parts<Config>::count(kHeadDim)>(tile, step);
     if constexpr (Config::kWithDk)

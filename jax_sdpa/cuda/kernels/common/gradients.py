@@ -12,7 +12,7 @@ from jax_sdpa.core.operands import DIFFERENTIABLE, SPECS
 from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.common import small_kernels
 from jax_sdpa.cuda.kernels.job import Job
-from jax_sdpa.cuda.kernels.params import Struct, Tensor
+from jax_sdpa.cuda.kernels.params import Struct, Tensor, divisor
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
 STATS = 3  # for each query; common/prepare.cu asserts it
@@ -111,7 +111,7 @@ def add_finish(
     heads = builder.job.sizes.key_heads
     members = {
         "gradients": struct(builder, *names, without=() if with_dq else ("query_sum",)),
-        "key_parts": key_sum.shape[-3] // heads if key_sum and "h" in key_sum.axes else 1,
+        "key_parts": divisor(key_sum.shape[-3] // heads if key_sum and "h" in key_sum.axes else 1),
         "query_block": query_block,
         "key_block": key_block if shifts_keys else 1,
         "key_strips": round_up(builder.job.sizes.keys, key_block) // 16,

@@ -36,6 +36,7 @@ class KeyConfig(KernelConfig):
     with_dv: bool
     producer_registers: int
     list_pack: int = 1
+    fused_dq: bool = False
     orders_dq: bool = False
 
 
@@ -43,7 +44,7 @@ class KeyConfig(KernelConfig):
 class BackwardConfig(KeyConfig):
     source = "sm90/backward"
     key_stages: int
-    fused_dq: bool
+    ping_pong: bool
     finishes_dq: bool
     stages_bias: bool
     folds_stats: bool
@@ -64,10 +65,11 @@ class BackwardConfig(KeyConfig):
         spare = _accumulators(job) - gradient_registers(job, with_dk, with_dv)
         spare -= rows if with_dk else rows // 2
         holds_pickers = folds and spare >= _PICKERS
-        is_busy = _cost(job).producer or job.operands.selection is not None
+        is_busy = _cost(job).producer or job.operands.selection is not None or job.has_scaled_copies
         producer = 24 if holds_both and not is_busy else 40
         for_held = spare - _PICKERS * holds_pickers - (producer - 24) // 2
         adds_to_captures = with_dk and capture_sums.needs_only_ds(job)
+        is_bound_by_matmuls = tiling.fused_dq and job.sizes.head_dim > 64 and not any(_cost(job))
         return cls(
             block_q=rows,
             block_kv=tiling.block_kv,
@@ -78,6 +80,7 @@ class BackwardConfig(KeyConfig):
             producer_registers=producer,
             list_pack=job.list_pack if job.operands.selection is not None else 1,
             key_stages=tiling.key_stages,
+            ping_pong=not holds_both or is_bound_by_matmuls,
             fused_dq=tiling.fused_dq,
             finishes_dq=tiling.fused_dq and dq_order.finishes(job, tiling.splits),
             orders_dq=tiling.fused_dq and dq_order.is_fixed(job, tiling.splits),

@@ -15,6 +15,7 @@ from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 # In steps: the start and end of a tile that stores its gradients, and of one that adds them to
 # sums; and clearing and converting those sums.
 _WHOLE_ENDS, _SPLIT_ENDS, _SUM_STEPS = 1.5, 3.0, 0.03
+_LEAST_PART_STEPS = 12  # of a split tile whose length is not known
 # Clearing is paced. Where a query sees fewer keys, it would outlast the tile.
 _LEAST_KEYS_TO_CLEAR = 512
 _SMALL_PART_BYTES = 64 << 10
@@ -78,6 +79,16 @@ class KeySchedule:
         return Sweep.DOWN if self.job.band_width is None else Sweep.AROUND
 
     @property
+    def stagger(self) -> int:
+        """Among how many blocks, a power of two, neighbouring tiles spread their starts.
+
+        Tiles in step would all add to the same part of dQ's sum at once, and L2 makes such
+        additions one after another. At narrower heads the exponentials set the pace instead.
+        """
+        are_in_step = self.sweep == Sweep.DOWN and self._is_predictable and not self.orders_dq
+        return 8 if self.tiling.fused_dq and are_in_step and self.job.sizes.head_dim > 96 else 1
+
+    @property
     def width(self) -> int:
         """How many split heads share a section of the tickets (common/scheduler.h)."""
         if self.orders_dq:
@@ -108,9 +119,11 @@ class KeySchedule:
         it runs finish.cu anyway.
         """
         ctas, tiling = self.job.multiprocessors, self.tiling
-        are_alike = self.sweep == Sweep.DOWN and self._is_predictable
-        are_alike &= self.job.operands.selection is None and not self.orders_dq
-        if not (tiling.fused_dq and tiling.splits == 1 and are_alike):
+        if not tiling.fused_dq or tiling.splits > 1 or self.orders_dq:
+            return 0, 1
+        if self.job.operands.selection is not None:
+            return self._listed_tail
+        if self.sweep != Sweep.DOWN or not self._is_predictable:
             return 0, 1
         tiles = self.split_heads * self.head_tiles % ctas
 
@@ -121,6 +134,15 @@ class KeySchedule:
             return ceil_div(tiles * parts, ctas) * (each + _SPLIT_ENDS) + tiles * _SUM_STEPS
 
         parts = min(range(1, min(self._blocks, ctas) + 1), key=steps)
+        return (tiles, parts) if tiles and parts > 1 else (0, 1)
+
+    @property
+    def _listed_tail(self) -> tuple[int, int]:
+        """Lists give the tiles any lengths, so the CTAs would end up to a whole tile apart."""
+        job = self.job
+        steps = self._blocks * self.heads * job.keys_seen() // job.sizes.keys
+        parts = min(steps // _LEAST_PART_STEPS, 4)
+        tiles = min(job.multiprocessors // 2, self.split_heads * self.head_tiles)
         return (tiles, parts) if tiles and parts > 1 else (0, 1)
 
     @property
@@ -157,7 +179,7 @@ class KeySchedule:
             return members
         inversion = Inversion.whole(builder.job, self.job.problem.selection_block)
         if "entries" not in builder.buffers:
-            inversion.add(builder, with_starts=True)
+            inversion.add_with_starts(builder)
         return members | {"inverted": inversion.struct()}
 
     def _members(self) -> dict[str, Value]:
@@ -173,6 +195,7 @@ class KeySchedule:
             "split_heads": divisor(self.job.sizes.key_heads * splits),  # in a batch entry
             "heads": divisor(self.heads),
             "sweep": self.sweep,
+            "stagger": self.stagger,
             "whole_tiles": self.split_heads * self.head_tiles - tail,
             "tail_tiles": divisor(tail or 1),
             "parts": divisor(parts * self.query_splits),  # of a split tile's queries

@@ -7,7 +7,7 @@ import numpy as np
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels import registers
 from jax_sdpa.cuda.kernels.builder import Builder
-from jax_sdpa.cuda.kernels.common import gradients, summaries
+from jax_sdpa.cuda.kernels.common import summaries
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Tensor
 from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory, Type
@@ -28,10 +28,10 @@ class WeightsConfig(KeyConfig):
 
     def shared_memory(self, job: Job) -> SharedMemory:
         rows, dim = self.block_q, job.sizes.head_dim
-        stats = Type(f"BlockStats<{rows}>", 4 * gradients.STATS * rows, 16, "common/gradients.h")
+        offsets = Type(f"StepOffsets<{rows}>", 8 * rows, 16, "sm90/step_offsets.h")
         return SharedMemory(
             memory.RECORD_BYTES,
-            stats=Array(stats, self.stages),
+            offsets=Array(offsets, self.stages),
             keys=Array(memory.tile(job, self.block_kv, dim), 2),
             queries=Array(memory.tile(job, rows, dim), self.stages),
         )
@@ -94,7 +94,6 @@ def defers(job: Job) -> str | None:
 def add(builder: Builder, tiling: KeyTiling) -> None:
     job, sizes, schedule = builder.job, builder.job.sizes, KeySchedule(builder.job, tiling)
     summaries.add(builder, transposed=True)
-    gradients.add_prepare(builder, tiling.block_q)
     if job.operands.selection is None:
         builder.output("key_weights", (sizes.keys, sizes.heads), np.float32, "rh")
         weights = Tensor("key_weights")
@@ -104,7 +103,6 @@ def add(builder: Builder, tiling: KeyTiling) -> None:
         "query_map": Map(TensorMap("query", tiling.block_q)),
         "key_map": Map(TensorMap("key", tiling.block_kv)),
         "weights": weights,
-        "gradients": gradients.struct(builder),
         **schedule.add(builder),
     }
     builder.launch(_config(job, tiling), members, max_ctas=job.persistent_ctas(schedule.tickets))

@@ -15,8 +15,11 @@ import numpy as np
 
 from jax_sdpa.core.entry import Unsupported
 from jax_sdpa.cuda.kernels.builder import Builder
+from jax_sdpa.cuda.kernels.config import KernelConfig
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Struct, divisor
+from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory, Type
+from jax_sdpa.cuda.kernels.sm80 import ctas
 from jax_sdpa.cuda.kernels.tiling import Tiling, ceil_div, round_up
 
 # A run pays for its tile of keys once, so it should have about this many rows.
@@ -32,6 +35,19 @@ class RunTiling(Tiling):
     kernel = "sparse"
     regime = "by key: blocks gather the rows that chose them"
     threads: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InvertConfig(KernelConfig):
+    source = "sparse/invert"
+    features = ("selection",)
+    reads_vectors = False
+    threads: int = 1024
+    window: int  # buckets
+    list_pack: int
+
+    def shared_memory(self, job: Job) -> SharedMemory:
+        return SharedMemory(64, counts=Array(Type("int", 4, 4), self.threads // 32 * self.window))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,16 +113,24 @@ class Inversion:
         if self.segments * max(self.segment_rows, self.tiles + 1) >= 2**31 - 2**20:
             raise Unsupported("the lists' rows, counted once for each pick, are 2^31 or more")
 
-    def add(self, builder: Builder, *, with_starts: bool = False) -> None:
-        """Adds the sorted entries and their buckets and, if asked, where each bucket starts."""
+    def add(self, builder: Builder) -> None:
+        """Adds the sorted entries and their buckets."""
         buckets = self._buckets(builder.job.operands.selection).astype(self.bucket_dtype).ravel()
         buckets, entries = jax.lax.sort_key_val(buckets, jax.lax.iota(jnp.uint32, buckets.size))
         builder.table("buckets", buckets)
         builder.table("entries", entries)
-        if with_starts:
-            every = jnp.arange(self.segments * (self.tiles + 1), dtype=buckets.dtype)
-            starts = jnp.searchsorted(buckets, every, method="scan_unrolled")
-            builder.table("starts", starts.astype(jnp.int32))
+
+    def add_with_starts(self, builder: Builder) -> None:
+        """Adds the sorted entries and where each bucket starts, for whole lists of whole tiles."""
+        assert self.chunks == self.block_tiles == 1
+        entries = self.chunk * self.job.sizes.group // self.job.list_pack * self.slots
+        builder.scratch("entries", (self.segments * entries,), np.uint32, "c")
+        builder.scratch("starts", (self.segments * (self.tiles + 1),), np.int32, "c")
+        # Each window reads all its segment's entries, so narrow ones pay only if they run at once.
+        is_small = self.segments * ceil_div(self.tiles + 1, 32) <= 2 * self.job.multiprocessors
+        config = InvertConfig(window=32 if is_small else 256, list_pack=self.job.list_pack)
+        count = self.segments * ceil_div(self.tiles + 1, config.window)
+        ctas.launch(builder, config, {"inverted": self.struct(), "entries": entries}, count)
 
     def slices(self, segments: int, block_q: int) -> tuple[int, int]:
         """The rows of a CTA's slice, and how many slices so many segments have."""
