@@ -5,9 +5,11 @@ emits an instruction that the card refuses, so the machine code is read too. The
 that NVRTC may miscompile (test_rolled_loops.py).
 """
 
+import functools
 import importlib.metadata
 import re
 import subprocess
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,7 @@ TRAINING = {
     "d64-bias": dense(64, bias=array(1, 16, 4096, 4096)),
     "d64-dropout-lengths": dense(64, dropout_rate=0.1, dropout_key=KEY, **LENGTHS),
     "d64-f32": dense(64, is_causal=True, dtype=jnp.float32),
+    "d96-160-f32": dense(96, 160, dtype=jnp.float32),
     "d64-highest": dense(64, dtype=jnp.float32),
     "d80-window-sinks": dense(80, local_window_size=(127, 0), sinks=array(16), scale=array()),
     "d128": dense(128, return_residual=True),
@@ -230,21 +233,23 @@ def faults(log, shared_bytes, target):
     return found
 
 
-def disassemble(cubin, folder):
-    (folder / "kernel.cubin").write_bytes(cubin)
+@functools.cache  # many calls share their small kernels
+def disassemble(cubin):
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     (program,) = (file.locate() for file in files if file.name == "nvdisasm")
-    code = subprocess.check_output([program, "--print-code", folder / "kernel.cubin"], text=True)
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        code = subprocess.check_output([program, "--print-code", file.name], text=True)
     assert "EXIT" in code
     return code
 
 
-def code_faults(compiled, folder):
+def code_faults(compiled):
     """What is wrong with the machine code, though the log does not say so."""
     # Disassembling takes half as long as compiling, and these faults need a copy or a stack.
     if not re.search(r"cp\.async\.c[ag]|\b[1-9]\d* bytes stack frame", compiled.ptx + compiled.log):
         return []
-    code = disassemble(compiled.cubin, folder)
+    code = disassemble(compiled.cubin)
     # A memory descriptor is a pair of registers, which cannot start at an odd one.
     found = re.findall(r"[A-Z][^/;\n]*desc\[UR\d*[13579]\][^;]*", code)
     if re.search(r"\bSTL\b(?!.*SpillRefill)", code):
@@ -261,7 +266,7 @@ def release_build(monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "name"), [(arch, name) for arch, names in COVER.items() for name in names]
 )
-def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
+def test_default_plan_compiles_cleanly(architecture, name):
     target = TARGETS[architecture]
     assert compiler.architecture(target) == architecture
     found = {}
@@ -269,7 +274,7 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
         compiled = compiler.compile_kernel(launch.kernel, target, with_ptx=True)
         problems = faults(compiled.log, launch.shared_bytes, target)
         problems += [f"NVRTC knows the counter of {x}" for x in ptx.counted_loops(compiled.ptx)]
-        if problems := problems + code_faults(compiled, tmp_path):
+        if problems := problems + code_faults(compiled):
             found[launch.kernel.name] = problems
     assert not found
 
@@ -277,18 +282,18 @@ def test_default_plan_compiles_cleanly(architecture, name, tmp_path):
 @pytest.mark.gate
 @pytest.mark.parametrize("name", ["decode", "d128-mask-deterministic"])
 @pytest.mark.parametrize("debug", ["0", "1"])
-def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, tmp_path, monkeypatch):
+def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, monkeypatch):
     """These kernels have no mbarrier, whose waits trap too."""
     monkeypatch.setenv("JAX_SDPA_DEBUG", debug)
     target = TARGETS["sm_80"]
     every = launches_of(name, target)
     (kernel,) = (x.kernel for x in every if re.search("decode|backward", x.kernel.name))
-    code = disassemble(compiler.compile_kernel(kernel, target).cubin, tmp_path)
+    code = disassemble(compiler.compile_kernel(kernel, target).cubin)
     assert ("BPT.TRAP" in code) == (debug == "1")
 
 
 @pytest.mark.gate
-def test_the_gradient_of_40_tables_is_not_unrolled(tmp_path):
+def test_the_gradient_of_40_tables_is_not_unrolled():
     """With a copy of the mod for each of a thread's scores, it would take minutes to compile."""
 
     def score_mod(stack):
@@ -301,7 +306,7 @@ def test_the_gradient_of_40_tables_is_not_unrolled(tmp_path):
     compiled = compiler.compile_kernel(launch.kernel, device.H100, with_ptx=True)
     assert 0 < len(re.findall(r"\b(?:atom|red)\.\S*f32", compiled.ptx)) < 3 * 40
     assert not faults(compiled.log, launch.shared_bytes, device.H100)
-    assert not ptx.counted_loops(compiled.ptx) and not code_faults(compiled, tmp_path)
+    assert not ptx.counted_loops(compiled.ptx) and not code_faults(compiled)
 
 
 @pytest.mark.quick
@@ -356,7 +361,7 @@ def test_gate_finds_a_planted_fault(source, fault, tmp_path, monkeypatch):
     (tmp_path / "planted.cu").write_text(source)
     kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
     compiled = compiler.compile_kernel(kernel, device.H100, with_ptx=True)
-    (found,) = faults(compiled.log, 232000, device.H100) + code_faults(compiled, tmp_path)
+    (found,) = faults(compiled.log, 232000, device.H100) + code_faults(compiled)
     assert fault in found
 
 
@@ -378,5 +383,5 @@ def test_gate_finds_a_miscompiled_copy(tmp_path, monkeypatch):
         '      :: "r"(threadIdx.x * 16 + base), "l"(x + threadIdx.x * 16), "l"(policy)); }'
     )
     kernel = Kernel("planted", str(tmp_path / "planted.cu"), ())
-    (found,) = code_faults(compiler.compile_kernel(kernel, device.H100, with_ptx=True), tmp_path)
+    (found,) = code_faults(compiler.compile_kernel(kernel, device.H100, with_ptx=True))
     assert found.startswith("LDGSTS")
