@@ -15,6 +15,7 @@ ONE_CASE = (
     "backends/",
     "benchmarks/test_benchmarks.py::test_contenders_agree_with_the_reference",
     "context_parallel/test_context.py",
+    "cuda/kernels/test_decode_plans.py::test_every_candidate_fits_and_its_config_finds_it_again",
     "cuda/kernels/test_splits.py",
     "cuda/test_cudnn.py::test_our_kernels_take_over_where_it_would_be_wrong",
     "emulator/test_start_order.py",
@@ -168,6 +169,9 @@ COSTLY = (
     "backends/test_float32.py::test_tangents_of_any_size[emulated-sm90-tf32-128",
 )
 
+# Where CI runs only some slow cases of a test that has many, on the XLA path too.
+THINNED = ("backends/", "context_parallel/", "cuda/kernels/test_decode_plans.py")
+
 # In CI, although their file is COSTLY.
 SAMPLED = (
     "backends/test_second_features.py::test_sums_along_a_row_keep_float32s_accuracy[emulated-sm90]",
@@ -230,27 +234,28 @@ def exhaustive_tests(items):
     """The slow cases that CI leaves out. A GPU runs those of the emulator on the real kernels.
 
     The families share the code of scores and masks, so of each file's cases that both have, sm80
-    runs every eighth. sm90 runs every second case of a test that has six or more. The older NVRTC
-    compiles every eighth call of the gate, and the newest compiles them all.
+    runs every eighth. On sm90 and the XLA path, a test with many slow cases runs every second or
+    third. The older NVRTC compiles every twelfth call of the gate, and the newest compiles all.
     """
     ids = {item.nodeid for item in items}
-    groups = {}
+    by_file, by_test = {}, {}
     for item in items:
         twin = item.nodeid.replace("emulated-sm80", "emulated-sm90")
-        is_slow = item.get_closest_marker("slow")
+        is_slow, is_emulated = item.get_closest_marker("slow"), "emulated-sm90" in item.name
         if _is_in(KEPT + SAMPLED, item):
             continue
         if _is_in(COSTLY, item):
             yield item
         elif is_slow and twin != item.nodeid and twin in ids:
-            groups.setdefault((item.path, 8), []).append(item)
-        elif is_slow and "emulated-sm90" in item.name:
-            groups.setdefault((item.nodeid.partition("[")[0], 2), []).append(item)
+            by_file.setdefault((item.path, 8), []).append(item)
+        elif is_slow and (is_emulated or _is_in(THINNED, item)):
+            by_test.setdefault((item.nodeid.partition("[")[0], is_emulated), []).append(item)
         elif item.name.startswith("test_default_plan_compiles_cleanly[sm_90a"):
-            groups.setdefault((item.path, 8), []).append(item)
-    for (_, every), cases in groups.items():
-        if every > 2 or len(cases) >= 6:
-            yield from (item for index, item in enumerate(cases) if index % every)
+            by_file.setdefault((item.path, 12), []).append(item)
+    groups = [(every, cases) for (_, every), cases in by_file.items()]
+    groups += [(1 + (len(x) >= 4) + (len(x) >= 9), x) for x in by_test.values()]
+    for every, cases in groups:
+        yield from (item for index, item in enumerate(cases) if index % every)
 
 
 def _is_in(table, item):

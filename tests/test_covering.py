@@ -7,7 +7,9 @@ import pytest
 from tests import covering
 
 
-@pytest.mark.parametrize("table", ["ONE_CASE", "NOT_EMULATED", "LONG", "COSTLY", "SAMPLED", "KEPT"])
+@pytest.mark.parametrize(
+    "table", ["ONE_CASE", "NOT_EMULATED", "LONG", "COSTLY", "THINNED", "SAMPLED", "KEPT"]
+)
 def test_every_entry_names_something_that_exists(table):
     for entry in getattr(covering, table):
         file, _, test = entry.partition("[")[0].partition("::")
