@@ -267,6 +267,8 @@ def errors_over_xlas(backend, call, mean):
 @pytest.mark.parametrize("mean", [0, 3])
 def test_long_sums_are_not_biased(backend, precision, H, mean):
     """Tensor cores truncate as they add, which the emulator does not."""
+    if precision and H > 128 and backend.family == "sm90":
+        pytest.skip("full precision keeps the sm80 kernels above head dim 128")
     errors = errors_over_xlas(backend, floats(2100, N=1, K=1, H=H), mean)
     assert all(x <= (4 if precision else 1.1) for x in errors.values()), errors
 
