@@ -21,6 +21,8 @@ _BLOCKS_PER_AXIS = 8
 # An accelerator is full only with about this many scores at once.
 _ACCELERATOR_SCORES = 1 << 25
 _ACCELERATOR_BLOCKS_PER_AXIS = 4
+# A mask is little work for it, beside the wait for the host at each step of a loop.
+_ACCELERATOR_SEARCH_BLOCKS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Axis:
 
     length: int
     block_size: int
+    search_blocks: int = 1  # how many `sparse_loop` asks about at once
 
     @classmethod
     def cut(cls, length: int, largest: int, blocks: int) -> "Axis":
@@ -106,18 +109,22 @@ class Axis:
         if size == self.length:
             return step(Block(0, size), carry)
 
-        def note(block: Block, found: tuple[Any, ...]) -> tuple[Any, ...]:
-            starts, count, covered = found
-            is_open = is_needed(block) & (block.positions >= covered)
-            start = jnp.where(is_open, block.positions, self.length).min()
-            is_new = start < self.length
-            covered = jnp.where(is_new, start + size, covered)
-            return starts.at[count].set(start), count + jnp.int32(is_new), covered
+        def note(block: Block, needed: jax.Array) -> jax.Array:
+            return block.put(needed, block.take(needed, 0) | is_needed(block), 0)
 
-        # The blocks are listed first, since XLA may copy all that passes through a `lax.cond`.
-        zero, room = jnp.int32(0), jnp.zeros(_ceil_div(self.length, size), jnp.int32)
-        starts, count, _ = self.loop(begin, end, note, (room, zero, zero))
-        return lax.fori_loop(zero, count, lambda i, x: step(self._from(starts[i]), x), carry)
+        # They are all found first, since XLA may copy all that passes through a `lax.cond`.
+        wide = Axis(self.length, min(size * self.search_blocks, self.length))
+        needed = wide.loop(begin, end, note, jnp.zeros(self.length, bool))
+
+        def first_from(position: Any) -> jax.Array:
+            positions = lax.iota(jnp.int32, self.length)
+            return jnp.where(needed & (positions >= position), positions, self.length).min()
+
+        def body(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+            start, carry = state
+            return first_from(start + size), step(self._from(start), carry)
+
+        return lax.while_loop(lambda x: x[0] < self.length, body, (first_from(0), carry))[1]
 
     def _from(self, start: jax.Array) -> Block:
         return Block(jnp.minimum(start, self.length - self.block_size), self.block_size, start)
@@ -132,7 +139,9 @@ def axes_of(sizes: Sizes, on_accelerator: bool, has_mask_mod: bool = False) -> t
         if side >= 2 * largest:
             largest, blocks = 1 << (side.bit_length() - 1), _ACCELERATOR_BLOCKS_PER_AXIS
     keys = Axis.cut(sizes.keys, largest, blocks)
-    if has_mask_mod and not on_accelerator:
+    if on_accelerator:
+        keys = dataclasses.replace(keys, search_blocks=_ACCELERATOR_SEARCH_BLOCKS)
+    elif has_mask_mod:
         # Fewer queries see fewer keys between them, so more can be skipped.
         largest, blocks = largest // 2, blocks * 2
     return Axis.cut(sizes.queries, largest, blocks), keys

@@ -1,5 +1,6 @@
 """How attention is compiled and run on a real card."""
 
+import functools
 import logging
 import re
 import time
@@ -13,7 +14,7 @@ import jax_sdpa
 from jax_sdpa import mods
 from jax_sdpa.cuda.runtime import compiler, device, encode
 from tests.cuda.calls import Call, array, dense, ints, programs
-from tests.harness import assert_identical, inputs
+from tests.harness import assert_identical, inputs, normal
 from tests.trace import patterns
 
 pytestmark = pytest.mark.gpu
@@ -127,3 +128,15 @@ def test_every_kernel_is_loaded_before_the_execute_stage(graph_size, head_dim):
     options = {"xla_gpu_graph_min_graph_size": graph_size}
     assert jnp.isfinite(jax.jit(run, compiler_options=options)(inputs(256, B=(3, 2), H=head_dim)))
     assert device.native().late_loads() == 0
+
+
+def test_a_pool_of_no_pages():
+    pool, table = np.zeros((0, 16, 2, 64), jnp.bfloat16), np.zeros((2, 3), np.int32)
+    out = jax.jit(jax_sdpa.paged_attention)(inputs(1)["query"], pool, pool, table, np.int32([0, 0]))
+    assert out.shape == (2, 1, 4, 64) and not out.any()
+
+
+def test_a_list_of_biases_is_stacked_as_jax_nn_stacks_it():
+    call, biases = inputs(70), [normal((4, 70, 70), seed=seed) for seed in range(2)]
+    attend = functools.partial(jax_sdpa.attention, **call, implementation="cuda")
+    np.testing.assert_array_equal(attend(bias=biases), attend(bias=np.stack(biases)))

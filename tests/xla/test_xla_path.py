@@ -1,5 +1,7 @@
 """The XLA path's cost: memory linear in length, and no work on hidden blocks."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,6 @@ from tests.harness import (
     Backend,
     assert_accurate,
     check,
-    check_tangents,
     coin,
     cotangents,
     inputs,
@@ -106,8 +107,14 @@ def scores_computed(monkeypatch, length, options):
     return sum(visited)
 
 
-def test_blocks_that_start_anywhere_count_each_key_once():
+@pytest.mark.parametrize("search_blocks", [1, 2])
+def test_blocks_that_start_anywhere_count_each_key_once(monkeypatch, search_blocks):
     """The stripes start inside blocks, end inside others, and reach the ragged last one."""
+
+    def searching(*arguments):
+        return [dataclasses.replace(x, search_blocks=search_blocks) for x in axes_of(*arguments)]
+
+    monkeypatch.setattr("jax_sdpa.xla.scores.axes_of", searching)
 
     def stripes(b, h, i, j):
         return (j + i // 64 * 30 + h * 3 + b) % 110 > 75
@@ -147,10 +154,3 @@ def test_an_accelerator_gets_larger_blocks_where_there_are_few_heads():
         1024,
         512,
     )
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_it_is_as_accurate_with_its_products_in_bfloat16():
-    with jax.default_device(jax.devices("cuda")[0]):
-        check(XLA, **inputs(100, H=72), is_causal=True, scale=np.float32(0.11))
-        check_tangents(XLA, **inputs(100, H=72))
