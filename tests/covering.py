@@ -32,6 +32,7 @@ NOT_EMULATED = (
     "backends/test_large_mods.py",
     "backends/test_mask_mods.py",
     "backends/test_precise_gradients.py",
+    "backends/test_refined_delta.py",
     "backends/test_residual.py",
     "backends/test_score_mods.py",
     "backends/test_scores.py",

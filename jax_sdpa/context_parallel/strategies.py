@@ -12,7 +12,7 @@ from jax_sdpa.context_parallel.positions import RunPass, along
 from jax_sdpa.context_parallel.ranks import Ranks
 from jax_sdpa.core import residuals, selection, weights
 from jax_sdpa.core.operands import SPECS, Operands, Results, WeightSums, map_present
-from jax_sdpa.core.passes import Forward, Outputs, Pass, map_arrays
+from jax_sdpa.core.passes import Backward, Forward, Outputs, Pass, map_arrays
 from jax_sdpa.core.problem import Problem, Sizes
 from jax_sdpa.core.shards import Shards
 
@@ -78,6 +78,8 @@ def _on_shards(
     traders, runs = dataclasses.replace(ranks, is_zigzag=shards.is_zigzag).split(plan.traders)
     problem, refined = selection.for_cuts(problem, operands, *_cuts(shards, plan, operands))
     arrays = arrays._replace(operands=refined)
+    if isinstance(arrays, Backward) and plan.keys in ("ring", "stay") and runs.count > 1:
+        problem = dataclasses.replace(problem, has_other_keys=True)
     meetings: dict[str, Any] = {
         "stay": functools.partial(resident.run, runs, shards.lengths and shards.lengths[1]),
         "whole": functools.partial(gathering.on_whole_keys, runs, plan.chunks),

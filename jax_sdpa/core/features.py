@@ -23,6 +23,7 @@ _EXCUSED = frozenset(
     {
         *("scale", "residual_error_layout", "weights", "top_k", "top_block", "top_relu"),
         *("implementation", "config", "kernel", "target", "forward_mode", "precise_gradients"),
+        "has_other_keys",
     }
 )
 _OF_THE_FORWARD_PASS = frozenset({"batch_invariant", "max_logits"})

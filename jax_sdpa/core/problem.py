@@ -76,6 +76,8 @@ class Problem:
     top_relu: bool = False
     # Whether a tangent pass's results go on to a second derivative with precise gradients.
     precise_tangent: bool = False
+    # Whether a backward pass gets results that were merged with those of other devices' keys.
+    has_other_keys: bool = False
 
     @property
     def mod_arguments(self) -> frozenset[str]:

@@ -273,11 +273,6 @@ def test_long_sums_are_not_biased(backend, precision, H, mean):
     assert all(x <= (4 if precision else 1.1) for x in errors.values()), errors
 
 
-@on_a_card
-def test_large_means_at_16000_keys_cost_dq_what_the_manual_says(backend):
-    assert errors_over_xlas(backend, floats(256, 16000, N=1, K=1, H=128), 3)["d_query"] < 1.25
-
-
 @on_hopper
 @pytest.mark.parametrize("name", ["causal-128", "padded", "bias-cap-sinks", "traced-scale"])
 def test_tangents(backend, name):

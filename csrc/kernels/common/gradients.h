@@ -57,6 +57,18 @@ struct alignas(16) StatTerms {
   uint2 offset, delta;
 };
 
+// Three bfloat16s whose sum is x, and a zero.
+DEVICE uint2 terms_of(float x) {
+  auto cut = [](float y) { return __float_as_uint(y) & 0xffff0000; };
+  float rest = x - __uint_as_float(cut(x)), last = rest - __uint_as_float(cut(rest));
+  return make_uint2(cut(rest) | cut(x) >> 16, cut(last) >> 16);
+}
+
+DEVICE StatTerms& stat_terms_at(const auto& gradients, const Batch& batch, u32 head, u32 position) {
+  float* strip = batch.at<float>(gradients.stat_terms, head, position / 16);
+  return reinterpret_cast<StatTerms*>(strip)[position % 16];
+}
+
 // Whether any row of the call is far. Even a test for that in each block slows a main loop by 5%,
 // so kernels hold a second loop for such calls.
 //

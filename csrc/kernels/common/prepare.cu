@@ -31,13 +31,6 @@ DEVICE void measure_values(const Params& params, const StripItem& item) {
   raise(params, batch, item.head, kValueSquared, squares[lane_index() % 2]);
 }
 
-// Three bfloat16s whose sum is x, and a zero.
-DEVICE uint2 terms_of(float x) {
-  auto cut = [](float y) { return __float_as_uint(y) & 0xffff0000; };
-  float rest = x - __uint_as_float(cut(x)), last = rest - __uint_as_float(cut(rest));
-  return make_uint2(cut(rest) | cut(x) >> 16, cut(last) >> 16);
-}
-
 DEVICE void write_stats(const Params& params, const StripItem& item) {
   const Call& call = params.call;
   const Gradients& gradients = params.gradients;
@@ -66,8 +59,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
     if (r == lane_index() % 4) delta = dot - d_lse, square = own;
   }
   RowOffset row = RowOffset::of(lse, error);
-  bool is_empty = lse == -infinity();
-  if (is_empty) lse = infinity(), delta = square = error = 0;
+  if (row.is_empty) delta = square = 0;
   if constexpr (kScaledCopies) {
     delta = scaled_delta(call, batch, item.head / call.group, delta, square == 0 && d_lse != 0);
   } else if constexpr (kHasGain && Config::kWithDelta) {
@@ -83,9 +75,8 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   *stat(kShift) = row.shift;
   if (gradients.stat_terms.data) {
     // An infinity would make NaN of the zeros that multiply it for the other stat.
-    float offset = is_empty ? -1e38f : row.offset / call.scale_log2;
-    float* strip = batch.at<float>(gradients.stat_terms, item.head, item.strip);
-    reinterpret_cast<StatTerms*>(strip)[position % 16] = {terms_of(offset), terms_of(-delta)};
+    float offset = row.is_empty ? -1e38f : row.offset / call.scale_log2;
+    stat_terms_at(gradients, batch, item.head, position) = {terms_of(offset), terms_of(-delta)};
   }
   if (!kHugeLogits && row.is_shifted) {
     u64 before = u64(stats - static_cast<float*>(gradients.row_stats.data)) / kStats;
@@ -94,7 +85,7 @@ DEVICE void write_stats(const Params& params, const StripItem& item) {
   if (gradients.d_scale.data) *batch.at<float>(gradients.d_scale, item.head, position) = 0;
   if (gradients.d_sinks.data) {
     float share = ptx::exp2((sink_of(call, batch, item.head) - lse - error) * kLog2E);
-    *batch.at<float>(gradients.d_sinks, item.head, position) = -share * delta;
+    *batch.at<float>(gradients.d_sinks, item.head, position) = row.is_empty ? 0 : -share * delta;
   }
 }
 

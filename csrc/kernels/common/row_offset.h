@@ -8,7 +8,7 @@ namespace sdpa {
 
 struct RowOffset {
   float offset, shift;
-  bool is_shifted;
+  bool is_shifted, is_empty;
 
   // `error` is what rounding took from the logsumexp. A row that saw nothing gets no weights.
   static DEVICE RowOffset of(float lse, float error) {
@@ -17,7 +17,7 @@ struct RowOffset {
     bool is_shifted = kHugeLogits || (!is_empty && is_far(lse, kLog2E));
     float offset = fmaf(is_shifted ? error : lse, -kLog2E, kProbabilityLift);
     if (kFullPrecision && !is_shifted) offset = fmaf(error, -kLog2E, offset);
-    return {offset, is_shifted ? lse : 0, is_shifted};
+    return {offset, is_shifted ? lse : 0, is_shifted, is_empty};
   }
 };
 

@@ -51,7 +51,7 @@ DEVICE int ticket_count(const Call& call, const QuerySchedule& schedule) {
 template <class QuerySchedule>
 DEVICE int by_key_heads(const Call& call, const QuerySchedule& schedule, int number) {
   constexpr u32 kEntries = 8;
-  u32 entry = number / schedule.head_packs, parts = WorkList(call).ends()[0];
+  u32 entry = number / schedule.head_packs, parts = WorkList(call).parts();
   if (entry >= parts) return number;
   u32 first = entry / kEntries * kEntries, entries = min(parts - first, kEntries);
   u32 nth = number / schedule.packs - first * schedule.key_heads.value;
@@ -62,7 +62,7 @@ DEVICE int by_key_heads(const Call& call, const QuerySchedule& schedule, int num
 // Holds the ticket of each split tile's first part.
 template <class QuerySchedule>
 DEVICE Span first_parts(const Call& call, const QuerySchedule& schedule) {
-  if constexpr (kHasWorkList) return {0, int(WorkList(call).ends()[0] * schedule.head_packs.value)};
+  if constexpr (kHasWorkList) return {0, int(WorkList(call).parts() * schedule.head_packs.value)};
   return {schedule.whole_tiles, schedule.order.tickets};
 }
 

@@ -52,11 +52,15 @@ class ScoreGradient {
     drop(dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float weight =
-          kHasSlope && kWanted == Wanted::kProductsAndP ? with_slope(p[i], auxiliary_[i]) : p[i];
+      float factor = weight(p, i);
       float centred = (kDropout ? dp[i] * call.dropout_gain : dp[i]) - stat(kDelta, i);
-      dp[i] = with_gain(weight * centred, gain);
+      dp[i] = with_gain(factor * centred, gain);
     }
+  }
+
+  // What multiplies dP less delta: the probability, times its slope.
+  DEVICE float weight(const float (&p)[kCount], int i) const {
+    return kHasSlope && kWanted == Wanted::kProductsAndP ? with_slope(p[i], auxiliary_[i]) : p[i];
   }
 
   // Applies dropout, without its gain.

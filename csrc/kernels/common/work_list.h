@@ -48,7 +48,8 @@ class WorkList {
   // It starts at 0, for sm90/ragged_merge.h.
   DEVICE u32* attendance() const { return reinterpret_cast<u32*>(ends() + kWorkLists + 2); }
 
-  DEVICE bool has_parts() const { return ends()[0] > 0; }
+  // How many entries are parts of split tiles. They come first.
+  DEVICE int parts() const { return ends()[0]; }
 
   DEVICE ListEntry& at(int list, int index) const {
     constexpr int kHeader = ceil_div(kWorkLists + 3, 4);

@@ -2,7 +2,7 @@
 //
 // A CTA takes one tile of the bias, and adds up the gradients of all the blocks of scores that it
 // broadcasts to. Each part of a tile's terms is written apart, and the caller adds them.
-#include "operand_gradients/terms.h"
+#include "sm80/terms.h"
 
 namespace sdpa {
 

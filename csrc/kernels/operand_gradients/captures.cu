@@ -3,7 +3,7 @@
 // A CTA takes one head's block of keys, and its terms are the blocks of queries. Where the Hopper
 // backward kernel has all that is needed, it does this work instead.
 #include "common/capture_sums.h"
-#include "operand_gradients/terms.h"
+#include "sm80/terms.h"
 
 namespace sdpa {
 

@@ -1,4 +1,4 @@
-// What the backward kernel and those in operand_gradients/ share: the derivatives of a block of
+// What the backward kernel and those on terms.h share: the derivatives of a block of
 // scores. Keys are rows and queries columns.
 #pragma once
 

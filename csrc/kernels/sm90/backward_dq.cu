@@ -59,7 +59,7 @@ class Consumer : QueryConsumer<Config> {
 
     finish_matmuls<1>(scores_);
     gradient_.to_probabilities(scores_, Scores::of(call_, tile().batch), site(), biases(), stats_);
-    // As in backward.cu, this branch keeps the exponentials beside the matmul.
+    // As in key_cta.h, this branch keeps the exponentials beside the matmul.
     if (partial) visible.fill_unset(scores_, 0);
   }
 

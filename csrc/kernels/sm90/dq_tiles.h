@@ -41,7 +41,7 @@ struct DqTile {
 template <class C>
 class FusedDq {
  public:
-  static_assert(!C::kFusedDq || (C::kWithDk && C::kWithDv && C::kKeyStages > 1));
+  static_assert(!C::kFusedDq || C::kKeyStages > 1);
   static_assert(!C::kFusedDq ||
                 (C::kBlockQ % 64 == 0 && C::kBlockQ * ceil_div(kHeadDim, 64) <= 128));
 

@@ -42,6 +42,9 @@ class Consumer : QueryConsumer<Config> {
  private:
   static constexpr int kOutputs = round_up(kValueDim, 16) / 2;
   static constexpr int kProducts = kOutputs + 4 * Config::kMatmulSums;
+  // The two ways to sum blocks apart: beside the softmax, or a slab at a time and before it.
+  static constexpr bool kAddsSlabs = Config::kSumsApart && kValueDim > 128;
+  static constexpr bool kAddsBlocks = Config::kSumsApart && !kAddsSlabs;
 
   DEVICE auto& output() { return reinterpret_cast<float (&)[kOutputs]>(products_); }
 
@@ -49,8 +52,7 @@ class Consumer : QueryConsumer<Config> {
   DEVICE bool run_tile() {
     bool accumulate = false;
 #pragma unroll
-    for (int i = 0; i < kProducts * (Config::kAddsBlocks || Config::kAddsSlabs); ++i)
-      products_[i] = 0;
+    for (int i = 0; i < kProducts * Config::kSumsApart; ++i) products_[i] = 0;
     for (; !ends_tile_; accumulate = true) {
       await_step();
       start_both<false>(accumulate);
@@ -119,10 +121,10 @@ class Consumer : QueryConsumer<Config> {
   }
 
   DEVICE void start_output(auto values, bool accumulate) {
-    if constexpr (Config::kAddsSlabs) {
+    if constexpr (kAddsSlabs) {
       add_by_slabs(output(), p_, true,
                    [&](auto& slab, int nth) { start_matmul(slab, p_, values.from_slab(nth)); });
-    } else if constexpr (Config::kAddsBlocks) {
+    } else if constexpr (kAddsBlocks) {
       start_products(block_products_, values, false);
     } else {
       start_products(products_, values, accumulate);
@@ -138,7 +140,7 @@ class Consumer : QueryConsumer<Config> {
   }
 
   DEVICE void finish_output() {
-    if constexpr (Config::kAddsBlocks) {
+    if constexpr (kAddsBlocks) {
       finish_matmuls<0>(block_products_, p_);
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) products_[i] += block_products_[i];

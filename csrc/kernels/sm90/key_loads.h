@@ -1,4 +1,4 @@
-// The producer's loads in backward.cu.
+// The producer's loads in a key_cta.h.
 #pragma once
 
 #include "sm90/key_gradient.h"
@@ -25,9 +25,7 @@ class KeyLoads {
     __syncwarp();
   }
 
-  DEVICE void store_empty(const Tile& tile) const {
-    store_empty_keys<C::kWithDk, C::kWithDv>(params_, tile);
-  }
+  DEVICE void store_empty(const Tile& tile) const { store_empty_keys<true, true>(params_, tile); }
 
   // The keys' and values' stages come free last, so they follow the first step's queries.
   DEVICE void begin_tile(const Tile&, u32) const {}
@@ -36,18 +34,15 @@ class KeyLoads {
     QueryStep step = load_queries(tile, nth, block, is_last);
     if (is_first)
       load_rows(shared_.key_pipeline, nth, shared_.keys, params_.key_map, call_.key, tile);
-    if constexpr (kDOutApart<C>) {
+    if constexpr (kIsPaired<C>) {
       int entry = d_out_entry_of(batch_of(tile));
       shared_.d_out_pipeline.fill(
           steps_, sizeof(*shared_.d_out),
           [&](int stage, ptx::Barrier& full) { load_d_out(step, entry, stage, full); });
     }
     ++steps_;
-    if constexpr (C::kWithDk) {
-      if (is_first)
-        load_rows(shared_.value_pipeline, nth, shared_.values, params_.value_map, call_.value,
-                  tile);
-    }
+    if (is_first)
+      load_rows(shared_.value_pipeline, nth, shared_.values, params_.value_map, call_.value, tile);
   }
 
   DEVICE void close() {
@@ -71,7 +66,7 @@ class KeyLoads {
     Visit visit = KeyWalk<C>::visit_of(params_, tile, block.index);
     QueryStep step = KeyWalk<C>::step_of(tile, nth % shared_.kRecords, visit, block.cover, is_last);
     if constexpr (C::kOrdersDq) step.turn = turn_of<C>(params_, tile, visit.position);
-    constexpr u32 kBytes = sizeof(*shared_.queries) + !kDOutApart<C> * sizeof(*shared_.d_out) +
+    constexpr u32 kBytes = sizeof(*shared_.queries) + !kIsPaired<C> * sizeof(*shared_.d_out) +
                            C::kStagesBias * sizeof(*shared_.biases);
     // A step is due soon after its stage comes free, and shared memory answers slowly beside the
     // matmuls. So what its loads need of the records is read before the wait.
@@ -83,7 +78,7 @@ class KeyLoads {
         [&](int stage, ptx::Barrier& full) {
           shared_.queries[stage].load(params_.query_map, 0, step.head, step.first_query,
                                       query_entry, full);
-          if constexpr (!kDOutApart<C>) load_d_out(step, d_out_entry, stage, full);
+          if constexpr (!kIsPaired<C>) load_d_out(step, d_out_entry, stage, full);
           stats.load(&shared_.stats[stage], full);
           if constexpr (C::kStagesBias) {
             shared_.biases[stage].load(params_.bias_map, tile.first_key(),

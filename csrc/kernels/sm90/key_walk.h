@@ -17,7 +17,10 @@ struct KeyTile {
   // For the producer, which has too few registers to hold them. In this order, its wide loads of
   // them bring nothing else.
   int first_block, blocks;  // of queries or, with a selection, of the sorted entries
-  int start;                // how far into its sweep the tile starts, or where its bucket does
+  union {
+    int start;        // how far into its sweep the tile starts
+    int first_entry;  // of its bucket, with a selection
+  };
   int goes_up;
   int first_head, query_origin;
 
@@ -110,7 +113,8 @@ struct KeyWalk {
       const int* starts = static_cast<const int*>(call.starts.data) +
                           tile.position / kSelectionBlock +
                           (tile.batch * call.key_heads + tile.key_head) * inverted.tiles.value;
-      tile.start = tile.first_block = __ldg(starts), tile.blocks = __ldg(starts + 1) - tile.start;
+      tile.first_entry = tile.first_block = __ldg(starts);
+      tile.blocks = __ldg(starts + 1) - tile.first_entry;
       return keep_part(params, tile, part);
     }
     Span seen = tile.visibility.queries_seeing(tile.keys());
@@ -130,8 +134,9 @@ struct KeyWalk {
   static DEVICE Visit visit_of(const Params& params, const Tile& tile, int index) {
     if constexpr (kSelection) {
       u32 within = u32(index) % kEntryVisits;
-      Entry entry = Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.start,
-                                            tile.first_block + u32(index) / kEntryVisits);
+      Entry entry =
+          Entry::at<C::kListPack>(params.call, params.inverted, tile.key_head, tile.first_entry,
+                                  tile.first_block + u32(index) / kEntryVisits);
       return {entry.first_query + int(within / C::kListPack) * C::kBlockQ,
               entry.first_head + int(within % C::kListPack), entry.is_repeat, entry.number};
     }

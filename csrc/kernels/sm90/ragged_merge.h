@@ -19,14 +19,14 @@ class RaggedMerge {
 
   // Each CTA that has a tile calls it, before its first barrier.
   DEVICE void announce() const {
-    if (threadIdx.x == 0 && list_.has_parts()) atomicAdd(list_.attendance(), kStarted);
+    if (threadIdx.x == 0 && list_.parts() > 0) atomicAdd(list_.attendance(), kStarted);
   }
 
   // Its kThreads consumers call it after their last tile. They share `word`.
   template <int kThreads>
   DEVICE void run(u32& word) const {
     constexpr int kBarrier = 4, kRowLanes = kValueDim <= 128 ? 8 : kValueDim <= 256 ? 16 : 32;
-    if (!warp_any(list_.has_parts())) return;
+    if (!warp_any(list_.parts() > 0)) return;
     ptx::barrier_sync(kBarrier, kThreads);
     if (threadIdx.x == kWarpgroup) word = finish_and_wait();
     ptx::barrier_sync(kBarrier, kThreads);

@@ -26,9 +26,10 @@ struct StagedBias {
 
 template <bool kIsStaged, bool kTransposed, int kAlignment, class T, int kRows, int kColumns>
 DEVICE auto bias_at(const ScoreSite<kTransposed, kAlignment>& site, const Visibility& visibility,
-                    const SharedTile<T, kRows, kColumns>* tiles, int stage) {
+                    const SharedTile<T, kRows, kColumns>* tiles, int stage,
+                    int strip = consumer_strip()) {
   if constexpr (kIsStaged) {
-    return StagedBias<kTransposed, T, kRows, kColumns>{tiles[stage], consumer_strip()};
+    return StagedBias<kTransposed, T, kRows, kColumns>{tiles[stage], strip};
   } else {
     return BiasReader(site, visibility);
   }

@@ -115,10 +115,10 @@ struct HeldColumns {
   u32 words[kSteps ? 4 * kSteps : 1];
 
   template <class Tile>
-  DEVICE void read(const Tile& tile) {
+  DEVICE void read(const Tile& tile, int strip = consumer_strip()) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      tile.read_square(words + 4 * step, consumer_strip(), 16 * step);
+      tile.read_square(words + 4 * step, strip, 16 * step);
     }
   }
 };

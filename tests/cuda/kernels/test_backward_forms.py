@@ -13,7 +13,7 @@ import pytest
 from jax_sdpa import Config
 from jax_sdpa.cuda.kernels.sm90 import key_tilings
 from jax_sdpa.cuda.runtime import device
-from tests.cuda.calls import Call, dense, programs
+from tests.cuda.calls import Call, dense, ints, programs
 from tests.cuda.jobs import job_of, plans_of
 from tests.dispatch.entries import replace_planner
 from tests.harness import check, coin, inputs, normal, poison
@@ -77,6 +77,7 @@ def test_each_form_is_right(backend, name, fused, monkeypatch):
         (dense(80, B=1, T=256), ["prepare", "backward", "finish"]),
         (dense(80, B=64, T=256), ["prepare", "backward_dq", "backward_dk_dv"]),
         (dense(64, B=64, T=512), ["prepare", "backward"]),
+        (dense(64, B=64, T=512, key_value_seq_lengths=ints(64)), ["prepare", "backward", "finish"]),
         (dense(local_window_size=64), ["prepare", "backward"]),
         (dense(128, config=Config(deterministic=True)), ["prepare", "backward"]),
         (
@@ -84,10 +85,10 @@ def test_each_form_is_right(backend, name, fused, monkeypatch):
             ["prepare", "backward_dq", "backward_dk_dv"],
         ),
         (dense(192, 128), ["prepare", "backward_dq", "backward_dk_dv"]),
-        (dense(256), ["prepare", "backward_dq", "backward_dv", "backward_dk"]),
+        (dense(256), ["prepare", "backward_dq", "paired_backward"]),
     ],
     ids=[
-        *("long", "small", "short", "short-in-order", "window", "deterministic"),
+        *("long", "small", "short", "short-in-order", "padded", "window", "deterministic"),
         *("deterministic-with-a-mask", "wide", "widest"),
     ],
 )

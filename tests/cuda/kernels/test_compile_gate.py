@@ -80,6 +80,9 @@ TRAINING = {
     "d96": dense(96, is_causal=True),
     "d256": dense(256, K=8, is_causal=True),
     "d256-cap": dense(256, is_causal=True, logits_soft_cap=50.0),
+    "d256-bias-dropout": dense(
+        256, bias=array(1, 16, 4096, 4096), dropout_rate=0.1, dropout_key=KEY
+    ),
     "d64-imprecise": dense(64, is_causal=True, config=IMPRECISE),
     "d128-imprecise": dense(128, N=32, K=8, is_causal=True, config=IMPRECISE),
     "d128-max-logits": dense(128, is_causal=True, return_max_logits=True),

@@ -64,11 +64,16 @@ CALLS = {
         lambda: short_queries(H=192, V=128),
         [{"folds_stats": True, "holds_pickers": False}],
     ),
-    "dv-in-wider-blocks": (
+    "paired-with-held-columns": (
         lambda: inputs(140, 130, N=2, K=1, H=256) | {"scale": np.float32(0.05)},
-        [{"with_dk": False, "block_q": 64}, {"with_dv": False, "block_q": 48}],
+        [{"name": "sm90_paired_backward", "held_value_columns": 128}],
     ),
-    "dv-with-lengths": (lambda: short_queries(H=256), [{"with_dk": False, "block_q": 48}]),
+    "paired-with-lengths": (lambda: short_queries(H=256), [{"name": "sm90_paired_backward"}]),
+    "paired-with-a-far-row": (lambda: with_a_far_row(H=256), [{"name": "sm90_paired_backward"}]),
+    "paired-with-a-staged-bias": (
+        lambda: inputs(100, 136, H=200, V=136) | {"bias": normal((4, 100, 136))},
+        [{"name": "sm90_paired_backward", "stages_bias": True}],
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from jax_sdpa.cuda.kernels.float32 import copies
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.sm80 import backward as sm80_backward
 from jax_sdpa.cuda.kernels.sm80 import forward as sm80_forward
+from jax_sdpa.cuda.kernels.sm80.refine_delta import RefineConfig
 from jax_sdpa.cuda.kernels.sm90 import backward, forward, key_tilings, memory, tangent
 from jax_sdpa.cuda.kernels.tiling import Tiling
 from jax_sdpa.cuda.runtime.program import Launch
@@ -100,8 +101,9 @@ class NarrowedPass:
         for launch in main:
             if launch is first_load and builder.job.has_scaled_copies:
                 copies.add_judge(builder)
+            reads_copies = launch.maps or isinstance(launch.kernel.config, RefineConfig)
             builder.launches.append(
-                _with_tensors(_with_maps(launch, names), records) if launch.maps else launch
+                _with_tensors(_with_maps(launch, names), records) if reads_copies else launch
             )
 
     def _add_redo(self, builder: Builder, plain: Job, scratch: Sequence[str]) -> None:

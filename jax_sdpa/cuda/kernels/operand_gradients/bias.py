@@ -11,9 +11,8 @@ from jax_sdpa.cuda.kernels.builder import Builder, batch_letters
 from jax_sdpa.cuda.kernels.call import ELEMENT_TYPES
 from jax_sdpa.cuda.kernels.common import gradients
 from jax_sdpa.cuda.kernels.job import Job
-from jax_sdpa.cuda.kernels.operand_gradients import terms
 from jax_sdpa.cuda.kernels.shared_memory import FLOAT, Array, Overlay, SharedMemory, Struct
-from jax_sdpa.cuda.kernels.sm80 import ctas
+from jax_sdpa.cuda.kernels.sm80 import ctas, terms
 from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div
 

@@ -6,9 +6,8 @@ from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import capture_sums
 from jax_sdpa.cuda.kernels.common.capture_sums import CaptureSums
 from jax_sdpa.cuda.kernels.job import Job
-from jax_sdpa.cuda.kernels.operand_gradients import terms
 from jax_sdpa.cuda.kernels.shared_memory import SharedMemory
-from jax_sdpa.cuda.kernels.sm80 import ctas
+from jax_sdpa.cuda.kernels.sm80 import ctas, terms
 from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div
 

@@ -9,7 +9,7 @@ from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import gradients, mma_tiles, scheduler, summaries
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.shared_memory import Array, SharedMemory
-from jax_sdpa.cuda.kernels.sm80 import ctas
+from jax_sdpa.cuda.kernels.sm80 import ctas, refine_delta
 from jax_sdpa.cuda.kernels.sm80.ctas import WarpTiling
 from jax_sdpa.cuda.kernels.tiling import ceil_div, round_up
 
@@ -95,6 +95,7 @@ def add(builder: Builder, tiling: WarpTiling) -> None:
         gradients.add_sum(builder, "key", tiling.block_kv, sizes.head_dim)
         gradients.add_sum(builder, "value", tiling.block_kv, sizes.value_dim)
     gradients.add_prepare(builder, tiling.block_q)
+    refine_delta.add(builder)
     row_bytes = (sizes.head_dim + sizes.value_dim) * job.dtype.itemsize + 4 * sizes.head_dim
     head_bytes = sizes.queries * sizes.group // tiling.splits * row_bytes
     split_heads, tiles = job.batch_heads * tiling.splits, ceil_div(sizes.keys, tiling.block_kv)

@@ -1,7 +1,6 @@
-"""The launches of a backward pass around sm90/backward.cu."""
+"""The launches of a backward pass around sm90/backward.cu or sm90/paired_backward.cu."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +9,8 @@ from jax_sdpa.cuda.kernels.builder import Builder
 from jax_sdpa.cuda.kernels.common import capture_sums, gradients, summaries
 from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Value
-from jax_sdpa.cuda.kernels.sm90 import backward_dq, dq_order, key_config, key_tilings, memory
+from jax_sdpa.cuda.kernels.sm80 import refine_delta
+from jax_sdpa.cuda.kernels.sm90 import backward_dq, dq_order, key_config, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import BLOCK_KV, BackwardConfig, KeyConfig, KeyTiling
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.kernels.tiling import round_up
@@ -24,19 +24,16 @@ def add(builder: Builder, tiling: KeyTiling) -> None:
     _add_sums(builder, schedule)
     if capture_sums.needs_only_ds(job):
         capture_sums.add(builder)
-    holds_both = key_config.holds_dk_and_dv(job, tiling.block_q)
-    of_dv = tiling if holds_both else key_tilings.dv_tiling(job, tiling)
     if key_config.folds_stats(job):
         gradients.add_stat_terms(builder, tiling.block_q)
-    gradients.add_prepare(builder, math.lcm(tiling.block_q, of_dv.block_q), schedule.lead)
+    gradients.add_prepare(builder, tiling.block_q, schedule.lead)
+    refine_delta.add(builder)
     if not tiling.fused_dq:
         backward_dq.add(builder)
-    if not holds_both:
-        _launch(builder, of_dv, with_dk=False, with_dv=True)
-    _launch(builder, tiling, with_dk=True, with_dv=holds_both)
+    _launch(builder, tiling)
     with_dq = tiling.fused_dq and not dq_order.finishes(job, tiling.splits)
     if with_dq or tiling.splits > 1:
-        gradients.add_finish(builder, tiling.block_q, BLOCK_KV, with_dq=with_dq)
+        gradients.add_finish(builder, tiling.block_q, tiling.block_kv, with_dq=with_dq)
 
 
 def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
@@ -52,7 +49,8 @@ def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
         builder.scratch("cleared_parts", (heads,), np.uint32, "c")
     for side, columns in (("key", sizes.head_dim), ("value", sizes.value_dim)):
         if tiling.splits > 1:
-            gradients.add_sum(builder, side, BLOCK_KV, columns, tiling.splits // schedule.sharers)
+            parts = tiling.splits // schedule.sharers
+            gradients.add_sum(builder, side, tiling.block_kv, columns, parts)
         elif tail:
             builder.scratch(f"{side}_sum", (tail * BLOCK_KV // 16, 16 * columns), np.float32, "rc")
 
@@ -62,18 +60,20 @@ def _with_staged_stores(job: Job, tiling: KeyTiling, config: BackwardConfig) -> 
     # Lengths move a tile's rows round the ends of the array, and splits add to a sum.
     if job.operands.key_lengths is not None or tiling.splits > 1 or job.copies:
         return config
+    if tiling.block_kv != BLOCK_KV:
+        return config
     if tiling.fused_dq:
         # It leaves no room for a StagedStore, but a full dQ tile for each warpgroup will do.
         is_full = tiling.block_q * job.sizes.head_dim == BLOCK_KV * 64
         return dataclasses.replace(config, stages_in_dq=is_full)
-    if (staged := dataclasses.replace(config, stages_dv=config.with_dv)).fits(job):
+    if (staged := dataclasses.replace(config, stages_dv=True)).fits(job):
         config = staged
-    staged = dataclasses.replace(config, stages_dk=config.with_dk)
+    staged = dataclasses.replace(config, stages_dk=True)
     return staged if staged.fits(job) else config
 
 
-def _launch(builder: Builder, tiling: KeyTiling, *, with_dk: bool, with_dv: bool) -> None:
-    config = BackwardConfig.of(builder.job, tiling, with_dk=with_dk, with_dv=with_dv)
+def _launch(builder: Builder, tiling: KeyTiling) -> None:
+    config = key_config.config_of(builder.job, tiling)
     config = _with_staged_stores(builder.job, tiling, config)
     config = dataclasses.replace(config, clears_ahead="cleared_parts" in builder.buffers)
     staged = {"d_key": config.stages_dk, "d_value": config.stages_dv}

@@ -43,8 +43,14 @@ def is_possible(job: Job, splits: int) -> bool:
 
 def is_fixed(job: Job, splits: int) -> bool:
     is_short = memory.mean_keys(job) <= _SHORT_ROW or job.operands.query_segments is not None
-    is_wanted = job.problem.config.deterministic or (is_short and _can_finish(job))
-    return is_wanted and is_possible(job, splits)
+    pays = is_short and (_can_finish(job) or spares_padding(job))
+    return (job.problem.config.deterministic or pays) and is_possible(job, splits)
+
+
+def spares_padding(job: Job) -> bool:
+    """Whether turns beat split dQ on short padded rows, though finish.cu must still run."""
+    is_narrow = job.sizes.head_dim <= 64 and job.dtype.itemsize == 2
+    return is_narrow and job.operands.key_lengths is not None
 
 
 def add(builder: Builder, tiling: Tiling) -> None:

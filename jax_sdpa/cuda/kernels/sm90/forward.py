@@ -22,9 +22,7 @@ class ForwardConfig(QueryConfig):
     source = "sm90/forward"
     held: memory.HeldColumns
     matmul_sums: bool = False
-    # The two ways to sum blocks apart: beside the softmax, or a slab at a time and before it.
-    adds_blocks: bool = False
-    adds_slabs: bool = False
+    sums_apart: bool = False  # see float32/block_sums.h
     narrows_queries: bool = False  # see float32/narrowed_queries.h
 
     def staged_result(self, job: Job) -> str | None:
@@ -44,7 +42,7 @@ class ForwardConfig(QueryConfig):
         can_sum = (
             problem.is_precise
             and job.sums_rounded_weights
-            and not (problem.dropout_rate or problem.config.batch_invariant or self.adds_slabs)
+            and not (problem.dropout_rate or problem.config.batch_invariant or _adds_slabs(job))
         )
         tiles = self.tiles
         # The sums take the registers of one step of held columns.
@@ -52,15 +50,13 @@ class ForwardConfig(QueryConfig):
         is_tight = spare < 0 and (job.operands.bias is not None or job.dtype == np.float16)
         held = min(self.held, memory.HeldColumns.within(job, spare, with_values=False))
         summing = dataclasses.replace(self, matmul_sums=True, held=held)
-        less = dataclasses.replace(tiles, query_stages=min(tiles.query_stages, 2))
-        offered = (summing, dataclasses.replace(summing, tiles=less))
+        offered = (summing, dataclasses.replace(summing, tiles=tiles.with_two_query_stages()))
         return next((x for x in offered if can_sum and not is_tight and x.fits(job)), self)
 
 
 def config_of(job: Job, tiling: QueryTiling) -> ForwardConfig:
     tiles = QueryTiles.of(job, tiling, is_forward=True, has_copiers=True)
-    adds_slabs = _sums_apart(job) and not _adds_blocks(job)
-    spare = 0 if adds_slabs else _spare_registers(job, tiling.block_q, tiling.block_kv)
+    spare = 0 if _adds_slabs(job) else _spare_registers(job, tiling.block_q, tiling.block_kv)
     held = query_tilings.held_columns(job, tiling, spare, with_values=False)
     # A score_mod or the largest logit could show what tiny queries lose.
     narrows = job.has_scaled_copies and not (job.problem.score_mod or job.problem.max_logits)
@@ -71,8 +67,7 @@ def config_of(job: Job, tiling: QueryTiling) -> ForwardConfig:
         tiles=tiles,
         held=held,
         narrows_queries=narrows,
-        adds_blocks=_adds_blocks(job),
-        adds_slabs=adds_slabs,
+        sums_apart=_sums_apart(job),
     )
 
 
@@ -81,9 +76,9 @@ def _sums_apart(job: Job) -> bool:
     return job.has_scaled_copies and job.sums_rounded_weights
 
 
-def _adds_blocks(job: Job) -> bool:
-    """Whether there are registers for all of a block's product, and not just for a slab."""
-    return _sums_apart(job) and job.sizes.value_dim <= 128
+def _adds_slabs(job: Job) -> bool:
+    """Whether there are registers for just a slab of a block's product, as in sm90/forward.cu."""
+    return _sums_apart(job) and job.sizes.value_dim > 128
 
 
 def tilings(job: Job) -> list[QueryTiling]:
@@ -173,5 +168,5 @@ def _spare_registers(job: Job, block_q: int, block_kv: int) -> int:
     outputs = round_up(job.sizes.value_dim, 16) // 2
     used = outputs + (2 + job.float_parts) * block_kv // 4
     if job.float_parts > 1 or _sums_apart(job):
-        used += outputs + 4 if _adds_blocks(job) else 32  # with the sums of the weights
+        used += 32 if _adds_slabs(job) else outputs + 4  # with the sums of the weights
     return (128 if block_q == 192 else 192) - used

@@ -1,4 +1,4 @@
-"""The configuration of sm90/backward.cu: what a tiling takes of registers and shared memory."""
+"""The configurations of sm90/backward.cu and sm90/paired_backward.cu: registers and memory."""
 
 import dataclasses
 
@@ -13,6 +13,7 @@ from jax_sdpa.cuda.kernels.sm90 import dq_order, memory
 from jax_sdpa.cuda.kernels.tiling import Tiling, round_up
 
 BLOCK_KV = 128
+PAIRED_KV = 64  # where one warpgroup finds dV, and the other dK
 _PICKERS = 8  # registers (sm90/stat_terms.h)
 
 
@@ -32,8 +33,8 @@ class KeyConfig(KernelConfig):
     block_kv: int
     stages: int
     column_alignment: int
-    with_dk: bool
-    with_dv: bool
+    with_dk: bool = True
+    with_dv: bool = True
     producer_registers: int
     list_pack: int = 1
     fused_dq: bool = False
@@ -58,52 +59,13 @@ class BackwardConfig(KeyConfig):
     stages_in_dq: bool = False
     clears_ahead: bool = False
 
-    @classmethod
-    def of(cls, job: Job, tiling: KeyTiling, *, with_dk: bool, with_dv: bool) -> "BackwardConfig":
-        """It keeps what it can in the registers that the consumers' matmuls leave."""
-        rows, holds_both, folds = tiling.block_q, with_dk and with_dv, folds_stats(job)
-        spare = _accumulators(job) - gradient_registers(job, with_dk, with_dv)
-        spare -= rows if with_dk else rows // 2
-        holds_pickers = folds and spare >= _PICKERS
-        is_busy = _cost(job).producer or job.operands.selection is not None or job.has_scaled_copies
-        producer = 24 if holds_both and not is_busy else 40
-        for_held = spare - _PICKERS * holds_pickers - (producer - 24) // 2
-        adds_to_captures = with_dk and capture_sums.needs_only_ds(job)
-        is_bound_by_matmuls = tiling.fused_dq and job.sizes.head_dim > 64 and not any(_cost(job))
-        return cls(
-            block_q=rows,
-            block_kv=tiling.block_kv,
-            stages=tiling.stages,
-            column_alignment=memory.column_alignment(job, job.operands.query_lengths, rows),
-            with_dk=with_dk,
-            with_dv=with_dv,
-            producer_registers=producer,
-            list_pack=job.list_pack if job.operands.selection is not None else 1,
-            key_stages=tiling.key_stages,
-            ping_pong=not holds_both or is_bound_by_matmuls,
-            fused_dq=tiling.fused_dq,
-            finishes_dq=tiling.fused_dq and dq_order.finishes(job, tiling.splits),
-            orders_dq=tiling.fused_dq and dq_order.is_fixed(job, tiling.splits),
-            stages_bias=memory.can_stage_bias(job),
-            folds_stats=folds,
-            holds_pickers=holds_pickers,
-            read_ahead=not (folds or job.has_lookups) and (not holds_both or spare >= rows // 4),
-            held=memory.HeldColumns.within(job, 0 if any(_cost(job)) else for_held, with_dk),
-            captures=CaptureSums.of(job) if adds_to_captures else CaptureSums(),
-        )
-
     @property
     def name(self) -> str:
-        gradients = "_dk" * self.with_dk + "_dv" * self.with_dv
-        return "sm90_backward" + gradients * (not self.fused_dq)
+        return "sm90_backward" + "_dk_dv" * (not self.fused_dq)
 
     def shared_memory(self, job: Job) -> SharedMemory:
-        dim, value_dim, rows, keys = (
-            job.sizes.head_dim,
-            job.sizes.value_dim,
-            self.block_q,
-            self.block_kv,
-        )
+        dim, value_dim = job.sizes.head_dim, job.sizes.value_dim
+        rows, keys = self.block_q, self.block_kv
         row_bytes = gradients.STAT_TERM_BYTES if self.folds_stats else 4 * gradients.STATS
         name = f"StepStats<{rows}, {str(self.folds_stats).lower()}>"
         return SharedMemory(
@@ -112,22 +74,74 @@ class BackwardConfig(KeyConfig):
             # bytes for each row of the stats or the pickers, which is more than they hold.
             stats=Array(Type(name, rows * row_bytes, 16, "sm90/stat_terms.h"), self.stages),
             keys=Array(memory.tile(job, keys, dim), self.key_stages),
-            values=Array(memory.tile(job, keys, value_dim), self.with_dk),
+            values=Array(memory.tile(job, keys, value_dim), 1),
             queries=Array(memory.tile(job, rows, dim), self.stages),
             d_out=Array(memory.tile(job, rows, value_dim), self.stages),
             biases=Array(memory.bias_tile(job, rows, keys), self.stages * self.stages_bias),
-            dk=Array(memory.staged_store(job, keys, dim), self.stages_dk),
-            dv=Array(memory.staged_store(job, keys, value_dim), self.stages_dv),
-            ds=Array(memory.tile(job, rows, keys), 2 * self.fused_dq),
-            # A step's dQ. It follows a tile, so that a StagedStrip is aligned in it.
-            dq=Array(FLOAT4, rows * dim // 4 * self.fused_dq),
+            **self._own_memory(job),
         )
 
+    def _own_memory(self, job: Job) -> dict[str, Array]:
+        dim, rows, keys = job.sizes.head_dim, self.block_q, self.block_kv
+        return {
+            "dk": Array(memory.staged_store(job, keys, dim), self.stages_dk),
+            "dv": Array(memory.staged_store(job, keys, job.sizes.value_dim), self.stages_dv),
+            "ds": Array(memory.tile(job, rows, keys), 2 * self.fused_dq),
+            # A step's dQ. It follows a tile, so that a StagedStrip is aligned in it.
+            "dq": Array(FLOAT4, rows * dim // 4 * self.fused_dq),
+        }
 
-def gradient_registers(job: Job, with_dk: bool = True, with_dv: bool = True) -> int:
-    """What a thread needs for its part of dK and dV."""
-    dims = (job.sizes.head_dim * with_dk, job.sizes.value_dim * with_dv)
-    return sum(round_up(dim, 16) // 2 for dim in dims)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairedConfig(BackwardConfig):
+    source = "sm90/paired_backward"
+
+    @property
+    def name(self) -> str:
+        return "sm90_paired_backward"
+
+    def _own_memory(self, job: Job) -> dict[str, Array]:
+        return {"weights": Array(FLOAT4, self.block_q * self.block_kv // 4)}
+
+
+def config_of(job: Job, tiling: KeyTiling) -> BackwardConfig:
+    """It keeps what it can in the registers that the consumers' matmuls leave."""
+    rows, is_paired, folds = tiling.block_q, tiling.block_kv == PAIRED_KV, folds_stats(job)
+    # Each of a pair has one gradient, and either S or dP.
+    sizes = _gradient_registers(job)
+    spare = _accumulators(job) - (max(sizes) + rows * 5 // 8 if is_paired else sum(sizes) + rows)
+    holds_pickers = folds and spare >= _PICKERS
+    is_busy = _cost(job).producer or job.operands.selection is not None or job.has_scaled_copies
+    producer = 40 if is_paired or is_busy else 24
+    for_held = 0 if any(_cost(job)) else spare - _PICKERS * holds_pickers - (producer - 24) // 2
+    held = memory.HeldColumns.within(job, for_held, with_values=not is_paired)
+    if is_paired:  # both have that room, but the first also keeps P while its matmul runs
+        columns = held.held_columns
+        held = memory.HeldColumns(columns // 32 * 16, min(columns, job.sizes.value_dim))
+    return (PairedConfig if is_paired else BackwardConfig)(
+        block_q=rows,
+        block_kv=tiling.block_kv,
+        stages=tiling.stages,
+        column_alignment=memory.column_alignment(job, job.operands.query_lengths, rows),
+        producer_registers=producer,
+        list_pack=job.list_pack if job.operands.selection is not None else 1,
+        key_stages=tiling.key_stages,
+        ping_pong=tiling.fused_dq and job.sizes.head_dim > 64 and not any(_cost(job)),
+        fused_dq=tiling.fused_dq,
+        finishes_dq=tiling.fused_dq and dq_order.finishes(job, tiling.splits),
+        orders_dq=tiling.fused_dq and dq_order.is_fixed(job, tiling.splits),
+        stages_bias=memory.can_stage_bias(job),
+        folds_stats=folds,
+        holds_pickers=holds_pickers,
+        read_ahead=not (folds or job.has_lookups) and (is_paired or spare >= rows // 4),
+        held=held,
+        captures=CaptureSums.of(job) if capture_sums.needs_only_ds(job) else CaptureSums(),
+    )
+
+
+def _gradient_registers(job: Job) -> list[int]:
+    """What a thread needs for its part of dK, and of dV."""
+    return [round_up(dim, 16) // 2 for dim in (job.sizes.head_dim, job.sizes.value_dim)]
 
 
 def _cost(job: Job) -> registers.Cost:
@@ -141,19 +155,24 @@ def _accumulators(job: Job) -> int:
     return 192 if _cost(job).scores + _cost(job).slopes else 208
 
 
-def query_blocks(job: Job) -> tuple[int, ...]:
-    if job.float_parts > 1:
-        return (64,) if max(job.sizes.head_dim, job.sizes.value_dim) <= 64 else (32,)
-    if gradient_registers(job) > 128:
-        return (48,)
+def tile_shapes(job: Job) -> list[tuple[int, int]]:
+    """The queries of a step and the keys of a tile, as registers allow, with the best first."""
     is_narrow = max(job.sizes.head_dim, job.sizes.value_dim) <= 64
-    return (128, 64) if is_narrow and _accumulators(job) == 208 else (64,)
+    kept = sum(_gradient_registers(job))
+    if job.float_parts > 1:
+        blocks = [64 if is_narrow else 32]
+    elif kept > 128:
+        blocks = [48]
+    else:
+        blocks = [128, 64] if is_narrow and _accumulators(job) == 208 else [64]
+    room = min(_accumulators(job), 208 - _cost(job).producer) - 32 * (job.float_parts > 1)
+    whole = [(rows, BLOCK_KV) for rows in blocks if kept + rows <= room]
+    return whole or [(min(blocks) if job.float_parts > 1 else 64, PAIRED_KV)]
 
 
-def holds_dk_and_dv(job: Job, block_q: int) -> bool:
-    """Where it does not, dV has a launch of its own."""
-    room = min(_accumulators(job), 208 - _cost(job).producer)
-    return gradient_registers(job) + block_q + 32 * (job.float_parts > 1) <= room
+def can_fuse_dq(job: Job) -> bool:
+    is_light = job.sizes.head_dim <= 128 and sum(_gradient_registers(job)) <= 128
+    return is_light and job.float_parts == 1 and tile_shapes(job)[0][1] == BLOCK_KV
 
 
 def folds_stats(job: Job) -> bool:
@@ -161,4 +180,4 @@ def folds_stats(job: Job) -> bool:
     problem = job.problem
     changes_scores = problem.score_mod or problem.soft_cap or job.operands.bias is not None
     is_plain = not (changes_scores or problem.dropout_rate or scales_first(job))
-    return is_plain and job.float_parts == 1 and holds_dk_and_dv(job, min(query_blocks(job)))
+    return is_plain and job.float_parts == 1 and tile_shapes(job)[0][1] == BLOCK_KV

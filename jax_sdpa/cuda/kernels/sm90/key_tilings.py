@@ -1,4 +1,4 @@
-"""The tilings of sm90/backward.cu."""
+"""The tilings of sm90/backward.cu and sm90/paired_backward.cu."""
 
 import dataclasses
 import math
@@ -7,18 +7,19 @@ from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.sm90 import dq_order, memory
 from jax_sdpa.cuda.kernels.sm90.key_config import (
     BLOCK_KV,
-    BackwardConfig,
+    PAIRED_KV,
     KeyTiling,
+    can_fuse_dq,
+    config_of,
     folds_stats,
-    gradient_registers,
-    holds_dk_and_dv,
-    query_blocks,
+    tile_shapes,
 )
 from jax_sdpa.cuda.kernels.tiling import ceil_div
 
 _LEAST_QUERIES = 1024  # in a split
 # Stages of queries and of keys.
 _BUFFERING = ((3, 2), (2, 2), (2, 1), (1, 1))
+_PAIRED_BUFFERING = ((3, 1), (2, 1), (1, 1))
 
 
 def tilings(job: Job) -> list[KeyTiling]:
@@ -27,12 +28,8 @@ def tilings(job: Job) -> list[KeyTiling]:
     Fused dQ takes five matmuls a block and not seven, but it needs a float32 sum.
     """
     memory.require_width(job, is_wide=False)
-    split = [_fit(job, block_q, fused_dq=False) for block_q in query_blocks(job)]
-    fused = []
-    fits_registers = job.sizes.head_dim <= 128 and gradient_registers(job) <= 128
-    fits_registers &= holds_dk_and_dv(job, 64) and job.float_parts == 1
-    if fits_registers:
-        fused = [_fit(job, block_q, fused_dq=True) for block_q in query_blocks(job)]
+    split = [_fit(job, *shape, fused_dq=False) for shape in tile_shapes(job)]
+    fused = [_fit(job, *shape, fused_dq=True) for shape in tile_shapes(job) if can_fuse_dq(job)]
     offered = [x for x in (fused + split if _prefers_fused(job) else split + fused) if x]
     if not job.problem.config.deterministic:
         return offered
@@ -42,25 +39,21 @@ def tilings(job: Job) -> list[KeyTiling]:
 
 
 def _prefers_fused(job: Job) -> bool:
-    sizes, head_tiles, splits = job.sizes, ceil_div(job.sizes.keys, BLOCK_KV), _splits(job)
+    sizes, head_tiles, splits = (
+        job.sizes,
+        ceil_div(job.sizes.keys, BLOCK_KV),
+        _splits(job, BLOCK_KV),
+    )
     if dq_order.is_fixed(job, splits):
         # Turns pass along a head's tiles at about a step each, which must not outlast the work.
         steps = job.batch_heads * sizes.group * ceil_div(sizes.queries, 64)
         if head_tiles > 4 and steps < 2 * job.multiprocessors:
             return False
-        if dq_order.finishes(job, splits):
+        if dq_order.finishes(job, splits) or dq_order.spares_padding(job):
             return True
     # Clearing and converting the sum cost more than they save on many short rows.
     tiles = job.batch_heads * head_tiles * query_splits(job, splits)
     return memory.mean_keys(job) > _keys_to_fuse(job) or tiles < 0.9 * job.multiprocessors
-
-
-def dv_tiling(job: Job, of_dk: KeyTiling) -> KeyTiling:
-    """That of dV's own launch, which has room for more queries. Lengths tie it to dK's blocks."""
-    block_q = 64 if job.operands.query_lengths is None and job.float_parts == 1 else of_dk.block_q
-    fitted = _fit(job, block_q, fused_dq=False, with_dk=False)
-    assert fitted, "this launch needs less shared memory than that of dK"
-    return dataclasses.replace(fitted, splits=of_dk.splits)
 
 
 def query_splits(job: Job, splits: int) -> int:
@@ -74,23 +67,24 @@ def _keys_to_fuse(job: Job) -> int:
     return 384 + 4 * job.sizes.head_dim
 
 
-def _fit(job: Job, block_q: int, *, fused_dq: bool, with_dk: bool = True) -> KeyTiling | None:
+def _fit(job: Job, block_q: int, block_kv: int, *, fused_dq: bool) -> KeyTiling | None:
     """The tiling with as many stages as help and fit."""
-    for stages, key_stages in _BUFFERING[: 2 if fused_dq else None]:
+    buffering = _PAIRED_BUFFERING if block_kv == PAIRED_KV else _BUFFERING
+    for stages, key_stages in buffering[: 2 if fused_dq else None]:
         tiling = KeyTiling(
             block_q=block_q,
-            block_kv=BLOCK_KV,
+            block_kv=block_kv,
             stages=stages,
-            splits=_splits(job),
+            splits=_splits(job, block_kv),
             fused_dq=fused_dq,
             key_stages=key_stages,
         )
-        if BackwardConfig.of(job, tiling, with_dk=with_dk, with_dv=True).fits(job):
+        if config_of(job, tiling).fits(job):
             return tiling
     return None
 
 
-def _splits(job: Job) -> int:
+def _splits(job: Job, block_kv: int) -> int:
     """Among how many tiles the rows that see a block of keys are shared out, to fill the card.
 
     They are shared by heads as far as that goes, and then by queries.
@@ -98,7 +92,7 @@ def _splits(job: Job) -> int:
     group = job.sizes.group
     if job.operands.selection is not None:
         return 1
-    tiles = job.batch_heads * ceil_div(job.sizes.keys, BLOCK_KV)
+    tiles = job.batch_heads * ceil_div(job.sizes.keys, block_kv)
     ctas = job.multiprocessors
 
     def time(splits: int) -> float:

@@ -94,6 +94,10 @@ class QueryTiles:
             producer_registers=32 if tiling.block_q == 192 else producer,
         )
 
+    def with_two_query_stages(self) -> "QueryTiles":
+        """A third is the first thing to give up for shared memory."""
+        return dataclasses.replace(self, query_stages=min(self.query_stages, 2))
+
     @property
     def threads(self) -> int:
         """A warpgroup for each 64 rows, and one that assists them."""

@@ -83,7 +83,7 @@ def _with_staged_result(job: Job, config: QueryConfig) -> QueryConfig:
     if not config.staged_result(job) or job.copies or job.sizes.is_ragged or 16 % config.tiles.pack:
         return config
     deep = dataclasses.replace(config.tiles, stages_result=True)
-    less = dataclasses.replace(deep, query_stages=min(deep.query_stages, 2))
+    less = deep.with_two_query_stages()
     for tiles in (deep, less, dataclasses.replace(less, stages=min(deep.stages, 3))):
         if (staged := dataclasses.replace(config, tiles=tiles)).fits(job):
             return staged

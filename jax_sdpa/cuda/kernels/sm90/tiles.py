@@ -39,10 +39,7 @@ def backward_tilings(job: Job) -> list[KeyTiling]:
     Inversion.whole(job, block).check()
     has_dq = bool(backward_dq.listed_tilings(job))
     offered = [x for x in key_tilings.tilings(job) if x.fused_dq or has_dq]
-    # dV's own launch, if it has one, takes blocks of 64.
-    offered = [
-        x for x in offered if lists.shares_list(job, x.block_q) and lists.shares_list(job, 64)
-    ]
+    offered = [x for x in offered if lists.shares_list(job, x.block_q)]
     if not offered:
         raise Unsupported("its blocks of queries would not share a list")
     return offered

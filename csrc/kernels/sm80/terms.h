@@ -1,4 +1,4 @@
-// The loop of a kernel that adds up the gradients of many blocks of scores, its terms, after any
+// The loop of a kernel that adds up the gradients of many blocks of scores, its terms, beside any
 // family's backward pass. Where tiles alone would leave the card idle, several CTAs share a tile's
 // terms, each as one part.
 #pragma once
@@ -104,12 +104,13 @@ class TermLoop {
   using Params = typename C::Params;
   using Grid = WarpGrid<C::kThreads, C::kBlockKV, C::kBlockQ>;
 
-  // The whole CTA calls it, and it finds the CTA's Share.
-  DEVICE TermLoop(const Params& params, TiledAxes tiled, TermRecords& records, Stage* stages)
+  // The whole CTA calls it, and it finds the Share of that number.
+  DEVICE TermLoop(const Params& params, TiledAxes tiled, TermRecords& records, Stage* stages,
+                  u32 number = blockIdx.x)
       : params_(params), numbering_{params.call, tiled}, records_(records), stages_(stages) {
     if (threadIdx.x == 0) {
       Share share = {{Batch(params.call, 0), {}}, 0, 1};
-      share.part = numbering_.template locate<true>(blockIdx.x, share.site);
+      share.part = numbering_.template locate<true>(number, share.site);
       numbering_.for_axes(share.site, [&](int&, bool is_tiled, int count, int) {
         share.terms *= is_tiled ? 1 : count;
       });

@@ -1,4 +1,4 @@
-"""What the plans of the bias's and the captures' gradients share (operand_gradients/terms.h)."""
+"""What the plans of the kernels that add up blocks of dS share (sm80/terms.h)."""
 
 import dataclasses
 import itertools
