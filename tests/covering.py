@@ -171,10 +171,11 @@ COSTLY = (
 )
 
 # Where CI runs only some slow cases of a test that has many, on the XLA path too.
-THINNED = ("backends/", "context_parallel/", "cuda/kernels/test_decode_plans.py")
+THINNED = ("backends/", "context_parallel/", "cuda/kernels/test_decode_plans.py", "sharding/")
 
-# In CI, although their file is COSTLY.
+# In CI, although their file is COSTLY or they have many cases.
 SAMPLED = (
+    *("api/", "dispatch/", "released/"),
     "backends/test_second_features.py::test_sums_along_a_row_keep_float32s_accuracy[emulated-sm90]",
     "backends/test_second_features.py::test_a_score_mod_and_its_captures[emulated-sm90-temperature]",
     "backends/test_second_features.py::test_under_an_attention_sink[emulated-sm80-grad-of-grad-float16]",
@@ -235,8 +236,8 @@ def exhaustive_tests(items):
     """The slow cases that CI leaves out. A GPU runs those of the emulator on the real kernels.
 
     The families share the code of scores and masks, so of each file's cases that both have, sm80
-    runs every eighth. On sm90 and the XLA path, a test with many slow cases runs every second or
-    third. The older NVRTC compiles every twelfth call of the gate, and the newest compiles all.
+    runs every eighth. On sm90 and the XLA path, a test with several slow cases runs every second or
+    third. The older NVRTC compiles every 24th call of the gate, and the newest compiles all.
     """
     ids = {item.nodeid for item in items}
     by_file, by_test = {}, {}
@@ -252,9 +253,10 @@ def exhaustive_tests(items):
         elif is_slow and (is_emulated or _is_in(THINNED, item)):
             by_test.setdefault((item.nodeid.partition("[")[0], is_emulated), []).append(item)
         elif item.name.startswith("test_default_plan_compiles_cleanly[sm_90a"):
-            by_file.setdefault((item.path, 12), []).append(item)
+            by_file.setdefault((item.path, 24), []).append(item)
     groups = [(every, cases) for (_, every), cases in by_file.items()]
-    groups += [(1 + (len(x) >= 4) + (len(x) >= 9), x) for x in by_test.values()]
+    for (_, is_emulated), cases in by_test.items():
+        groups.append((1 + (len(cases) >= (2 if is_emulated else 4)) + (len(cases) >= 9), cases))
     for every, cases in groups:
         yield from (item for index, item in enumerate(cases) if index % every)
 

@@ -71,10 +71,13 @@ def kernel_library(kernel, capability):
         + f'#include "{kernel.source}"\n#include "entry.h"\n'
     )
     flags = (*_KERNEL, f"-D__CUDA_ARCH__={capability[0]}{capability[1]}0")
-    return _library(kernel.name[:100], source, (INCLUDE, compiler.SOURCE_ROOT), flags)
+    # The process already has the standard libraries, and reading them takes most of a link.
+    return _library(
+        kernel.name[:100], source, (INCLUDE, compiler.SOURCE_ROOT), flags, ["-nostdlib"]
+    )
 
 
-def _library(name, source, folders, flags):
+def _library(name, source, folders, flags, links=()):
     # The key holds no folder, so checkouts share whatever they have in common.
     headers = list(compiler.included(source, folders).values())
     key = repr((_toolchain(), _COMMON, flags, source, headers))
@@ -87,7 +90,7 @@ def _library(name, source, folders, flags):
             paths = (*(f"-I{folder}" for folder in folders), f"-ffile-prefix-map={REPOSITORY}=.")
             _gxx(*_COMMON, *flags, *paths, "-xc++", "-c", "-", "-o", code, source=source)
             # Apart from compiling, or g++ would link the real sanitizers.
-            _gxx("-shared", code, "-o", draft)
+            _gxx("-shared", *links, code, "-o", draft)
             code.unlink()
             draft.replace(path)
     return path

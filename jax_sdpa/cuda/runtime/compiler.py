@@ -26,7 +26,7 @@ SOURCE_ROOT = (
     _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "csrc/kernels"
 )
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'#\s*include\s*"([^"]+)"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,14 +138,15 @@ def _load_or_compile(
 
 def included(source: str, folders: Sequence[Path]) -> dict[Path, str]:
     """The text of every file of the folders that the source includes, directly or not."""
-    texts: dict[Path, str] = {}
-    pending: list[tuple[str, tuple[Path, ...]]] = [(source, ())]
+    texts: dict[str, str] = {}
+    pending: list[tuple[str, tuple[str | Path, ...]]] = [(source, ())]
     while pending:
         text, beside = pending.pop()
         for name in _INCLUDE.findall(text):
-            found = (folder / name for folder in (*beside, *folders))
-            path = next((x.resolve() for x in found if x.is_file()), None)
+            # Every kernel's key needs hundreds of these, for which pathlib is several times slower.
+            found = (os.path.normpath(os.path.join(x, name)) for x in (*beside, *folders))
+            path = next((x for x in found if x in texts or os.path.isfile(x)), None)
             if path and path not in texts:
-                texts[path] = path.read_text(encoding="utf-8")
-                pending.append((texts[path], (path.parent,)))
-    return texts
+                texts[path] = Path(path).read_text(encoding="utf-8")
+                pending.append((texts[path], (os.path.dirname(path),)))
+    return {Path(path): text for path, text in texts.items()}
