@@ -22,6 +22,7 @@ from jax_sdpa.core.operands import present
 from jax_sdpa.core.task import Task
 from jax_sdpa.cuda.kernels import mods, storage
 from jax_sdpa.cuda.kernels.job import Job
+from jax_sdpa.cuda.kernels.sm90.key_config import PAIRED_KV, KeyTiling
 from jax_sdpa.cuda.kernels.tiling import Tiling
 from jax_sdpa.cuda.runtime import cache
 
@@ -44,7 +45,15 @@ def path() -> Path:
 def winner(job: Job, pass_name: str, tilings: Sequence[Tiling]) -> int | None:
     """Which of the tilings is the stored winner of the job's pass, if one is."""
     stored = _table().get(class_of(job), {}).get(pass_name)
-    return next((i for i, tiling in enumerate(tilings) if _record(tiling) == stored), None)
+    return next((i for i, tiling in enumerate(tilings) if _is_named_by(stored, tiling)), None)
+
+
+def _is_named_by(stored: Any, tiling: Tiling) -> bool:
+    """Up to version 2, two launches on other tiles did the work of sm90/paired_backward.cu."""
+    record = _record(tiling)
+    if isinstance(tiling, KeyTiling) and tiling.block_kv == PAIRED_KV and isinstance(stored, dict):
+        return all(stored.get(x) == record[x] for x in ("kernel", "fused_dq", "splits"))
+    return bool(record == stored)
 
 
 def store(jobs: Sequence[Job], tilings: Mapping[str, Tiling]) -> None:

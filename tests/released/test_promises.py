@@ -192,6 +192,8 @@ def test_stored_winners_are_still_chosen(release, name, tmp_path, monkeypatch):
     autotune_cache.store([other], {"forward": plans_of(other)[0].forward})
     assert json.loads(autotune_cache.path().read_text())["version"] == autotune_cache.VERSION
     assert chosen_plan(job) == before
+    if name == "sm90-wide" and backward_tile:
+        assert autotune_cache.winner(job, "backward", [before.backward]) == 0
     assert name not in ("sm90", "mods") or not before.backward.fused_dq
     assert details["why"] == "autotune chose it"
     assert (details["tile"], details["packing"]) == (tile, packing)

@@ -71,7 +71,7 @@ def test_every_head_dim_has_a_plan_in_99_kb(dtype):
         assert result.backward.kernel == "sm80"
     call = Call(dense(256, bias=array(1, 16, 4096, 4096, dtype=jnp.float32), dtype=dtype))
     launches = [x for y in programs(call.train, call.arrays, SMALL_CARD) for x in y.launches]
-    assert len(launches) == 5
+    assert len(launches) == 5 + (dtype == jnp.float32)  # with refine_delta.cu
     assert max(launch.shared_bytes for launch in launches) <= SMALL_CARD.shared_bytes
 
 
