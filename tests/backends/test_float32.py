@@ -263,7 +263,7 @@ def errors_over_xlas(backend, call, mean):
 
 
 @on_a_card
-@pytest.mark.parametrize("H", [64, 128, 256])
+@pytest.mark.parametrize("H", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("mean", [0, 3])
 def test_long_sums_are_not_biased(backend, precision, H, mean):
     """Tensor cores truncate as they add, which the emulator does not."""

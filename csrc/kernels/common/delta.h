@@ -55,9 +55,9 @@ DEVICE float partial_dot(const A* a, const B* b, bool live) {
   return dot;
 }
 
-// The same in TF32, found as dP is: from the rounded cotangent, and by the tensor cores. They
-// truncate as they add, and unless delta loses what dP does, a large part that all values have in
-// common would not cancel. T is what they multiply, after the rows have been scaled.
+// The same for floats, found as dP is: by the tensor cores, and in TF32 from the rounded cotangent.
+// They truncate as they add, and unless delta loses what dP does, a large part that all values have
+// in common would not cancel. T is what they multiply, after the rows have been scaled.
 template <class T>
 DEVICE float partial_dot_like_dp(const float* out, const float* d_out, bool live, float out_scale,
                                  float d_out_scale) {
@@ -70,8 +70,10 @@ DEVICE float partial_dot_like_dp(const float* out, const float* d_out, bool live
       float scaled = x[i] * out_scale;
       // Dropout's gain can take the output past the largest value.
       high[i] = as_operand<T>(kSame<T, f16> ? fminf(fmaxf(scaled, -65504), 65504) : scaled, 0).x;
-      cotangent[i] = as_operand<float>(y[i], 0).x * d_out_scale;
-      rest = fmaf(scaled - high[i], cotangent[i], rest);
+      float whole = (kFullPrecision ? y[i] : as_operand<float>(y[i], 0).x) * d_out_scale;
+      cotangent[i] = kFullPrecision ? as_operand<T>(whole, 0).x : whole;
+      rest = fmaf(scaled - high[i], whole, rest);
+      if constexpr (kFullPrecision) rest = fmaf(high[i], whole - cotangent[i], rest);
     }
     constexpr int kInWord = 4 / sizeof(T);
     auto word = [](const float* from) {
@@ -96,7 +98,9 @@ template <class T>
 DEVICE float partial_delta(const Call& call, const Batch& batch, u32 head, u32 query,
                            const T* d_out, bool live) {
   const T* out = batch.at<T>(call.out, head, query);
-  if constexpr (!kOutError || (kFullPrecision && kSame<T, float>)) {
+  // The output is truncated too. At full precision, that offsets what dP loses over 96 columns.
+  constexpr bool kImitatesDp = !kFullPrecision || (kScaledCopies && kValueDim > 96);
+  if constexpr (!kOutError || (kSame<T, float> && !kImitatesDp)) {
     return partial_dot(out, d_out, live);
   } else if constexpr (!kSame<T, float>) {
     return partial_dot(out, d_out, live) +

@@ -152,7 +152,9 @@ def fit(job: Job, block_q: int, block_kv: int, pack: int) -> QueryTiling | None:
     is_given = job.problem.config.block_kv or job.problem.config.batch_invariant
     # Tensor cores truncate a block's sum, and the output's bias would show in dQ.
     is_crowded |= job.float_parts > 1 or _sums_apart(job)
-    if block_kv > 64 and is_crowded and not is_given:
+    # At full precision that bias must be near that of dP's sum (common/delta.h).
+    is_short_sum = job.float_parts > 1 and job.problem.is_precise and job.sizes.value_dim <= 32
+    if block_kv > (32 if is_short_sum else 64) and is_crowded and not is_given:
         return None
     return query_tilings.deepest(job, block_q, block_kv, pack, config_of)
 
