@@ -65,8 +65,8 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
     sizes = scorer.sizes
     query = scorer.queries(rows) * scorer.query_scale
 
-    def key_step(keys: Block, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        old_largest, total, out, max_logit = state
+    def key_step(keys: Block, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        old_largest, total, excess, out, max_logit = state
         key, value = scorer.keys_and_values(keys)
         scores, _ = scorer.scores(query, key, rows, keys)
         max_logit = jnp.maximum(max_logit, lax.stop_gradient(scores).max(-1))
@@ -74,8 +74,13 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
         shift = _finite(largest)
         weights = jnp.exp(scores - shift[..., None])
         decay = jnp.exp(old_largest - shift)
-        out = out * decay[..., None] + scorer.times(scorer.drop(weights, rows, keys), value)
-        return largest, total * decay + weights.sum(-1), out, max_logit
+        total = total * decay + weights.sum(-1)
+        if excess is not None:
+            # XLA may remove a conversion to bfloat16 and back, but not this.
+            rounded = lax.reduce_precision(weights, exponent_bits=8, mantissa_bits=7)
+            weights, excess = rounded, excess * decay + (rounded - weights).sum(-1)
+        out = out * decay[..., None] + scorer.times(scorer.kept(weights, rows, keys), value)
+        return largest, total, excess, out, max_logit
 
     shape = query.shape[:-1]
     sink = max_logit = jnp.full(shape, -jnp.inf, scorer.dtype)
@@ -86,9 +91,12 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
     largest = lax.stop_gradient(sink)
     total = jnp.where(sink == -jnp.inf, 0, jnp.exp(jnp.where(jnp.isinf(sink), 0, sink - largest)))
     out = jnp.zeros((*shape, sizes.value_dim), scorer.dtype)
+    # What rounding adds to the sum of the weights. The output is divided by their sum as they were
+    # multiplied, or a part that all values share would not cancel between dP and delta.
+    excess = jnp.zeros_like(total) if scorer.rounds_weights else None
     if sizes.keys != 0:
-        state: tuple[jax.Array, ...] = (largest, total, out, max_logit)
-        largest, total, out, max_logit = scorer.over_keys(rows, key_step, state)
+        state: tuple[Any, ...] = (largest, total, excess, out, max_logit)
+        largest, total, excess, out, max_logit = scorer.over_keys(rows, key_step, state)
 
     if (sees := scorer.visibility.sees_past_table(rows)) is not None:
         total = jnp.where(sees[..., None, :], jnp.nan, total)
@@ -96,7 +104,8 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
     total = jnp.where(empty, 1, total)
     logsumexp = largest + jnp.log(total)
     error = jnp.where(empty, 0, (largest - logsumexp) + jnp.log(total))
-    out = jnp.where(empty[..., None], 0, out / total[..., None])
+    divisor = total if excess is None else total + excess
+    out = jnp.where(empty[..., None], 0, scorer.amplified(out) / divisor[..., None])
     return Results(out, logsumexp, lax.stop_gradient(error), max_logit=max_logit)
 
 

@@ -15,6 +15,7 @@ from jax import lax
 from jax_sdpa.core import dropout, result_types, scales
 from jax_sdpa.core.operands import Operands
 from jax_sdpa.core.problem import Problem, Sizes, accumulator_dtype
+from jax_sdpa.trace import pinned
 from jax_sdpa.xla import indexing, mods
 from jax_sdpa.xla.blocks import Block, Carry, axes_of
 from jax_sdpa.xla.visibility import Visibility
@@ -44,8 +45,6 @@ class Scorer:
     ) -> None:
         self._problem = problem
         self._operands = operands
-        is_precise = problem.full_precision or problem.is_precise
-        self._precision = lax.Precision.HIGHEST if is_precise else None
         self.sizes = Sizes.of(operands)
         # Gathered keys were chosen to be seen, so a mask_mod seldom hides a whole block of them.
         self._skips = problem.mask_mod is not None and key_positions is None
@@ -58,7 +57,13 @@ class Scorer:
             self.scale = operands.scale[..., None, None, None].astype(self.dtype)
         # An accelerator multiplies bfloat16 twice as fast. The scale then comes after the product,
         # so that the queries stay exact.
-        self._narrows = on_accelerator and not is_precise and operands.query.dtype == jnp.bfloat16
+        is_bfloat16 = operands.query.dtype == jnp.bfloat16
+        self._narrows = on_accelerator and is_bfloat16 and not problem.full_precision
+        # Precise gradients need dP's products to be exact. Those of bfloat16 are, and so it is
+        # enough that the forward pass knows how its weights were rounded.
+        self.rounds_weights = problem.is_precise and self._narrows
+        is_full = problem.full_precision or (problem.is_precise and not self._narrows)
+        self._precision = lax.Precision.HIGHEST if is_full else None
         self.query_scale: Any = 1 if self._narrows else self.scale
         self.product_scale: Any = self.scale if self._narrows else 1
         self._float_captures = operands.float_captures
@@ -116,11 +121,15 @@ class Scorer:
     ) -> tuple[jax.Array, PullBack]:
         """The final scores, -inf where hidden, and the way back for their cotangent."""
         problem, operands = self._problem, self._operands
-        scores = self.times_transposed(scaled_query, key) * self.product_scale
+        scores = self.times_transposed(scaled_query, key)
+        # Each product is pinned. XLA could otherwise fuse it into the next sum in one place and not
+        # in another, and at a huge logit that one rounding turns a weight of 1 into 0.
+        if self._narrows:
+            scores = pinned(scores * self.product_scale)
         cap_slope = None
         if (cap := problem.soft_cap) is not None:
             squashed = jnp.tanh(scores / cap)
-            scores, cap_slope = cap * squashed, 1 - squashed * squashed
+            scores, cap_slope = pinned(cap * squashed), 1 - squashed * squashed
         if (bias := operands.bias) is not None:
             scores += keys.take(rows.take(bias, -2), -1).astype(self.dtype)
 
@@ -132,7 +141,7 @@ class Scorer:
 
         inputs = scores, self._float_captures
         if problem.score_mod:
-            scores = modify(*inputs)
+            scores = pinned(modify(*inputs))
         if (missing := self.visibility.missing_keys(keys)) is not None:
             scores = jnp.where(missing[..., None, None, :], jnp.nan, scores)
         if (visible := self.visibility.visible(rows, keys)) is not None:
@@ -152,13 +161,22 @@ class Scorer:
 
         return scores, pull_back
 
-    def drop(self, x: jax.Array, rows: Block, keys: Block) -> jax.Array:
+    def kept(self, x: jax.Array, rows: Block, keys: Block) -> jax.Array:
+        """`x`, with 0 for what dropout drops."""
         rate = self._problem.dropout_rate
         if not rate:
             return x
         columns = self.visibility.positions(keys)[..., None, :]
         keep = dropout.keep(self._operands.dropout_seeds, rows.positions, columns, rate)
-        return jnp.where(keep, x / (1 - rate), 0)
+        return jnp.where(keep, x, 0)
+
+    def amplified(self, x: jax.Array) -> jax.Array:
+        """`x` times dropout's gain."""
+        rate = self._problem.dropout_rate
+        return x / (1 - rate) if rate else x
+
+    def drop(self, x: jax.Array, rows: Block, keys: Block) -> jax.Array:
+        return self.amplified(self.kept(x, rows, keys))
 
     def times(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
         """[*b, N, rows, keys] and [*b, K, keys, D] give [*b, N, rows, D]."""

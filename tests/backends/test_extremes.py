@@ -44,6 +44,19 @@ def test_one_key_at_a_huge_logit(backend, size, deterministic, T):
     assert_weights_are_exact(results, call, d_out)
 
 
+@pytest.mark.backends("xla", "sm90", "sm80", "emulated")
+@pytest.mark.parametrize(
+    "last_step",
+    [{"score_mod": lambda score, b, h, i, j: score * 0.3}, {"logits_soft_cap": 3e12}],
+    ids=["mod", "cap"],
+)
+def test_a_huge_logit_that_ends_in_a_product(backend, last_step):
+    """A compiler may fuse the product into the subtraction of the row max, in one pass only."""
+    call = huge(inputs(130, 1, N=1, K=1), 1e5)
+    d_out = harness.cotangents(call)["d_out"]
+    assert_weights_are_exact(run(backend.attention, call | last_step, d_out), call, d_out)
+
+
 @pytest.mark.parametrize(
     "extra",
     [
