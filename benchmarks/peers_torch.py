@@ -59,6 +59,7 @@ def _heads_first(function: Callable[..., Any], inputs: Inputs, **keywords: Any) 
 def fa3(w: Workload, train: bool) -> list[Variant]:
     require(w.dtype == "bfloat16" and not train, "built for the forward pass in bfloat16")
     require_only(w, "soft_cap", "documents", "lengths", "value_dim", "offset")
+    require(max(w.head_dim, w.value_dim) <= 256, "head dims up to 256")
     keywords = {"causal": w.causal, "softcap": w.soft_cap or 0.0}
 
     def setup(inputs: Inputs) -> Callable[[], Any]:

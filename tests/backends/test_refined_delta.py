@@ -10,7 +10,7 @@ from jax import P
 from jax_sdpa.cuda.kernels.sm80 import refine_delta
 from tests import oracle
 from tests.backends.test_float32 import FEATURES, errors_over_xlas, floats
-from tests.harness import arrays_of, assert_identical, compile_call, cotangents, jit
+from tests.harness import arrays_of, assert_identical, coin, compile_call, cotangents, jit
 from tests.sharding import support
 
 
@@ -30,9 +30,32 @@ def with_large_means(call):
     return call | {"value": call["value"] + np.float32(60)}, given
 
 
+def stripes(b, h, i, j):
+    return (i + j) // 100 % 3 != 1
+
+
+def without_mods(call):
+    """The same call as the oracle takes it."""
+    call = dict(call)
+    if call.pop("score_mod", None):
+        call["scale"] /= 2
+    if call.pop("mask_mod", None):
+        call["mask"] = stripes(0, 0, *np.ogrid[:200, :300])
+    return call
+
+
 CALLS = {name: FEATURES[name] for name in ("causal-128", "padded", "traced-scale")} | {
     "bias-cap-sinks": lambda: FEATURES["bias-cap-sinks"]() | {"sinks": np.full(6, -2, np.float32)},
     "wide": lambda: floats(70, 200, H=256),
+    "mask-segments": lambda: (
+        floats(300) | {"mask": coin((300, 300)), "segment_ids": np.arange(300)[None] // 170}
+    ),
+    "mask-mod": lambda: floats(200, 300) | {"mask_mod": stripes},
+    "score-mod": lambda: floats(200, 300) | {"scale": 0.125, "score_mod": lambda s, *_: s / 2},
+    # At a higher rate, rows this short would not have nearly the same dP for all keys.
+    "dropout": lambda: (
+        floats(70, 600) | {"dropout_rate": 1 / 256, "dropout_key": jax.random.key(0)}
+    ),
 }
 
 
@@ -40,10 +63,10 @@ CALLS = {name: FEATURES[name] for name in ("causal-128", "padded", "traced-scale
 @pytest.mark.memcheck
 @pytest.mark.parametrize("name", CALLS)
 def test_dq_does_not_depend_on_the_last_bits_of_the_output(backend, name):
-    if name == "traced-scale" and backend.family == "sm90":
+    if name in ("traced-scale", "score-mod") and backend.family == "sm90":
         pytest.skip("by default such a call takes the sm80 kernels")
     call, given = with_large_means(CALLS[name]())
-    exact = oracle.attention(**call, **given)["d_query"]
+    exact = oracle.attention(**without_mods(call), **given)["d_query"]
 
     def d_query(arrays, change, d_out, d_residual):
         def attend(query):

@@ -226,6 +226,12 @@ def test_the_command_writes_results_and_fails_when_we_do(cheap_method, monkeypat
     assert "| decode | fwd | failed | **1.0** |" in (tmp_path / "new" / "out.md").read_text()
 
 
+def test_fa3_declines_wide_heads():
+    wide = next(w for w in workloads.load() if w.group == "wide")
+    with pytest.raises(contender.Unsupported, match="up to 256"):
+        peers_torch.fa3(wide, train=False)
+
+
 def test_fa4_refuses_only_what_it_lacks():
     refused = set()
     for workload in [*workloads.load(), CAPPED]:

@@ -58,9 +58,8 @@ def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
 def _with_staged_stores(job: Job, tiling: KeyTiling, config: BackwardConfig) -> BackwardConfig:
     """Lets dK and dV leave by TMA (sm90/staged_store.h), as far as there is room."""
     # Lengths move a tile's rows round the ends of the array, and splits add to a sum.
-    if job.operands.key_lengths is not None or tiling.splits > 1 or job.copies:
-        return config
-    if tiling.block_kv != BLOCK_KV:
+    has_lengths, is_paired = job.operands.key_lengths is not None, tiling.block_kv != BLOCK_KV
+    if has_lengths or tiling.splits > 1 or job.copies or is_paired:
         return config
     if tiling.fused_dq:
         # It leaves no room for a StagedStore, but a full dQ tile for each warpgroup will do.

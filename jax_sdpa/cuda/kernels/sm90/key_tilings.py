@@ -39,11 +39,8 @@ def tilings(job: Job) -> list[KeyTiling]:
 
 
 def _prefers_fused(job: Job) -> bool:
-    sizes, head_tiles, splits = (
-        job.sizes,
-        ceil_div(job.sizes.keys, BLOCK_KV),
-        _splits(job, BLOCK_KV),
-    )
+    sizes, splits = job.sizes, _splits(job, BLOCK_KV)
+    head_tiles = ceil_div(sizes.keys, BLOCK_KV)
     if dq_order.is_fixed(job, splits):
         # Turns pass along a head's tiles at about a step each, which must not outlast the work.
         steps = job.batch_heads * sizes.group * ceil_div(sizes.queries, 64)
