@@ -22,6 +22,7 @@ _COMMON = ("-std=c++20", "-fPIC", "-pipe", "-fno-strict-aliasing")
 # runtime/memory.cc answers the calls that these sanitizers insert.
 _CHECKS = (
     "-fsanitize=thread,bounds,integer-divide-by-zero,signed-integer-overflow,shift",
+    "-fsanitize-undefined-trap-on-error",
     "--param=tsan-instrument-func-entry-exit=0",
 )
 _KERNEL = (

@@ -25,9 +25,9 @@ MESSAGES = {
     "write_to_input": "writes to 'in', which is only an input",
     "misaligned_vector": "misaligned: reads 16 bytes at offset 8 of 'in'",
     "past_shared_memory": "out of bounds: 4 bytes at offset .* of shared memory",
-    "past_register_array": "index is past the end of its array",
-    "index_overflow": "signed overflow",
-    "division_by_zero": "division by zero",
+    "past_register_array": "undefined behaviour",
+    "index_overflow": "undefined behaviour",
+    "division_by_zero": "undefined behaviour",
     "unwritten_output": None,
     "unwritten_shared": None,
     "unwritten_register": None,
@@ -101,6 +101,21 @@ def test_a_race_names_both_source_lines():
     first, second = (SOURCE.splitlines()[int(number) - 1] for number in sorted(numbers, key=int))
     assert "= shared.values[opposite]" in first
     assert "c.shared.values[c.t] =" in second
+
+
+@pytest.mark.parametrize(
+    ("rule", "code"),
+    [
+        ("past_register_array", "two[1 + c.broken]"),
+        ("index_overflow", "0x7fffffff"),
+        ("division_by_zero", "/ (1 - c.broken)"),
+    ],
+)
+def test_undefined_behaviour_names_its_source_line(rule, code):
+    with pytest.raises(emulator.KernelError) as raised:
+        run(rule, True)
+    number = re.search(r"at tests/emulator/kernels/rules\.cu:(\d+)", str(raised.value))[1]
+    assert code in SOURCE.splitlines()[int(number) - 1]
 
 
 def test_the_seed_decides_the_schedule():

@@ -3,6 +3,14 @@
 
 #include "emulator.h"
 
+// A failed check of -fsanitize=undefined is a trap instruction, which g++ compiles faster than a
+// call with arguments. The assembler makes each a plain call, which runtime/memory.cc reports.
+#if defined(__x86_64__)
+asm(".macro ud2\n and $-16, %rsp\n call emulator_undefined@PLT\n .endm");
+#else
+asm(".macro brk code\n bl emulator_undefined\n .endm");
+#endif
+
 #define __global__
 #define __device__
 #define __host__

@@ -189,19 +189,12 @@ void __tsan_read_range(void* pointer, long bytes) { on_access(pointer, bytes, 1,
 void __tsan_write_range(void* pointer, long bytes) { on_access(pointer, bytes, 1, true); }
 void __tsan_init() {}
 
-#define FAULT(name, message)     \
-  void __ubsan_handle_##name() { \
-    ENTER();                     \
-    fail(message);               \
-  }
-FAULT(out_of_bounds, "out of bounds: an index is past the end of its array")
-FAULT(divrem_overflow, "integer division by zero, or overflow in one")
-FAULT(add_overflow, "signed overflow in an addition")
-FAULT(sub_overflow, "signed overflow in a subtraction")
-FAULT(mul_overflow, "signed overflow in a multiplication")
-FAULT(negate_overflow, "signed overflow in a negation")
-FAULT(shift_out_of_bounds, "a shift by a negative count, or by the type's width or more")
-#undef FAULT
+void emulator_undefined() {
+  ENTER();
+  fail(
+      "undefined behaviour: an index past the end of its array, a signed overflow, a division by "
+      "zero or a shift out of range");
+}
 }
 #pragma GCC visibility pop
 
