@@ -18,6 +18,7 @@ from jax_sdpa.trace.cuda_bounds import bounded_captures as bounded_captures
 from jax_sdpa.trace.interpreter import evaluate as evaluate
 from jax_sdpa.trace.program import Capture as Capture
 from jax_sdpa.trace.program import Mod as Mod
+from jax_sdpa.trace.rounding import narrowed as narrowed
 from jax_sdpa.trace.rounding import pinned as pinned
 from jax_sdpa.trace.tracing import check_signature as check_signature
 from jax_sdpa.trace.tracing import mask_mod as mask_mod

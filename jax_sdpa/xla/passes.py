@@ -10,6 +10,7 @@ from jax_sdpa.core import residuals, result_types
 from jax_sdpa.core.merging import split_out
 from jax_sdpa.core.operands import SPECS, Operands, Results, map_present
 from jax_sdpa.core.problem import Problem, Sizes, result_dtype
+from jax_sdpa.trace import narrowed
 from jax_sdpa.xla.blocks import Block
 from jax_sdpa.xla.scores import Scorer
 
@@ -76,8 +77,7 @@ def _attend_rows(scorer: Scorer, operands: Operands, rows: Block) -> Results:
         decay = jnp.exp(old_largest - shift)
         total = total * decay + weights.sum(-1)
         if excess is not None:
-            # XLA may remove a conversion to bfloat16 and back, but not this.
-            rounded = lax.reduce_precision(weights, exponent_bits=8, mantissa_bits=7)
+            rounded = narrowed(weights, jnp.bfloat16)
             weights, excess = rounded, excess * decay + (rounded - weights).sum(-1)
         out = out * decay[..., None] + scorer.times(scorer.kept(weights, rows, keys), value)
         return largest, total, excess, out, max_logit

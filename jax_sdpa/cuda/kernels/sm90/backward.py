@@ -11,7 +11,13 @@ from jax_sdpa.cuda.kernels.job import Job
 from jax_sdpa.cuda.kernels.params import Map, Value
 from jax_sdpa.cuda.kernels.sm80 import refine_delta
 from jax_sdpa.cuda.kernels.sm90 import backward_dq, dq_order, key_config, memory
-from jax_sdpa.cuda.kernels.sm90.key_config import BLOCK_KV, BackwardConfig, KeyConfig, KeyTiling
+from jax_sdpa.cuda.kernels.sm90.key_config import (
+    BLOCK_KV,
+    BackwardConfig,
+    KeyConfig,
+    KeyTiling,
+    PairedConfig,
+)
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.kernels.tiling import round_up
 from jax_sdpa.cuda.runtime.program import TensorMap
@@ -58,8 +64,8 @@ def _add_sums(builder: Builder, schedule: KeySchedule) -> None:
 def _with_staged_stores(job: Job, tiling: KeyTiling, config: BackwardConfig) -> BackwardConfig:
     """Lets dK and dV leave by TMA (sm90/staged_store.h), as far as there is room."""
     # Lengths move a tile's rows round the ends of the array, and splits add to a sum.
-    has_lengths, is_paired = job.operands.key_lengths is not None, tiling.block_kv != BLOCK_KV
-    if has_lengths or tiling.splits > 1 or job.copies or is_paired:
+    has_lengths = job.operands.key_lengths is not None
+    if has_lengths or tiling.splits > 1 or job.copies or isinstance(config, PairedConfig):
         return config
     if tiling.fused_dq:
         # It leaves no room for a StagedStore, but a full dQ tile for each warpgroup will do.
