@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_sdpa import Config
+from jax_sdpa.cuda.kernels.sm90 import key_tilings
 from jax_sdpa.cuda.kernels.sm90.key_schedule import KeySchedule
 from jax_sdpa.cuda.runtime import device
 from tests.cuda.jobs import job_of, plans_of, shapes, stand_in
@@ -127,3 +128,21 @@ def test_gradients_are_right_on_the_whole_card(backend):
 def test_which_calls_clear_ahead_and_split_their_tail(call, clears, splits):
     schedule = schedule_of(call)
     assert (bool(schedule.lead), bool(schedule.tail[0])) == (clears, splits)
+
+
+@pytest.mark.parametrize(
+    ("call", "splits", "tail"),
+    [
+        (shapes(4096, 4096, B=1, N=10, K=10), [1, 2], (56, 2)),
+        (shapes(2048, 2048, B=1, N=40, K=10, H=128), [1, 4], (28, 4)),
+        (shapes(128, 2048, B=1, N=40, K=10, H=128), [4], (0, 1)),
+        (shapes(4096, 4096, B=1, N=3, K=3), [4], (0, 1)),
+        (shapes(4096, 4096, B=1, N=10, K=10) | {"query_seq_lengths": np.int32([9])}, [2], (0, 1)),
+    ],
+    ids=["by-queries", "by-heads", "few-queries", "no-whole-wave", "lengths"],
+)
+def test_whole_waves_are_not_split_where_the_tail_can_be(call, splits, tail):
+    """The plan that splits every tile stays on offer, since autotune may have stored it."""
+    offered = key_tilings.tilings(schedule_of(call).job)
+    assert [x.splits for x in offered if x.fused_dq and x.block_q == offered[0].block_q] == splits
+    assert schedule_of(call).tail == tail

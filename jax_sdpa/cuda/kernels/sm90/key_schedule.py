@@ -85,7 +85,7 @@ class KeySchedule:
         Tiles in step would all add to the same part of dQ's sum at once, and L2 makes such
         additions one after another. At narrower heads the exponentials set the pace instead.
         """
-        are_in_step = self.sweep == Sweep.DOWN and self._is_predictable and not self.orders_dq
+        are_in_step = key_tilings.are_even(self.job) and not self.orders_dq
         return 8 if self.tiling.fused_dq and are_in_step and self.job.sizes.head_dim > 96 else 1
 
     @property
@@ -99,13 +99,6 @@ class KeySchedule:
             return max(in_cache, 2 * self.job.multiprocessors // self.head_tiles, 1)
         is_paired = self.sweep == Sweep.DOWN_THEN_UP
         return max(2 * self.job.multiprocessors // self.head_tiles, 1) if is_paired else 1
-
-    @property
-    def _is_predictable(self) -> bool:
-        """Whether the shapes tell how long each tile takes."""
-        job = self.job
-        has_lengths = job.operands.query_lengths is not None or job.operands.key_lengths is not None
-        return not (has_lengths or job.has_lookups or job.problem.mask_mod)
 
     @property
     def _blocks(self) -> int:
@@ -123,7 +116,7 @@ class KeySchedule:
             return 0, 1
         if self.job.operands.selection is not None:
             return self._listed_tail
-        if self.sweep != Sweep.DOWN or not self._is_predictable:
+        if not key_tilings.are_even(self.job):
             return 0, 1
         tiles = self.split_heads * self.head_tiles % ctas
 
@@ -161,7 +154,7 @@ class KeySchedule:
     def lead(self) -> int | None:
         """How many heads ahead the tiles clear dQ's sum (sm90/dq_clearing.h), if they do."""
         job = self.job
-        is_long = self._is_predictable and memory.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
+        is_long = key_tilings.are_predictable(job) and memory.mean_keys(job) >= _LEAST_KEYS_TO_CLEAR
         if not (self.tiling.fused_dq and self.query_splits == 1 and is_long) or self.orders_dq:
             return None
         # A wave ahead, nobody waits. A small part is soon done, and stays in L2 better from

@@ -32,7 +32,7 @@ def tilings(job: Job) -> list[KeyTiling]:
     fused = [_fit(job, *shape, fused_dq=True) for shape in tile_shapes(job) if can_fuse_dq(job)]
     offered = [x for x in (fused + split if _prefers_fused(job) else split + fused) if x]
     if not job.problem.config.deterministic:
-        return offered
+        return [x for tiling in offered for x in _with_tail_first(job, tiling)]
     # Each split then has sums of its own, and the memory for those may cost more than it gains.
     offered += [dataclasses.replace(x, splits=1) for x in offered if x.splits > 1]
     return [x for x in offered if not x.fused_dq or dq_order.is_possible(job, x.splits)]
@@ -51,6 +51,28 @@ def _prefers_fused(job: Job) -> bool:
     # Clearing and converting the sum cost more than they save on many short rows.
     tiles = job.batch_heads * head_tiles * query_splits(job, splits)
     return memory.mean_keys(job) > _keys_to_fuse(job) or tiles < 0.9 * job.multiprocessors
+
+
+def _with_tail_first(job: Job, tiling: KeyTiling) -> list[KeyTiling]:
+    """Splitting only the last wave (KeySchedule.tail) fills the card too, with far fewer sums."""
+    has_whole_wave = job.batch_heads * ceil_div(job.sizes.keys, BLOCK_KV) > job.multiprocessors
+    can_split_tail = tiling.fused_dq and are_even(job) and not dq_order.is_fixed(job, 1)
+    # The tail is split by queries alone, and never by heads.
+    query_blocks = ceil_div(job.sizes.queries, tiling.block_q)
+    if has_whole_wave and can_split_tail and 1 < tiling.splits <= query_blocks:
+        return [dataclasses.replace(tiling, splits=1), tiling]
+    return [tiling]
+
+
+def are_predictable(job: Job) -> bool:
+    """Whether the shapes tell how long each tile takes."""
+    has_lengths = job.operands.query_lengths is not None or job.operands.key_lengths is not None
+    return not (has_lengths or job.has_lookups or job.problem.mask_mod)
+
+
+def are_even(job: Job) -> bool:
+    """Whether all tiles take about the same time."""
+    return are_predictable(job) and not memory.is_triangular(job) and job.band_width is None
 
 
 def query_splits(job: Job, splits: int) -> int:
