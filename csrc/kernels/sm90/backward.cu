@@ -10,6 +10,7 @@ class Consumer : KeyConsumer<Config, kFarRows> {
   using Base::kScores, Base::kAddsStats, Base::tile, Base::keys, Base::queries, Base::d_out;
   using Base::params_, Base::call_, Base::shared_, Base::tile_, Base::step_;
   using typename Base::Tile;
+  static_assert(!Config::kAlternatesGradients || (Config::kFusedDq && !Config::kAlternatesScores));
 
  public:
   DEVICE Consumer(const Params& params, KeyShared<Config>& shared, int group)
@@ -43,10 +44,10 @@ class Consumer : KeyConsumer<Config, kFarRows> {
   // Tells whether the step was its tile's last.
   DEVICE bool run_step(bool accumulate) {
     this->read_ahead(Base::kFirstStat);
-    ping_pong_.take();
+    if constexpr (Config::kAlternatesScores) ping_pong_.take();
     start_with_stat<kHeadDim>(scores_, held_keys_, keys(tile_), queries(), offsets_);
     start_with_stat<kValueDim>(dp_, held_values_, *shared_.values, d_out(), deltas_);
-    ping_pong_.pass();
+    if constexpr (Config::kAlternatesScores) ping_pong_.pass();
     bool is_last = warp_any(this->is_last_);
     this->template find_probabilities<1>(scores_, gradient_, [&] { this->read_ahead(kDelta); });
     if (!Config::kFusedDq && is_last) shared_.key_pipeline.release(tile_);
@@ -57,6 +58,7 @@ class Consumer : KeyConsumer<Config, kFarRows> {
     gradient_.drop(scores_);
     pack_words(p_, scores_);
 
+    if constexpr (Config::kAlternatesGradients) ping_pong_.take();
     if constexpr (!Config::kFusedDq) {
       // In this order the packed P can take the registers of dP.
       start_dk(accumulate);
@@ -90,6 +92,7 @@ class Consumer : KeyConsumer<Config, kFarRows> {
     dq_.write_ds(step_, ds_);
     if constexpr (kAnyBefore) dq_.finish<1>(call_, step_ - 1);
     start_dk(accumulate);
+    if constexpr (Config::kAlternatesGradients) ping_pong_.pass();
     // Fences are slow, so this one comes after the last matmul has started.
     ptx::fence_async_shared();
     if constexpr (kAnyBefore) {
@@ -151,7 +154,8 @@ class Consumer : KeyConsumer<Config, kFarRows> {
   }
 
   int group_;
-  PingPong<Config::kPingPong ? kKeyConsumers : 1> ping_pong_;
+  PingPong<Config::kAlternatesScores || Config::kAlternatesGradients ? kKeyConsumers : 1>
+      ping_pong_;
   HeldColumns<kFarRows ? 0 : Config::kHeldColumns> held_keys_;
   HeldColumns<kFarRows ? 0 : Config::kHeldValueColumns> held_values_;
   StatAdder<kOffset, Config::kHoldsPickers> offsets_;

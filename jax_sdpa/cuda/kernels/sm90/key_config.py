@@ -45,7 +45,9 @@ class KeyConfig(KernelConfig):
 class BackwardConfig(KeyConfig):
     source = "sm90/backward"
     key_stages: int
-    ping_pong: bool
+    # Which matmuls the warpgroups start in ping-pong, if any: S and dP, or dQ, dV and dK.
+    alternates_scores: bool
+    alternates_gradients: bool
     finishes_dq: bool
     stages_bias: bool
     folds_stats: bool
@@ -118,6 +120,8 @@ def config_of(job: Job, tiling: KeyTiling) -> BackwardConfig:
     if is_paired:  # both have that room, but the first also keeps P while its matmul runs
         columns = held.held_columns
         held = memory.HeldColumns(columns // 32 * 16, min(columns, job.sizes.value_dim))
+    orders_dq = tiling.fused_dq and dq_order.is_fixed(job, tiling.splits)
+    alternates = tiling.fused_dq and not any(_cost(job))
     return (PairedConfig if is_paired else BackwardConfig)(
         block_q=rows,
         block_kv=tiling.block_kv,
@@ -126,10 +130,12 @@ def config_of(job: Job, tiling: KeyTiling) -> BackwardConfig:
         producer_registers=producer,
         list_pack=job.list_pack if job.operands.selection is not None else 1,
         key_stages=tiling.key_stages,
-        ping_pong=tiling.fused_dq and job.sizes.head_dim > 64 and not any(_cost(job)),
+        alternates_scores=alternates and job.sizes.head_dim > 64,
+        # A narrow head's S and dP are too short to keep the warpgroups' exponentials apart.
+        alternates_gradients=alternates and job.sizes.head_dim <= 64 and not orders_dq,
         fused_dq=tiling.fused_dq,
         finishes_dq=tiling.fused_dq and dq_order.finishes(job, tiling.splits),
-        orders_dq=tiling.fused_dq and dq_order.is_fixed(job, tiling.splits),
+        orders_dq=orders_dq,
         stages_bias=memory.can_stage_bias(job),
         folds_stats=folds,
         holds_pickers=holds_pickers,
