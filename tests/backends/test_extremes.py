@@ -1,5 +1,7 @@
 """Valid calls whose numbers lie near the ends of their types."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,10 @@ def huge(call, size):
     """Queries and keys so large that one key takes a row's whole weight."""
     dtype = call["query"].dtype
     return call | {x: (np.float32(call[x]) * size).astype(dtype) for x in ("query", "key")}
+
+
+def scaled_down(score, b, h, i, j):
+    return score * 0.3
 
 
 def assert_weights_are_exact(results, call, d_out):
@@ -47,14 +53,35 @@ def test_one_key_at_a_huge_logit(backend, size, deterministic, T):
 @pytest.mark.backends("xla", "sm90", "sm80", "emulated")
 @pytest.mark.parametrize(
     "last_step",
-    [{"score_mod": lambda score, b, h, i, j: score * 0.3}, {"logits_soft_cap": 3e12}],
-    ids=["mod", "cap"],
+    [
+        {"score_mod": scaled_down},
+        {"score_mod": lambda score, b, h, i, j: 700.7 * (j - i) + score * 0.3},
+        {"score_mod": lambda score, b, h, i, j: 3e12 * jnp.tanh(score / 3e12)},
+        {"logits_soft_cap": 3e12},
+    ],
+    ids=["mod", "two-products", "cap-as-mod", "cap"],
 )
 def test_a_huge_logit_that_ends_in_a_product(backend, last_step):
     """A compiler may fuse the product into the subtraction of the row max, in one pass only."""
     call = huge(inputs(130, 1, N=1, K=1), 1e5)
     d_out = harness.cotangents(call)["d_out"]
     assert_weights_are_exact(run(backend.attention, call | last_step, d_out), call, d_out)
+
+
+@pytest.mark.backends("xla", "sm90", "sm80", "emulated")
+@pytest.mark.usefixtures("derivatives_on_kernels")
+def test_tangents_and_weights_of_a_huge_product(backend):
+    """The only key has weight 1, so each row of the output moves as its value does."""
+    query, key, value = huge(inputs(1100, 1, B=1, N=1, K=1), 1e5).values()
+
+    def attend(value, **options):
+        return backend.attention(query, key, value, score_mod=scaled_down, **options)
+
+    movable = functools.partial(attend, config=jax_sdpa.Config(forward_mode=True))
+    _, tangent = harness.jit(lambda x: jax.jvp(movable, (x,), (x,)))(value)
+    np.testing.assert_allclose(np.float32(tangent), np.float32(value).repeat(1100, 1), 2**-7)
+    _, weights = harness.jit(lambda x: attend(x, return_weights="keys"))(value)
+    np.testing.assert_allclose(weights, 1100, 1e-4)
 
 
 @pytest.mark.parametrize(

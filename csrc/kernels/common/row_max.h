@@ -149,7 +149,7 @@ class LazyRowMax {
     float over_unit = ptx::reciprocal(unit);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float below = __fmul_rn(values[i], unit) - logit(row_of(i), unit);
+      float below = relative_to(__fmul_rn(values[i], unit), logit(row_of(i), unit));
       if (shifts[row_of(i)]) values[i] = kHugeLogits ? below : below * over_unit;
     }
   }

@@ -35,7 +35,7 @@ class ScoreGradient {
     for (int i = 0; i < kCount; ++i) {
       float value = values[i];
       if constexpr (kHugeLogits) {
-        value -= stat(kShift, i);
+        value = relative_to(value, stat(kShift, i));
       } else if constexpr (kFarRows) {
         float below = fminf(__fmul_rn(value, scores.unit) - stat(kShift, i), 0);
         if (stat(kShift, i) != 0) value = below * ptx::reciprocal(scores.unit);

@@ -1,7 +1,7 @@
 // What the kernels of a Hessian-vector product know of each query. prepare.cu writes it.
 #pragma once
 
-#include "common/visibility.h"
+#include "common/scores.h"
 
 namespace sdpa {
 
@@ -22,7 +22,7 @@ struct Normalizer {
 
   // The logit is rounded first, as the forward pass does in a far row.
   DEVICE float probability(float logit) const {
-    return ptx::exp2(fmaf(fminf(logit - shift, 0), kLog2E, offset));
+    return ptx::exp2(fmaf(fminf(relative_to(logit, shift), 0), kLog2E, offset));
   }
 
   DEVICE float of_sink(const Call& call, const Batch& batch, int head) const {

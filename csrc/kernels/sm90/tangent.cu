@@ -25,7 +25,7 @@ struct RowStats {
 
   // The logit is rounded first, as the forward pass does in a far row.
   DEVICE float probability(float logit) const {
-    return ptx::exp2(fmaf(fminf(logit - shift, 0), kLog2E, -error * kLog2E));
+    return ptx::exp2(fmaf(fminf(relative_to(logit, shift), 0), kLog2E, -error * kLog2E));
   }
 };
 

@@ -54,7 +54,7 @@ DEVICE void find_weights(float (&values)[C::kBlockKV / 2], const auto& item,
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       int r = row_of(i);
-      float below = __fmul_rn(values[i], scores.unit) - logsumexp[r];
+      float below = relative_to(__fmul_rn(values[i], scores.unit), logsumexp[r]);
       bool counts = values[i] != -infinity() && logsumexp[r] != -infinity();
       values[i] = counts ? (below > 0 ? 0 : below) - error[r] : -infinity();
     }

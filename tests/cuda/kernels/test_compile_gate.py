@@ -206,8 +206,8 @@ COVER = {
 }
 
 
-def launches_of(name, target):
-    call, is_hopper = Call(CALLS[name]), target.capability == (9, 0)
+def launches_of(name, target, **options):
+    call, is_hopper = Call(CALLS[name] | options), target.capability == (9, 0)
     if name in SECOND:
         passes = programs(call.second, call.arrays, target)
         assert len(passes) == 4
@@ -293,6 +293,22 @@ def test_a_debug_build_traps_an_endless_wait_for_another_block(name, debug, monk
     (kernel,) = (x.kernel for x in every if re.search("decode|backward", x.kernel.name))
     code = disassemble(compiler.compile_kernel(kernel, target).cubin)
     assert ("BPT.TRAP" in code) == (debug == "1")
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", ["d64", "jvp-d64", "key-weights"])
+def test_no_kernel_fuses_the_last_product_of_a_score_mod(name):
+    """Or a huge logit would differ between kernels, which the emulator's compiler cannot show."""
+
+    def score_mod(score, b, h, i, j):
+        return jax.lax.stop_gradient(score) * 0.375  # no slope has this constant too
+
+    for launch in launches_of(name, device.H100, score_mod=score_mod):
+        if "score_mod(" in launch.kernel.generated:
+            code = disassemble(compiler.compile_kernel(launch.kernel, device.H100).cubin)
+            assert set(re.findall(r"(F[A-Z]+) [^;]* 0\.375\b", code)) == {"FMUL"}, (
+                launch.kernel.name
+            )
 
 
 @pytest.mark.gate
