@@ -70,12 +70,15 @@ def test_a_huge_logit_that_ends_in_a_product(backend, last_step):
 
 @pytest.mark.backends("xla", "sm90", "sm80", "emulated")
 @pytest.mark.usefixtures("derivatives_on_kernels")
-def test_tangents_and_weights_of_a_huge_product(backend):
+@pytest.mark.parametrize(
+    "last_step", [{"score_mod": scaled_down}, {"scale": -0.3}], ids=["mod", "negative-scale"]
+)
+def test_tangents_and_weights_of_a_huge_product(backend, last_step):
     """The only key has weight 1, so each row of the output moves as its value does."""
     query, key, value = huge(inputs(1100, 1, B=1, N=1, K=1), 1e5).values()
 
     def attend(value, **options):
-        return backend.attention(query, key, value, score_mod=scaled_down, **options)
+        return backend.attention(query, key, value, **last_step, **options)
 
     movable = functools.partial(attend, config=jax_sdpa.Config(forward_mode=True))
     _, tangent = harness.jit(lambda x: jax.jvp(movable, (x,), (x,)))(value)

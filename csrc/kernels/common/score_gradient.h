@@ -37,7 +37,7 @@ class ScoreGradient {
       if constexpr (kHugeLogits) {
         value = relative_to(value, stat(kShift, i));
       } else if constexpr (kFarRows) {
-        float below = fminf(__fmul_rn(value, scores.unit) - stat(kShift, i), 0);
+        float below = fminf(relative_to(__fmul_rn(value, scores.unit), stat(kShift, i)), 0);
         if (stat(kShift, i) != 0) value = below * ptx::reciprocal(scores.unit);
       }
       values[i] = ptx::exp2(fmaf(value, Scores::scale_log2_of(site.call), stat(kOffset, i)));

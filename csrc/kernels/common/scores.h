@@ -14,8 +14,8 @@ namespace sdpa {
 // Whether a logit's derivative by the scaled dot product can differ from 1.
 constexpr bool kHasSlope = kSoftCap || kScoreModHasSlope;
 
-// A logit less its row's max or logsumexp. With a plain subtraction, the compiler would fuse a
-// score_mod's last product into it in some kernels only, and a huge logit would miss its own max.
+// A logit less its row's max or logsumexp. With a plain subtraction, the compiler would fuse the
+// logit's last product into it in some kernels only, and a huge logit would miss its own max.
 DEVICE float relative_to(float logit, float origin) { return __fsub_rn(logit, origin); }
 
 // What Scores::apply gives for each logit, as a second output.
