@@ -7,34 +7,24 @@
 // That is five matmuls a block. A consumer starts them all in one turn: two for the previous
 // block's output, and three for this block's S and S'.
 #include "common/epilogue.h"
+#include "common/normalizer.h"
 #include "sm90/query_cta.h"
 
 namespace sdpa {
 
 using Tile = QueryWalk<Config>::Tile;
 
-// What the forward pass found for a row. One that saw nothing has a shift of infinity.
-struct RowStats {
-  float shift, error;
-
-  static DEVICE RowStats of(const Call& call, const Tile& tile, int row) {
-    LseTarget source = LseTarget::of(call, tile, row);
-    float lse = row < tile.rows(call) ? __ldg(source.lse) : -infinity();
-    return lse == -infinity() ? RowStats{infinity(), 0} : RowStats{lse, __ldg(source.error)};
-  }
-
-  // The logit is rounded first, as the forward pass does in a far row.
-  DEVICE float probability(float logit) const {
-    return ptx::exp2(fmaf(fminf(relative_to(logit, shift), 0), kLog2E, -error * kLog2E));
-  }
-};
+DEVICE Normalizer normalizer_of(const Call& call, const Tile& tile, int row) {
+  return Normalizer::of(call, tile.batch, tile.head(row), tile.row_of(tile.query(row)),
+                        row < tile.rows(call));
+}
 
 // The sink's part of lse'.
 DEVICE float sink_term(const Params& params, const Tile& tile, int row, const RowTarget& target,
-                       RowStats stats) {
+                       Normalizer normalizer) {
   if (target.sink == -infinity()) return 0;
   float tangent = tile.batch.value_or(params.tangents.sinks, 0.f, tile.head(row));
-  return stats.probability(target.sink) * tangent;
+  return normalizer.probability(target.sink) * tangent;
 }
 
 DEVICE void store_lse_tangent(const Params& params, const Tile& tile, int row, float tangent) {
@@ -71,8 +61,8 @@ struct Inputs : ForwardInputs {
 #pragma unroll 1
     for (int row = lane_index(); row < tile.rows(params.call); row += 32) {
       RowTarget target = RowTarget::of(params.call, tile, row);
-      RowStats stats = RowStats::of(params.call, tile, row);
-      store_lse_tangent(params, tile, row, sink_term(params, tile, row, target, stats));
+      Normalizer normalizer = normalizer_of(params.call, tile, row);
+      store_lse_tangent(params, tile, row, sink_term(params, tile, row, target, normalizer));
     }
     store_zeros<OutElement, kValueDim>(params.call, params.tangents.out, tile);
   }
@@ -99,7 +89,7 @@ class Consumer : QueryConsumer<Config> {
     ping_pong_.pass();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      stats_[r] = RowStats::of(call_, tile(), row_index(r));
+      normalizers_[r] = normalizer_of(call_, tile(), row_index(r));
       sum_[r] = rounded_sum_[r] = 0;
       gain_[r] = kHasGain ? kFirstGain : 1;
     }
@@ -181,7 +171,7 @@ class Consumer : QueryConsumer<Config> {
     for (int i = 0; i < kScores; ++i) {
       if constexpr (kHasSlope) score_tangents_[i] *= slope[i];
       if constexpr (Config::kBiasTangent) score_tangents_[i] += bias_tangent(i);
-      scores_[i] = stats_[row_of(i)].probability(__fmul_rn(scores_[i], rules.unit));
+      scores_[i] = normalizers_[row_of(i)].probability(__fmul_rn(scores_[i], rules.unit));
       score_tangents_[i] = with_slope(scores_[i], score_tangents_[i]);
     }
   }
@@ -212,7 +202,7 @@ class Consumer : QueryConsumer<Config> {
     for (int r = 0; r < 2; ++r) {
       RowTarget row = target(r);
       float over_gain = kHasGain ? 1 / gain_[r] : 1;
-      float sink = sink_term(params_, tile(), row_index(r), row, stats_[r]);
+      float sink = sink_term(params_, tile(), row_index(r), row, normalizers_[r]);
       float lse = fmaf(quad_sum(sum_[r]), over_gain, sink);
       // W V took the rounded weights. With their sum, a peak's rounding cancels.
       float weight = fmaf(quad_sum(rounded_sum_[r]), over_gain, sink);
@@ -254,7 +244,7 @@ class Consumer : QueryConsumer<Config> {
 
   const Params& params_;
   bool ends_tile_;
-  RowStats stats_[2];
+  Normalizer normalizers_[2];
   float sum_[2], rounded_sum_[2], gain_[2];          // of W, as far as this thread has it
   float scores_[kScores], score_tangents_[kScores];  // S and S', and then P and W
   u32 p_[kFloatParts * kScores / 2], w_[kFloatParts * kScores / 2];
