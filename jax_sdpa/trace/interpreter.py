@@ -28,6 +28,9 @@ from jax_sdpa.trace.program import (
 
 # Float operations that have no rounding for XLA to change.
 _UNROUNDED = (*ROUNDINGS, "select", "branch", "min", "max", "abs", "negate", "float_from_bits")
+# Those that may end in a product. XLA would fuse that into the next sum in one pass only, and a
+# huge logit would miss its own logsumexp.
+_PRODUCTS = ("multiply", "divide", "pow", "atan2", *FUNCTIONS)
 
 
 def evaluate(
@@ -102,9 +105,11 @@ class _Run:
         return self._apply(position, node.op, *operands)
 
     def _apply(self, position: int, op: str, *operands: Any) -> jax.Array:
-        if self.nodes[position].type == FLOAT and position in self.decisive:
+        is_float = self.nodes[position].type == FLOAT
+        if is_float and position in self.decisive:
             return _as_written(op, *operands)
-        return _OPERATIONS[op](*operands)
+        result = _OPERATIONS[op](*operands)
+        return rounding.pinned(result) if is_float and op in _PRODUCTS else result
 
     def _reduction(self, position: int, values: Mapping[int, Any]) -> jax.Array:
         if not self._is_matmul(position):

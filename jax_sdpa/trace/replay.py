@@ -4,7 +4,6 @@ JAX's own `vmap` of a `lax.cond` copies every array that a branch reads, once fo
 all branches run on the arrays as they are, and each step passes derivatives only where it counts.
 """
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -111,13 +110,15 @@ def _bind(step: Step, operands: Sequence[Any], is_decisive: bool) -> Sequence[An
     if is_decisive and step.name in ("div", "sqrt") and dtype.itemsize >= 4:
         return [rounding.pinned(_EXACTLY[step.name](*operands))]
     outputs = steps.bind(step.equation, operands)
-    return list(map(functools.partial(_as_written, is_decisive=is_decisive), outputs))
+    # A product that XLA fuses into a sum in one pass only would move a huge logit.
+    pins = is_decisive or step.name not in _PASSING
+    return [_as_written(x, pins) for x in outputs]
 
 
-def _as_written(x: Any, is_decisive: bool) -> Any:
+def _as_written(x: Any, pins: bool) -> Any:
     if x.dtype in (jnp.bfloat16, jnp.float16):
         return rounding.narrowed(x.astype(jnp.float32), x.dtype).astype(x.dtype)
-    return rounding.pinned(x) if is_decisive and x.dtype in (jnp.float32, jnp.float64) else x
+    return rounding.pinned(x) if pins and x.dtype in (jnp.float32, jnp.float64) else x
 
 
 _EXACTLY: dict[str, Any] = {"div": rounding.divide, "sqrt": rounding.sqrt}
