@@ -121,6 +121,7 @@ def _fields(job: Job) -> dict[str, str]:
     features += [
         name for name in ("soft_cap", "dropout_rate", "full_precision") if getattr(problem, name)
     ]
+    mod_text = mods.stored_source(problem)
     fields = {
         "card": f"{target.name}/{target.multiprocessors}",
         "dtype": "/".join(dict.fromkeys(x.dtype.name for x in job.operands[:2])),
@@ -131,7 +132,7 @@ def _fields(job: Job) -> dict[str, str]:
         "dims": f"{sizes.head_dim}/{sizes.value_dim}",
         "window": "/".join("-" if x is None else str(_bucket(x)) for x in bounds),
         "features": "+".join(features),
-        "mods": hashlib.sha256(mods.source(problem).encode()).hexdigest()[:16] * job.has_mods,
+        "mods": hashlib.sha256(mod_text.encode()).hexdigest()[:16] * job.has_mods,
         "lists": _lists(job),
         # Only what differs from the default, so that a new field renames no class.
         **{name: x for name, x in vars(config).items() if x != getattr(Config(), name)},

@@ -3,7 +3,7 @@
 tracing -> steps -> translate (scalars, arrays, reductions, widths, custom_rules, builder)
         -> limits -> program.Mod
 Mod -> interpreter (branches, loops, rounding)                           for the XLA path
-Mod -> derivatives (branches) -> cuda (cuda_values, cuda_bounds, loops)  for the kernels
+Mod -> derivatives (branches) -> cuda (the cuda_* files, loops)          for the kernels
 Mod -> tangents -> derivatives -> cuda                                   for second derivatives
 A function that has no program -> opaque -> replay (rounding)            for the XLA path alone
 """
@@ -12,6 +12,7 @@ from jax_sdpa.trace.builder import MAX_OPERATIONS as MAX_OPERATIONS
 from jax_sdpa.trace.costs import Cost as Cost
 from jax_sdpa.trace.costs import cost as cost
 from jax_sdpa.trace.costs import tangent_sites as tangent_sites
+from jax_sdpa.trace.cuda import cuda_score_logit as cuda_score_logit
 from jax_sdpa.trace.cuda import cuda_source as cuda_source
 from jax_sdpa.trace.cuda import cuda_tangents as cuda_tangents
 from jax_sdpa.trace.cuda_bounds import bounded_captures as bounded_captures

@@ -5,6 +5,7 @@ and `kv` from 0 to 2**30 - 1.
 """
 
 from jax_sdpa.trace import cuda_bounds, cuda_flat, tangents
+from jax_sdpa.trace.cuda_logit import LogitWriter
 from jax_sdpa.trace.cuda_values import Writer, loop
 from jax_sdpa.trace.derivatives import Derivatives, differentiate, without_gradients
 from jax_sdpa.trace.program import Mod
@@ -28,6 +29,15 @@ def cuda_source(score: Mod | None, mask: Mod | None) -> str:
     if mask:
         lines += _mask_functions(mask)
     return "\n".join([*lines, "}  // namespace sdpa", ""])
+
+
+def cuda_score_logit(mod: Mod) -> str:
+    """The form of a `score_mod` that all kernels take logits from. It follows `cuda_source`."""
+    found = differentiate(mod)
+    writer = LogitWriter(found.build, found.value)
+    body = ["[[maybe_unused]] const float score = float(input);", *_with_slope(found, writer)]
+    function = _function("float score_logit", f"auto input, {_INDICES}, float& slope", body)
+    return "\n".join(["namespace sdpa {", *function, "}  // namespace sdpa", ""])
 
 
 def cuda_tangents(mod: Mod, captures_move: bool) -> str:
@@ -57,6 +67,14 @@ def _giving(writer: Writer, result: int) -> list[str]:
     return [*writer.statements([result]), f"return {writer.name(result)};"]
 
 
+def _with_slope(found: Derivatives, writer: Writer) -> list[str]:
+    return [
+        *writer.statements([found.value, found.slope]),
+        f"slope = {writer.name(found.slope)};",
+        f"return {writer.name(found.value)};",
+    ]
+
+
 def _function(head: str, parameters: str, body: list[str], types: str = "") -> list[str]:
     return [
         f"template <class Captures{types}>",
@@ -70,16 +88,13 @@ def _score_functions(mod: Mod) -> list[str]:
     found = differentiate(mod)
     writer = Writer(found.build, found.value)
     parameters = f"float score, {_INDICES}"
-    value = _giving(writer, found.value)
-    slope = writer.statements([found.value, found.slope])
-    slope += [f"slope = {writer.name(found.slope)};", value[-1]]
     flat = []
     if cuda_flat.deciders(mod):
         flat = _function("bool score_mod_is_flat", _INTERVALS, cuda_flat.statements(mod))
     return [
         *flat,
-        *_function("float score_mod", parameters, value),
-        *_function("float score_mod", f"{parameters}, float& slope", slope),
+        *_function("float score_mod", parameters, _giving(writer, found.value)),
+        *_function("float score_mod", f"{parameters}, float& slope", _with_slope(found, writer)),
         *_function(
             "void score_mod_capture_gradients",
             f"{parameters}, float cotangent, Add&& add",

@@ -184,12 +184,23 @@ class Writer:
     def _float_form(self, node: Node, names: list[str], is_accurate: bool) -> str | None:
         if is_accurate:
             return f"{_UNFUSED[node.op]}({', '.join(names)})" if node.op in _UNFUSED else None
-        first, last = (self._build.value_of(node.operands[n]) for n in (0, -1))
-        if node.op == "divide" and last is not None and 1e-30 < abs(last) < 1e30:
-            return f"{names[0]} * (1 / {names[1]})"
+        if factors := self._as_product(node):
+            return " * ".join(factors)
+        first = self._build.value_of(node.operands[0])
         if node.op == "pow" and first is not None and 0 < first < math.inf and first != 1:
             return f"ptx::exp2({names[1]} * ({math.log2(first):.9e}f))"
         return f"mods::fast_{node.op}({', '.join(names)})" if node.op in _APPROXIMATED else None
+
+    def _as_product(self, node: Node) -> tuple[str, str] | None:
+        """The factors of a multiplication, or of a division by a constant."""
+        if node.op not in ("multiply", "divide"):
+            return None
+        left, right = map(self.name, node.operands)
+        if node.op == "multiply":
+            return left, right
+        divisor = self._build.value_of(node.operands[1])
+        is_plain = divisor is not None and 1e-30 < abs(divisor) < 1e30
+        return (left, f"(1 / {right})") if is_plain else None
 
     def _integer_form(self, node: Node, names: list[str]) -> str | None:
         first, last = (self._build.ranges[node.operands[n]] for n in (0, -1))

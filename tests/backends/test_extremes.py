@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.special import i0e
 
 import jax_sdpa
 from tests import harness, oracle
@@ -66,6 +67,42 @@ def test_a_huge_logit_that_ends_in_a_product(backend, last_step):
     call = huge(inputs(130, 1, N=1, K=1), 1e5)
     d_out = harness.cotangents(call)["d_out"]
     assert_weights_are_exact(run(backend.attention, call | last_step, d_out), call, d_out)
+
+
+def from_table(h, distance):
+    return jnp.asarray(normal((2, 17), jnp.float32) * 3e9)[h, jnp.clip(distance, -8, 8) + 8]
+
+
+HUGE_SUMS = {
+    "table": lambda s, b, h, i, j: s + from_table(h, j - i),
+    "scaled-table": lambda s, b, h, i, j: 0.7 * from_table(h, j - i) + s,
+    "clipped": lambda s, b, h, i, j: s + 77777777.7 * jnp.clip(j - i, -8, 8),
+    "gate": lambda s, b, h, i, j: s * jax.nn.sigmoid(0.01 * i - 0.013 * j),
+    "wave": lambda s, b, h, i, j: s + 7e9 * jnp.sin(0.3 * i + 0.7 * j),
+}
+
+
+def assert_weights_add_up(backend, score_mod):
+    """Each row's weights come to 1 only if both passes fuse the same products into the sums."""
+    call = huge(inputs(512, 512, B=1, N=2, K=2, H=64), 1e5)
+    d_out = harness.cotangents(call)["d_out"]
+    results = run(backend.attention, call | {"scale": 0.11, "score_mod": score_mod}, d_out)
+    found, expected = (np.float64(x).sum(1) for x in (results["d_value"], d_out))
+    assert np.linalg.norm(found - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+@pytest.mark.backends("xla", "sm90", "sm80")
+@pytest.mark.parametrize("name", HUGE_SUMS)
+def test_huge_logits_that_a_mod_adds_up(backend, name):
+    assert_weights_add_up(backend, HUGE_SUMS[name])
+
+
+@pytest.mark.backends("xla")
+def test_huge_logits_of_a_mod_that_no_kernel_runs(backend):
+    def score_mod(s, b, h, i, j):
+        return s + 7e9 * jnp.sin(0.3 * i + 0.7 * j) * i0e(0.01 * i)
+
+    assert_weights_add_up(backend, score_mod)
 
 
 @pytest.mark.backends("xla", "sm90", "sm80", "emulated")

@@ -22,8 +22,8 @@ COTANGENT = 0.5
 
 SCORE = f"""
   float slope;
-  p.give(score_mod(captures, p.score, p.b, p.h, p.q, p.kv));
-  p.give(score_mod(captures, p.score, p.b, p.h, p.q, p.kv, slope));
+  p.give(score_logit(captures, mods::Product{{-p.score, -1}}, p.b, p.h, p.q, p.kv, slope));
+  p.give(score_logit(captures, p.score, p.b, p.h, p.q, p.kv, slope));
   p.give(slope);
   score_mod_capture_gradients(captures, p.score, p.b, p.h, p.q, p.kv, {COTANGENT}f,
       [&](int site, int capture, int index, float value) {{
@@ -52,7 +52,7 @@ MASK = """
 @dataclasses.dataclass
 class ScoreResults:
     value: np.ndarray
-    value_beside_slope: np.ndarray
+    value_after_bias: np.ndarray  # where the score is no product
     slope: np.ndarray
     gradients: list[np.ndarray]  # [point, element] for each capture
 
@@ -81,8 +81,9 @@ def kernel_of(mods, starts, moving=False):
     for n, (mod, own) in enumerate(zip(mods, starts, strict=True)):
         source = trace.cuda_source(*((None, mod) if is_mask(mod) else (mod, None)))
         includes, _, functions = source.partition("namespace sdpa {")
-        if moving:
-            functions += trace.cuda_tangents(mod, True).replace("sdpa {", f"sdpa::case{n} {{", 1)
+        if not is_mask(mod):
+            more = trace.cuda_tangents(mod, True) if moving else trace.cuda_score_logit(mod)
+            functions += more.replace("sdpa {", f"sdpa::case{n} {{", 1)
         calls = MASK if is_mask(mod) else TANGENTS if moving else SCORE
         headers[includes] = None
         cases.append(

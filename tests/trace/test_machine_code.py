@@ -4,6 +4,7 @@ import importlib.metadata
 import re
 import subprocess
 
+import jax.numpy as jnp
 import pytest
 
 from jax_sdpa import trace
@@ -28,7 +29,7 @@ extern "C" __global__ void loop(Pointer captures, float* scores, const int* at) 
 #pragma unroll
   for (int n = 0; n < 64; ++n) {
     const int h = heads[n / 2 % 2], q = rows[n / 2 % 2], kv = first + n / 4 * 8 + n % 2;
-    const float s = scores[128 * n];
+    float s = scores[128 * n], slope;
     scores[128 * n] = BODY;
   }
 }
@@ -43,8 +44,13 @@ def needs_nvrtc():
         pytest.skip(str(error))
 
 
-def instructions(source, body, folder):
-    options = ["--gpu-architecture=sm_90a", "--std=c++20", f"-I{compiler.SOURCE_ROOT}"]
+def logit_source(function):
+    mod, _ = trace.score_mod(function)
+    return trace.cuda_source(mod, None) + trace.cuda_score_logit(mod)
+
+
+def instructions(source, body, folder, *options):
+    options = [*options, "--gpu-architecture=sm_90a", "--std=c++20", f"-I{compiler.SOURCE_ROOT}"]
     text = '#include "ptx/types.h"\n' + source + LOOP.replace("BODY", body)
     (folder / "loop.cubin").write_bytes(nvrtc.compile_source(text, "loop.cu", options)[0])
     try:
@@ -63,14 +69,31 @@ def instructions(source, body, folder):
 )
 def test_instructions_for_each_score(name, most, tmp_path):
     if name in patterns.scores():
-        source = trace.cuda_source(trace.score_mod(patterns.scores()[name])[0], None)
-        body = "score_mod(captures, s, b, h, q, kv)"
+        source = logit_source(patterns.scores()[name])
+        body = "score_logit(captures, s, b, h, q, kv, slope)"
     else:
         source = trace.cuda_source(None, trace.mask_mod(patterns.masks()[name])[0])
         body = "mask_mod(captures, b, h, q, kv) ? s : -1e30f"
     found = instructions(source, body, tmp_path)
     assert "BRA" not in found
     assert len(found) / 64 - 2 <= most  # the loop itself loads and stores each score
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, b, h, i, j: s + 0.7 * j - (0.3 * i - s * s),
+        lambda s, b, h, i, j: s / 3 + s / (1 + j) + jnp.log(1.5 + i) + jnp.log1p(jnp.sinh(s)),
+        lambda s, b, h, i, j: jnp.log1p(0.3 * i) + (s * jnp.cos(j * jnp.arange(20))).sum(),
+    ],
+    ids=["sums", "helpers", "loop"],
+)
+def test_a_logit_leaves_the_compiler_nothing_to_fuse(function, tmp_path):
+    """It would choose differently in two kernels, and a huge logit would miss its logsumexp."""
+    source = logit_source(function)
+    body = "score_logit(captures, mods::Product{s, 0.11f}, b, h, q, kv, slope)"
+    free, bound = (instructions(source, body, tmp_path, f"--fmad={x}") for x in ("true", "false"))
+    assert sorted(free) == sorted(bound)
 
 
 def test_every_helper_compiles():

@@ -66,7 +66,7 @@ def test_scores(run, property_settings):
         for tree, found in zip(trees, run(traced, *points), strict=True):
             expected = expressions.in_numpy(tree, *points)
             np.testing.assert_array_equal(found.value, expected, str(tree))
-            np.testing.assert_array_equal(found.value_beside_slope, expected, str(tree))
+            np.testing.assert_array_equal(found.value_after_bias, expected, str(tree))
 
     check()
 

@@ -5,6 +5,7 @@
 #include "common/visibility.h"
 #include "float32/parts.h"
 #include "float32/ranges.h"
+#include "mods/floats.h"
 
 namespace sdpa {
 
@@ -71,9 +72,7 @@ struct Scores {
       }
       if constexpr (kBias) {
         values[i] = fmaf(values[i], kSoftCap ? cap : scale, bias(i));
-      } else if constexpr (kScoreMod) {
-        values[i] *= kSoftCap ? cap : scale;
-      } else if constexpr (kScaleFirst && !kSoftCap) {
+      } else if constexpr (kScaleFirst && !kSoftCap && !kScoreMod) {
         values[i] *= scale;
       }
     }
@@ -97,21 +96,30 @@ struct Scores {
   }
 
  private:
+  // Without a bias, a value still lacks the scale or the cap, which the mod can fuse into a sum.
+  DEVICE auto mod_input(float value) const {
+    if constexpr (kBias) {
+      return value;
+    } else {
+      return mods::Product{value, kSoftCap ? cap : scale};
+    }
+  }
+
   template <Auxiliary kAuxiliary, int kCount, bool kTransposed, int kAlignment,
             class Places = ScoreCaptures>
-  static DEVICE void modify(float (&values)[kCount],
-                            const ScoreSite<kTransposed, kAlignment>& scores,
-                            float (&auxiliary)[kCount]) {
+  DEVICE void modify(float (&values)[kCount], const ScoreSite<kTransposed, kAlignment>& scores,
+                     float (&auxiliary)[kCount]) const {
     ModSite site(scores.call, scores.batch, scores.fragment);
     Captures<Places> captures = {scores.call, scores.batch};
     with_flat_blocks<kCount>(site, captures, [&](auto slot_at) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         int r = row_of(i), slot = slot_at(i);
-        float input = values[i], slope;
-        values[i] =
-            score_mod(captures, input, site.b, site.h[r], site.q(r, slot), site.kv(r, slot), slope);
-        auxiliary[i] = kAuxiliary == Auxiliary::kModInput ? input : auxiliary[i] * slope;
+        auto input = mod_input(values[i]);
+        float slope;
+        values[i] = score_logit(captures, input, site.b, site.h[r], site.q(r, slot),
+                                site.kv(r, slot), slope);
+        auxiliary[i] = kAuxiliary == Auxiliary::kModInput ? float(input) : auxiliary[i] * slope;
       }
     });
   }

@@ -5,6 +5,20 @@
 
 namespace sdpa::mods {
 
+// A product that is not rounded yet. With it and `sum`, the source says what is fused, and every
+// kernel finds the same logit to the bit.
+struct Product {
+  float left, right;
+
+  DEVICE explicit operator float() const { return __fmul_rn(left, right); }
+  DEVICE Product operator-() const { return {-left, right}; }
+};
+
+DEVICE float sum(float x, float y) { return __fadd_rn(x, y); }
+DEVICE float sum(Product x, float y) { return fmaf(x.left, x.right, y); }
+DEVICE float sum(float x, Product y) { return sum(y, x); }
+DEVICE float sum(Product x, Product y) { return sum(x, float(y)); }
+
 // As in JAX, and unlike fminf and fmaxf, a NaN wins.
 DEVICE float minimum(float x, float y) { return y < x || y != y ? y : x; }
 DEVICE float maximum(float x, float y) { return y > x || y != y ? y : x; }
@@ -16,16 +30,16 @@ DEVICE float round_to_bfloat16(float x) { return ptx::to_float(bf16{u16(ptx::pac
 DEVICE float round_to_float16(float x) { return ptx::to_float(f16{u16(ptx::pack<f16>(x, 0))}); }
 
 // The fast forms have no branches, and are good to about six digits. They serve wherever no
-// comparison or rounding follows.
+// comparison or rounding follows. None leaves the compiler a product to fuse into what comes next.
 
 constexpr float kLog2OfE = 1.4426950408889634f;
 constexpr float kLogOf2 = 0.6931471805599453f;
 
-DEVICE float fast_divide(float x, float y) { return x * ptx::reciprocal(y); }
+DEVICE float fast_divide(float x, float y) { return __fmul_rn(x, ptx::reciprocal(y)); }
 DEVICE float fast_exp2(float x) { return ptx::exp2(x); }
 DEVICE float fast_exp(float x) { return ptx::exp2(x * kLog2OfE); }
 DEVICE float fast_log2(float x) { return ptx::log2(x); }
-DEVICE float fast_log(float x) { return ptx::log2(x) * kLogOf2; }
+DEVICE float fast_log(float x) { return __fmul_rn(ptx::log2(x), kLogOf2); }
 DEVICE float fast_logistic(float x) { return ptx::reciprocal(1 + fast_exp(-x)); }
 
 DEVICE float fast_sqrt(float x) {
@@ -42,7 +56,7 @@ DEVICE float fast_expm1(float x) {
 
 DEVICE float fast_log1p(float x) {
   float series = fmaf(fmaf(fmaf(fmaf(0.2f, x, -0.25f), x, 1.f / 3), x, -0.5f), x, 1);
-  float direct = fast_log(1 + x);
+  float direct = fast_log(__fadd_rn(1, x));
   return fabsf(x) < 0.1f ? x * series : direct;
 }
 

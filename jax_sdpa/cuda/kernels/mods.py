@@ -27,7 +27,15 @@ def _unrolling(mask: trace.Mod) -> int:
 
 
 def source(problem: Problem) -> str:
-    """The functions, and where their captures are."""
+    score = problem.score_mod
+    return stored_source(problem) + (trace.cuda_score_logit(score) if score else "")
+
+
+def stored_source(problem: Problem) -> str:
+    """The functions, and where their captures are.
+
+    The autotune cache knows a mod by the hash of this text, so the text must never change.
+    """
     if not problem.score_mod and not problem.mask_mod:
         return ""
     of_score, of_mask = captures.places(problem)
